@@ -1,0 +1,1 @@
+"""Honest uncertainty for neural networks, behind scikit-learn's interface."""

@@ -1,0 +1,30 @@
+"""What the estimators may assume of a built-in network."""
+
+from typing import Any
+
+import numpy as np
+
+
+class BuiltinNet:
+    """Marks a skorch net that reads raw tables, sizes itself and scales its targets.
+
+    It is trained by ``fit(X, y, sample_weight=None)`` on raw rows and raw labels or targets,
+    drawing its randomness from torch's global generator. Afterwards ``module_`` is a float64
+    module from encoded rows to logits, in the order of ``classes_``, or to standardised targets.
+
+    Attributes
+    ----------
+    target_offset_, target_scale_ : ndarray of shape (k,)
+        Regressors only: the target is ``target_offset_ + target_scale_ * output``.
+    out_of_fold_ : tuple of ndarray, or None
+        Positions ``(m,)`` among the rows given to ``fit``, and outputs ``(m, k)`` for those rows,
+        in the units of ``module_``, from companion networks that did not train on them.
+    """
+
+    target_offset_: np.ndarray
+    target_scale_: np.ndarray
+    out_of_fold_: tuple[np.ndarray, np.ndarray] | None
+
+    def _encode(self, X: Any) -> np.ndarray:
+        """Return raw rows as the float64 matrix that ``module_`` takes."""
+        raise NotImplementedError

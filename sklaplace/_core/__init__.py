@@ -1,0 +1,1 @@
+"""The mathematics, on tensors. Knows neither scikit-learn nor skorch."""

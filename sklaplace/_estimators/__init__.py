@@ -1,0 +1,1 @@
+"""The estimators: one method a file, over a shared skeleton."""

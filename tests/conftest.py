@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def data_home():
+    """The folder of real data sets. Tests that ask for it skip where there is none."""
+    if not os.environ.get("SKLAPLACE_DATA"):
+        pytest.skip("SKLAPLACE_DATA is not set")
+    return Path(os.environ["SKLAPLACE_DATA"])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
