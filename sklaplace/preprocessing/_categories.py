@@ -1,0 +1,64 @@
+"""Which categories get a column of their own, and which are only remembered."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from sklaplace.preprocessing._values import Key, kind_of
+
+MAX_REMEMBERED = 10_000
+MIN_IDENTIFIERS = 10
+UNSEEN = -1
+
+_DECIMAL = re.compile(r"\s*[-+]?\d*\.\d+([eE][-+]?\d+)?\s*")
+
+
+def learn_vocabulary(
+    codes: np.ndarray, keys: list[Key], weights: np.ndarray, max_categories: int
+) -> tuple[list[Key], np.ndarray | None]:
+    """Return the categories that get a column, and fingerprints of the rare ones.
+
+    The fingerprints are None where any other value is to pass for a rare one.
+    """
+    present = codes >= 0
+    rows = np.bincount(codes[present])
+    mass = np.bincount(codes[present], weights[present])
+    # The share of values seen once estimates how often an ordinary new row brings a new one.
+    singles = np.count_nonzero(rows == 1)
+    identifiers = singles >= MIN_IDENTIFIERS and 2 * singles > rows.sum()
+    candidates = np.flatnonzero(rows > 1) if identifiers else np.arange(len(keys))
+    # Ties go by value, so the order of the rows does not matter.
+    ranked = sorted(candidates.tolist(), key=lambda i: (-mass[i], _order(keys[i])))
+    common = sorted((keys[i] for i in ranked[:max_categories]), key=_order)
+    if identifiers or len(ranked) - max_categories > MAX_REMEMBERED:
+        return common, None
+    return common, np.sort(_fingerprints(keys[i] for i in ranked[max_categories:]))
+
+
+def look_up(keys: list[Key], common: list[Key], rare: np.ndarray | None) -> np.ndarray:
+    """Return each key's position in ``common``, else ``len(common)`` if rare, else ``UNSEEN``."""
+    position = {key: i for i, key in enumerate(common)}
+    default = len(common) if rare is None else UNSEEN
+    slots = np.array([position.get(key, default) for key in keys], dtype=np.intp)
+    if rare is not None and len(rare):
+        others = np.flatnonzero(slots == UNSEEN)
+        slots[others[np.isin(_fingerprints(keys[i] for i in others), rare)]] = len(common)
+    return slots
+
+
+def look_like_measurements(keys: list[Key]) -> bool:
+    """Tell whether most of the values are fractional numbers, or text that spells one."""
+    sample = keys[:1000]
+    return 2 * sum(bool(_DECIMAL.fullmatch(str(key))) for key in sample) > len(sample)
+
+
+def _order(key: Key) -> tuple[str, Key]:
+    return kind_of(key), key
+
+
+def _fingerprints(keys: Iterable[Key]) -> np.ndarray:
+    """Return eight bytes for each key, however long it is, the same in every process."""
+    digests = (hashlib.blake2b(ascii(key).encode(), digest_size=8).digest() for key in keys)
+    return np.frombuffer(b"".join(digests), dtype="<u8")
