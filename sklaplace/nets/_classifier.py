@@ -1,0 +1,95 @@
+"""The built-in network for class labels."""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import softmax
+from sklearn.base import ClassifierMixin
+from sklearn.utils import assert_all_finite, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from sklaplace.nets._net import TabularNet, check_weights
+
+
+class TabularNetClassifier(ClassifierMixin, TabularNet):
+    """A neural classifier for raw tables that sizes and regularises itself.
+
+    Several small networks are trained side by side, and their logits averaged. Randomness comes
+    from torch's global generator: call ``torch.manual_seed`` to repeat a fit.
+
+    Parameters
+    ----------
+    n_members : int or "auto", default="auto"
+        How many networks are trained side by side and averaged.
+    width : int or "auto", default="auto"
+        The units in each hidden layer of one member.
+    max_epochs : int or "auto", default="auto"
+        How often training passes over the rows, at most.
+    verbose : int, default=0
+        Whether ``fit`` shows a progress bar.
+    device : str or torch.device, default="auto"
+        ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA when there is one.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (k,)
+        The labels, sorted.
+    module_ : torch.nn.Module
+        A float64 network from encoded rows to logits.
+    encoder_ : TabularEncoder
+        Turns raw rows into the input of ``module_``.
+    n_features_in_ : int
+        The number of columns seen in ``fit``.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, where they had names.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace.nets import TabularNetClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> net = TabularNetClassifier().fit(X, y)
+    >>> net.predict_proba(X[:2]).shape
+    (2, 3)
+    >>> net.score(X, y) > 0.9
+    True
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network.
+
+        Parameters
+        ----------
+        X : table of shape (n, d)
+            Raw rows: anything that ``TabularEncoder`` reads.
+        y : array-like of shape (n,)
+            Labels of at least two classes.
+        sample_weight : array-like of shape (n,), default=None
+            The rows' relative weights in the loss. A row of weight zero is dropped.
+
+        Returns
+        -------
+        self
+        """
+        y = column_or_1d(y, warn=True)
+        assert_all_finite(y, input_name="y")
+        check_classification_targets(y)
+        weights = check_weights(sample_weight, len(y))
+        classes, indices = np.unique(y, return_inverse=True)
+        n_present = len(np.unique(indices[weights > 0]))
+        if n_present < 2:
+            raise ValueError(
+                f"y needs at least two classes of positive weight; got {n_present} class."
+            )
+        self._fit(X, indices, weights, n_classes=len(classes))
+        self.classes_ = classes
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return float64 probabilities of shape ``(n, k)``, in the order of ``classes_``."""
+        return softmax(self._finite_outputs(X), axis=1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the most probable label of each row."""
+        best = self._finite_outputs(X).argmax(axis=1)
+        return self.classes_[best]

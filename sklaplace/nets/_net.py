@@ -1,0 +1,220 @@
+"""What the built-in networks share: their parameters, their input, and being skorch nets."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags, check_array, check_consistent_length
+from sklearn.utils.metadata_routing import MetadataRequest
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet
+from skorch.exceptions import DeviceWarning
+from skorch.history import History
+
+from sklaplace._bridge.builtin import BuiltinNet
+from sklaplace.nets._recipe import choose_recipe
+from sklaplace.nets._training import train
+from sklaplace.preprocessing import TabularEncoder
+
+_ROWS_PER_PASS = 2048
+_SIZES = ("n_members", "width", "max_epochs")
+
+
+class TabularNet(NeuralNet, BuiltinNet):
+    """A skorch net with its own training loop, and so with none of skorch's training settings."""
+
+    def __init__(
+        self,
+        *,
+        n_members: int | str = "auto",
+        width: int | str = "auto",
+        max_epochs: int | str = "auto",
+        verbose: int = 0,
+        device: str | torch.device = "auto",
+    ) -> None:
+        self.n_members = n_members
+        self.width = width
+        self.max_epochs = max_epochs
+        self.verbose = verbose
+        self.device = device
+
+    def _fit(self, X: Any, targets: np.ndarray, weights: np.ndarray, n_classes: int | None) -> None:
+        """Train on class indices or standardised targets; a failure changes no attribute."""
+        sizes = {name: _check_size(name, getattr(self, name)) for name in _SIZES}
+        device = _resolve_device(self.device)
+        check_consistent_length(X, targets)
+        rows = np.flatnonzero(weights)
+        encoder = TabularEncoder().set_output(transform="default")
+        inputs = encoder.fit(X, sample_weight=weights).transform(X)[rows]
+        weights = weights[rows] / weights.max()
+        module, out_of_fold, losses = train(
+            inputs,
+            targets[rows],
+            weights / weights.mean(),
+            n_classes=n_classes,
+            numeric=encoder._numeric_mask,
+            recipe=choose_recipe(*inputs.shape, n_classes=n_classes, **sizes),
+            device=device,
+            verbose=bool(self.verbose),
+        )
+        self.encoder_ = encoder
+        self.module_ = module
+        self.out_of_fold_ = None if out_of_fold is None else (rows[out_of_fold[0]], out_of_fold[1])
+        self.history_ = History(
+            {"epoch": epoch, "train_loss": loss, "batches": []} for epoch, loss in losses
+        )
+
+    def _encode(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.encoder_.transform(X)
+
+    def forward_iter(
+        self, X: Any, training: bool = False, device: str | torch.device = "cpu"
+    ) -> Iterator[torch.Tensor]:
+        """Yield logits, or standardised targets, for one batch of raw rows after another.
+
+        Parameters
+        ----------
+        X : table of shape (n, d)
+            Raw rows.
+        training : bool, default=False
+            Whether the outputs carry gradients.
+        device : str or torch.device, default="cpu"
+            Where the outputs are put.
+        """
+        inputs = self._encode(X)
+        for start in range(0, len(inputs), _ROWS_PER_PASS):
+            with torch.set_grad_enabled(training):
+                outputs = self.infer(inputs[start : start + _ROWS_PER_PASS])
+            yield outputs.to(device)
+
+    def infer(self, x: Any) -> torch.Tensor:
+        """Return the output of ``module_`` for rows that are already encoded."""
+        check_is_fitted(self)
+        device = next(self.module_.parameters()).device
+        return self.module_(torch.as_tensor(x, dtype=torch.float64, device=device))
+
+    def _finite_outputs(self, X: Any) -> np.ndarray:
+        outputs = self.forward(X).numpy()
+        overflowed = np.flatnonzero(~np.isfinite(outputs).all(axis=1))
+        if len(overflowed):
+            raise ValueError(
+                f"The network overflows on {len(overflowed)} rows of X, starting with rows "
+                f"{overflowed[:5].tolist()}: their values are too large."
+            )
+        return outputs
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of columns seen in ``fit``."""
+        return self.encoder_.n_features_in_
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the columns seen in ``fit``, where they had names."""
+        return self.encoder_.feature_names_in_
+
+    @property
+    def initialized_(self) -> bool:
+        """Whether the net is fitted: its module cannot be built before the data are seen."""
+        return "module_" in vars(self)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self.initialized_
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags = TabularEncoder().__sklearn_tags__().input_tags
+        return tags
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the constructor's parameters, by name."""
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+
+    def set_params(self, **params: Any) -> Self:
+        """Set the constructor's parameters; they take effect at the next ``fit``."""
+        return BaseEstimator.set_params(self, **params)
+
+    def get_metadata_routing(self) -> MetadataRequest:
+        """Return which metadata the net asks for; it has no splitter to route any to."""
+        return BaseEstimator.get_metadata_routing(self)
+
+    @property
+    def partial_fit(self) -> NoReturn:
+        """Absent, as the network's size and schedule follow from the whole table."""
+        raise AttributeError(f"{type(self).__name__} has no partial_fit: call fit on all rows.")
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"{type(self).__name__} is built from the data: train it with fit, and save it whole "
+            "with pickle or joblib."
+        )
+
+    initialize = fit_loop = save_params = load_params = _refuse
+
+    def trim_for_prediction(self) -> None:
+        """Do nothing, as a fitted net keeps no training state."""
+        check_is_fitted(self)
+
+    # skorch's versions look after attributes that these nets do not have.
+    __setattr__ = object.__setattr__
+    __delattr__ = object.__delattr__
+    __repr__ = BaseEstimator.__repr__
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        if self.initialized_ and next(self.module_.parameters()).device.type != "cpu":
+            state["module_"] = copy.deepcopy(self.module_).cpu()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self.initialized_:
+            return
+        try:
+            self.module_.to(_resolve_device(self.device))
+        except ValueError as error:
+            warnings.warn(f"{error} The net will predict on the CPU.", DeviceWarning, stacklevel=2)
+
+
+def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+    """Return one finite, non-negative float64 weight a row, not all of them zero."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    weights = np.asarray(sample_weight, dtype=np.float64)
+    if weights.shape != (n_rows,):
+        raise ValueError(f"sample_weight has shape {weights.shape}; expected ({n_rows},).")
+    weights = check_array(
+        weights, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight"
+    )
+    if not weights.any():
+        raise ValueError("sample_weight is zero on every row; at least one must be positive.")
+    return weights
+
+
+def _check_size(name: str, value: Any) -> int | None:
+    if isinstance(value, str) and value == "auto":
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be 'auto' or a positive integer; got {value!r}.")
+    return int(value)
+
+
+def _resolve_device(device: Any) -> torch.device:
+    if isinstance(device, str) and device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        resolved = torch.device(device)
+    except (RuntimeError, TypeError):
+        resolved = None
+    if resolved is None or resolved.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'auto', 'cpu' or a CUDA device; got {device!r}.")
+    if resolved.type == "cuda" and (resolved.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device={device!r} is not available on this machine.")
+    return resolved
