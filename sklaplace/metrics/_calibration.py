@@ -1,0 +1,87 @@
+"""Binned calibration error of class probabilities."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from ._validation import check_classification, check_option, check_weights, precision_of
+
+
+def expected_calibration_error(
+    y_true: Any,
+    y_proba: Any,
+    *,
+    n_bins: int = 15,
+    labels: Any = None,
+    kind: str = "top_label",
+    strategy: str = "uniform",
+    sample_weight: Any = None,
+) -> float:
+    """Expected calibration error (ECE), as a fraction. Lower is better.
+
+    Rows are binned by probability. The result is the gap between a bin's mean probability and
+    its observed frequency, averaged over the bins by their share of the rows.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n,)
+        True labels.
+    y_proba : array-like of shape (n, n_classes) or (n,)
+        Probabilities of every class, or of the second of two.
+    n_bins : int, default=15
+        The number of bins, T.
+    labels : array-like of shape (n_classes,), default=None
+        The class of each column. By default, the sorted values of ``y_true``.
+    kind : {"top_label", "classwise"}, default="top_label"
+        Compare the top probability with the accuracy; or compare each class's probability with
+        its frequency, and average over the classes.
+    strategy : {"uniform", "quantile"}, default="uniform"
+        Bins of equal width, (t − 1)/T < p ≤ t/T, with 0 in the first; or bins of equal mass.
+        Equal probabilities always share a bin, so the order of the rows has no effect.
+    sample_weight : array-like of shape (n,), default=None
+        Weights of the rows.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> round(expected_calibration_error([0, 1], [[0.95, 0.05], [1.0, 0.0]], n_bins=10), 3)
+    0.475
+    """
+    if isinstance(n_bins, bool) or not isinstance(n_bins, Integral) or n_bins < 1:
+        raise ValueError(f"n_bins must be a positive integer; got {n_bins!r}.")
+    check_option(kind, "kind", ("top_label", "classwise"))
+    check_option(strategy, "strategy", ("uniform", "quantile"))
+    columns, proba = check_classification(y_true, y_proba, labels)
+    weights = check_weights(sample_weight, len(proba))
+    precision = precision_of(y_proba)
+
+    if kind == "top_label":
+        forecasts = [(proba.max(axis=1), proba.argmax(axis=1) == columns)]
+    else:
+        forecasts = [(p, columns == column) for column, p in enumerate(proba.T)]
+    errors = []
+    for p, happened in forecasts:
+        if strategy == "uniform":
+            bins = _equal_width_bins(p, n_bins, precision)
+        else:
+            bins = _equal_mass_bins(p, n_bins, weights)
+        errors.append(np.abs(np.bincount(bins, weights * (p - happened))).sum() / weights.sum())
+    return float(np.mean(errors))
+
+
+def _equal_width_bins(p: np.ndarray, n_bins: int, precision: float) -> np.ndarray:
+    """Number the bins. A value within rounding of an edge, as 1 − 0.7 is of 0.3, is on it."""
+    return np.searchsorted(np.arange(1, n_bins) / n_bins + precision, p, side="left")
+
+
+def _equal_mass_bins(p: np.ndarray, n_bins: int, weights: np.ndarray) -> np.ndarray:
+    """Number the bins. Equal values go together, to the bin that holds the middle of their mass."""
+    _, group = np.unique(p, return_inverse=True)
+    mass = np.bincount(group, weights)
+    middle = (np.cumsum(mass) - mass / 2) / mass.sum()
+    # The margin keeps rounding in the sums from moving a middle that falls on an edge.
+    return np.minimum((middle * n_bins + 1e-9).astype(np.intp), n_bins - 1)[group]

@@ -1,0 +1,287 @@
+"""Scores of Gaussian predictions and of intervals, for one target or several."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import erf, erfinv
+
+from ._validation import as_floats, check_fraction, check_option, check_weights
+
+
+def gaussian_nll(
+    y_true: Any,
+    y_mean: Any,
+    y_std: Any,
+    *,
+    sample_weight: Any = None,
+    multioutput: str = "uniform_average",
+) -> float | np.ndarray:
+    """Mean of minus the Gaussian log-density at the target, in nats. Lower is better.
+
+    Parameters
+    ----------
+    y_true, y_mean : array-like of shape (n,) or (n, k)
+        True targets and predictive means.
+    y_std : array-like of the same shape, or float
+        Predictive standard deviations, noise included. They must be positive.
+    sample_weight : array-like of shape (n,), default=None
+        Weights of the rows.
+    multioutput : {"uniform_average", "raw_values"}, default="uniform_average"
+        Average over the targets, or return one value for each.
+
+    Returns
+    -------
+    float or ndarray of shape (k,)
+
+    Examples
+    --------
+    >>> round(gaussian_nll([0.0, 1.0], [0.0, 0.0], [1.0, 1.0]), 4)
+    1.1689
+    """
+    error, std = _errors(y_true, y_mean, y_std)
+    if (std == 0).any():
+        raise ValueError(
+            f"y_std is zero in row {np.argwhere(std == 0)[0, 0]}, where a Gaussian has no density. "
+            "Include the noise in y_std, or use gaussian_crps, which allows zero."
+        )
+    with np.errstate(over="ignore"):
+        nll = 0.5 * (error / std) ** 2 + np.log(std) + 0.5 * np.log(2 * np.pi)
+    return _over_targets(_over_rows(nll, sample_weight), multioutput)
+
+
+def gaussian_crps(
+    y_true: Any,
+    y_mean: Any,
+    y_std: Any,
+    *,
+    sample_weight: Any = None,
+    multioutput: str = "uniform_average",
+) -> float | np.ndarray:
+    """Mean continuous ranked probability score, in the target's units. Lower is better.
+
+    It is ∫ (F(t) − [t ≥ y])² dt, F the predictive distribution function. With no spread, that
+    is the absolute error.
+
+    Parameters
+    ----------
+    y_true, y_mean : array-like of shape (n,) or (n, k)
+        True targets and predictive means.
+    y_std : array-like of the same shape, or float
+        Predictive standard deviations, noise included.
+    sample_weight : array-like of shape (n,), default=None
+        Weights of the rows.
+    multioutput : {"uniform_average", "raw_values"}, default="uniform_average"
+        Average over the targets, or return one value for each.
+
+    Returns
+    -------
+    float or ndarray of shape (k,)
+
+    Examples
+    --------
+    >>> round(gaussian_crps([0.0], [0.0], [1.0]), 4)
+    0.2337
+    """
+    error, std = _errors(y_true, y_mean, y_std)
+    with np.errstate(over="ignore"):
+        z = np.divide(error, std, out=np.full_like(error, np.inf), where=std > 0) / np.sqrt(2)
+        crps = error * erf(z) + std * (np.sqrt(2) * np.exp(-(z**2)) - 1) / np.sqrt(np.pi)
+    return _over_targets(_over_rows(crps, sample_weight), multioutput)
+
+
+def regression_calibration_error(
+    y_true: Any,
+    y_mean: Any,
+    y_std: Any,
+    *,
+    coverage: Any = None,
+    sample_weight: Any = None,
+    multioutput: str = "uniform_average",
+) -> float | np.ndarray:
+    """Mean gap between what central Gaussian intervals promise and cover. Lower is better.
+
+    Each target is judged alone, so one that is overconfident cannot offset another.
+
+    Parameters
+    ----------
+    y_true, y_mean : array-like of shape (n,) or (n, k)
+        True targets and predictive means.
+    y_std : array-like of the same shape, or float
+        Predictive standard deviations, noise included.
+    coverage : float or array-like, default=None
+        The promised coverages to check. By default 0.05, 0.10, ..., 0.95.
+    sample_weight : array-like of shape (n,), default=None
+        Weights of the rows.
+    multioutput : {"uniform_average", "raw_values"}, default="uniform_average"
+        Average over the targets, or return one value for each.
+
+    Returns
+    -------
+    float or ndarray of shape (k,)
+
+    Examples
+    --------
+    >>> round(regression_calibration_error([0.0, 5.0], [0.0, 0.0], 1.0, coverage=0.9), 4)
+    0.4
+    """
+    levels = np.arange(1, 20) / 20 if coverage is None else as_floats(coverage, "coverage").ravel()
+    error, std = _errors(y_true, y_mean, y_std)
+    gaps = [
+        np.abs(_over_rows(error <= _half_width(level) * std, sample_weight) - level)
+        for level in levels
+    ]
+    return _over_targets(np.mean(gaps, axis=0), multioutput)
+
+
+def gaussian_interval(y_mean: Any, y_std: Any, *, coverage: float = 0.9) -> np.ndarray:
+    """Central intervals of Gaussians, for a model that has no ``predict_interval``.
+
+    Parameters
+    ----------
+    y_mean : array-like of shape (n,) or (n, k)
+        Predictive means.
+    y_std : array-like of the same shape, or float
+        Predictive standard deviations, noise included.
+    coverage : float, default=0.9
+        The probability inside each interval.
+
+    Returns
+    -------
+    ndarray of shape (n, 2) or (n, k, 2)
+        Lower and upper ends.
+
+    Examples
+    --------
+    >>> gaussian_interval([10.0], [1.0], coverage=0.95).round(2)
+    array([[ 8.04, 11.96]])
+    """
+    mean = _as_targets(y_mean, "y_mean")
+    half = _half_width(coverage) * _check_std(y_std, mean)
+    return np.stack([mean - half, mean + half], axis=-1).reshape(*np.shape(y_mean), 2)
+
+
+def interval_coverage(
+    y_true: Any, y_interval: Any, *, sample_weight: Any = None, multioutput: str = "uniform_average"
+) -> float | np.ndarray:
+    """Share of targets inside their intervals, ends included.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n,) or (n, k)
+        True targets.
+    y_interval : array-like of shape (n, 2) or (n, k, 2)
+        Lower and upper ends, from ``predict_interval`` or :func:`gaussian_interval`.
+    sample_weight : array-like of shape (n,), default=None
+        Weights of the rows.
+    multioutput : {"uniform_average", "raw_values"}, default="uniform_average"
+        Average over the targets, or return one value for each.
+
+    Returns
+    -------
+    float or ndarray of shape (k,)
+
+    Examples
+    --------
+    >>> interval_coverage([1.0, 5.0], [[0.0, 2.0], [0.0, 2.0]])
+    0.5
+    """
+    truth = _as_targets(y_true, "y_true")
+    lower, upper = _ends(y_interval)
+    _check_same_shape(lower, "y_interval", truth, "y_true")
+    inside = (lower <= truth) & (truth <= upper)
+    return _over_targets(_over_rows(inside, sample_weight), multioutput)
+
+
+def interval_width(
+    y_interval: Any, *, sample_weight: Any = None, multioutput: str = "uniform_average"
+) -> float | np.ndarray:
+    """Mean width of intervals, in the target's units. At equal coverage, lower is better.
+
+    Parameters
+    ----------
+    y_interval : array-like of shape (n, 2) or (n, k, 2)
+        Lower and upper ends, from ``predict_interval`` or :func:`gaussian_interval`.
+    sample_weight : array-like of shape (n,), default=None
+        Weights of the rows.
+    multioutput : {"uniform_average", "raw_values"}, default="uniform_average"
+        Average over the targets, or return one value for each.
+
+    Returns
+    -------
+    float or ndarray of shape (k,)
+
+    Examples
+    --------
+    >>> interval_width([[0.0, 2.0], [1.0, 5.0]])
+    3.0
+    """
+    lower, upper = _ends(y_interval)
+    return _over_targets(_over_rows(upper - lower, sample_weight), multioutput)
+
+
+def _half_width(coverage: Any) -> float:
+    """Return half the width of a central interval, in standard deviations."""
+    return float(np.sqrt(2) * erfinv(check_fraction(coverage, "coverage")))
+
+
+def _as_targets(values: Any, name: str) -> np.ndarray:
+    """Return ``(n, k)``, so that a vector and a column never broadcast to a square."""
+    array = as_floats(values, name)
+    if array.ndim not in (1, 2):
+        raise ValueError(f"{name} must have shape (n,) or (n, k); got {array.shape}.")
+    return array.reshape(len(array), -1)
+
+
+def _check_same_shape(array: np.ndarray, name: str, other: np.ndarray, other_name: str) -> None:
+    if array.shape != other.shape:
+        raise ValueError(
+            f"{name} and {other_name} must have the same (rows, targets), but have "
+            f"{array.shape} and {other.shape}. They are never broadcast."
+        )
+
+
+def _check_std(y_std: Any, mean: np.ndarray) -> np.ndarray:
+    std = as_floats(y_std, "y_std")
+    std = np.full_like(mean, std) if std.ndim == 0 else _as_targets(std, "y_std")
+    _check_same_shape(std, "y_std", mean, "y_mean")
+    if std.min() < 0:
+        raise ValueError(
+            f"y_std is negative in row {np.argwhere(std < 0)[0, 0]}. "
+            "The arguments come in the order y_mean, y_std."
+        )
+    return std
+
+
+def _errors(y_true: Any, y_mean: Any, y_std: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return absolute errors and standard deviations, both ``(n, k)``."""
+    truth, mean = _as_targets(y_true, "y_true"), _as_targets(y_mean, "y_mean")
+    _check_same_shape(mean, "y_mean", truth, "y_true")
+    return np.abs(truth - mean), _check_std(y_std, mean)
+
+
+def _ends(y_interval: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return lower and upper ends, both ``(n, k)``. An interval may be open-ended."""
+    interval = as_floats(y_interval, "y_interval", allow_infinity=True)
+    if interval.ndim not in (2, 3) or interval.shape[-1] != 2:
+        raise ValueError(
+            f"y_interval must have shape (n, 2) or (n, k, 2); got {interval.shape}. "
+            "Build it with numpy.stack([lower, upper], axis=-1)."
+        )
+    lower, upper = np.moveaxis(interval.reshape(len(interval), -1, 2), -1, 0)
+    bad = (lower > upper) | np.isposinf(lower) | np.isneginf(upper)
+    if bad.any():
+        raise ValueError(
+            f"y_interval does not run from a lower to an upper end in row {np.argwhere(bad)[0, 0]}."
+        )
+    return lower, upper
+
+
+def _over_rows(values: np.ndarray, sample_weight: Any) -> np.ndarray:
+    """Average each target's values. A row of no weight is dropped, even an infinite one."""
+    weights = check_weights(sample_weight, len(values))
+    return np.average(values[weights > 0], axis=0, weights=weights[weights > 0])
+
+
+def _over_targets(values: np.ndarray, multioutput: str) -> float | np.ndarray:
+    check_option(multioutput, "multioutput", ("uniform_average", "raw_values"))
+    return values if multioutput == "raw_values" else float(values.mean())
