@@ -1,0 +1,104 @@
+"""Outliers made from images."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import gaussian_filter
+
+from ._arguments import check_positive, draw_rows, make_rng
+from ._tables import as_table
+
+
+def smoothed_noise(
+    X: Any,
+    *,
+    image_shape: tuple[int, ...] | None = None,
+    channels_last: bool = False,
+    sigma: float | tuple[float, float] = (1.0, 2.5),
+    n_samples: int | None = None,
+    random_state: Any = 0,
+) -> Any:
+    """Blobs with the colours of the images in ``X`` and none of their structure.
+
+    Each image's pixels are shuffled, blurred with a Gaussian filter, and stretched to the range
+    of ``X``. Channels are shuffled together and never blurred into each other. Blank images,
+    which shuffling would not change, are replaced by blurred uniform noise.
+
+    Parameters
+    ----------
+    X : array-like or data frame
+        Images of shape (n, height, width) or (n, channels, height, width), or flattened to
+        (n, pixels).
+    image_shape : tuple of int, default=None
+        One image's shape, needed when ``X`` is flattened.
+    channels_last : bool, default=False
+        Whether an image is (height, width, channels).
+    sigma : float or (low, high), default=(1, 2.5)
+        The filter's width in pixels, or the range from which each image's is drawn.
+    n_samples : int, default=None
+        How many images to make. By default, as many as ``X`` has.
+    random_state : int, Generator, RandomState or None, default=0
+        Seeds the draws.
+
+    Returns
+    -------
+    outliers : ndarray or data frame
+        Floating-point images, laid out as in ``X``.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> noise = smoothed_noise(load_digits().data, image_shape=(8, 8), n_samples=5)
+    >>> noise.shape, float(noise.min()), float(noise.max())
+    ((5, 64), 0.0, 16.0)
+    """
+    widths = np.ravel(np.asarray(sigma, dtype=object))
+    for width in widths:
+        check_positive(width, "sigma")
+    if len(widths) not in (1, 2) or widths[0] > widths[-1]:
+        raise ValueError(f"sigma must be a number or (low, high); got {sigma!r}.")
+    table, rng = as_table(X), make_rng(random_state)
+    shape = _check_shape(X, image_shape, table.n_columns, channels_last)
+    positions, pixels = table.numbers(None)
+    if len(positions) < table.n_columns or not np.isfinite(pixels).all():
+        raise ValueError("Every pixel of X must be a finite number. Drop or fill the others.")
+    low, high = pixels.min(), pixels.max()
+    if low == high:
+        raise ValueError(f"Every pixel of X is {low:g}, so there is no range for the noise.")
+
+    rows = draw_rows(table.n_rows, n_samples, rng)
+    result = pixels[rows].reshape(len(rows), *shape)
+    for image in result if channels_last else np.moveaxis(result, 1, -1):
+        image[...] = _blobs(image, rng.uniform(widths[0], widths[-1]), rng)
+    result = np.clip(low + (high - low) * result, low, high)
+    return table.rewrite(rows, positions, result.reshape(len(rows), -1))
+
+
+def _blobs(image: np.ndarray, width: float, rng: np.random.Generator) -> np.ndarray:
+    """Shuffle, blur and stretch to [0, 1] an image of shape (height, width, channels)."""
+    colours = rng.permutation(image.reshape(-1, image.shape[-1]))
+    if (colours == colours[0]).all():
+        colours = rng.random(colours.shape)
+    blurred = gaussian_filter(colours.reshape(image.shape), (width, width, 0))
+    return (blurred - blurred.min()) / (np.ptp(blurred) or 1.0)
+
+
+def _check_shape(X: Any, image_shape: Any, n_pixels: int, channels_last: bool) -> tuple[int, ...]:
+    """Return one image's shape, with an axis for channels even if it has only one."""
+    shape = np.shape(X)[1:] if image_shape is None else tuple(np.ravel(image_shape).tolist())
+    whole = all(isinstance(size, int) and size > 0 for size in shape)
+    if not whole or len(shape) not in (2, 3) or math.prod(shape) != n_pixels:
+        raise ValueError(
+            f"A row of X has {n_pixels} values, which cannot be read as an image of shape {shape}. "
+            "Pass image_shape=(height, width) or (channels, height, width)."
+        )
+    if len(shape) == 2:
+        return (*shape, 1) if channels_last else (1, *shape)
+    channels, other_end = (shape[-1], shape[0]) if channels_last else (shape[0], shape[-1])
+    if other_end <= 4 < channels:
+        raise ValueError(
+            f"Images of shape {shape} would have {channels} channels. "
+            f"Pass channels_last={not channels_last}."
+        )
+    return shape
