@@ -1,0 +1,90 @@
+"""One pass over the training rows: the curvature, and what the evidence needs beside it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sklaplace._core.jacobians import Linearization
+from sklaplace._core.likelihoods import Likelihood, Normal
+from sklaplace._core.network import Network
+from sklaplace._core.output_curvature import CurvatureKind
+from sklaplace._core.rows import Examples
+from sklaplace._core.structures import Kronecker, Structure
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """The curvature under one likelihood. It serves every prior, and every multiple of the noise.
+
+    Attributes
+    ----------
+    structure, kind
+        The matrix, and whether it is the GGN or the empirical Fisher.
+    exact
+        Whether the structure loses nothing here.
+    log_likelihood
+        The training rows' weighted sum.
+    count
+        The sum of their weights.
+    misfit
+        Regression only: each target's weighted sum of squared residuals over the noise variance.
+    """
+
+    structure: Structure
+    kind: CurvatureKind = "ggn"
+    exact: bool = False
+    log_likelihood: float = 0.0
+    count: float = 0.0
+    misfit: tuple[float, ...] = ()
+
+    @property
+    def power(self) -> int:
+        """Multiplying the noise variance by s divides the curvature by ``s ** power``."""
+        return 2 if self.kind == "ef" else 1
+
+
+def vectors_per_row(n_outputs: int, kind: CurvatureKind, classifier: bool) -> int:
+    """Return how many vectors are back-propagated for each row."""
+    return 1 if kind == "ef" or (classifier and n_outputs == 2) else n_outputs
+
+
+def fit_curvature(
+    network: Network,
+    structure: Structure,
+    kind: CurvatureKind,
+    examples: Examples,
+    likelihood: Likelihood,
+) -> Curvature:
+    """Fill an empty structure with Σ w JᵀΛJ over the examples."""
+    layout = structure.layout
+    n_vectors = vectors_per_row(network.n_outputs, kind, not isinstance(likelihood, Normal))
+    cost = layout.numbers_per_row(network, 4 if layout.output_only else n_vectors)
+    log_likelihood = misfit = examples.weights.new_zeros(())
+    for part, x in examples.rows.batches(cost):
+        linearization = Linearization(network, layout, x)
+        outputs, targets = linearization.outputs, examples.targets[part]
+        examples.rows.require_finite(outputs, part)
+        local, weights = likelihood[part], examples.weights[part]
+        matrix, factor = local.curvature(outputs, targets, kind)
+        if layout.output_only:
+            structure.add([linearization.head(matrix)], weights * factor)
+        else:
+            structure.add(linearization.blocks(matrix.vectors()), weights * factor)
+        log_likelihood = log_likelihood + weights @ local.log_likelihood(outputs, targets)
+        if isinstance(local, Normal):
+            misfit = misfit + weights @ ((targets - outputs).square() / local.variance)
+    structure.finish()
+
+    exact = structure.exact
+    if isinstance(structure, Kronecker) and isinstance(likelihood, Normal) and kind == "ggn":
+        # Σ w (Λ ⊗ aaᵀ) is a Kronecker product if the rows' Λ differ only by a factor.
+        exact = layout.output_only and _proportional(likelihood.variance)
+    misfits = tuple(misfit.tolist()) if isinstance(likelihood, Normal) else ()
+    count = float(examples.weights.sum())
+    return Curvature(structure, kind, exact, float(log_likelihood), count, misfits)
+
+
+def _proportional(rows: Tensor) -> bool:
+    ratios = rows / rows[:, :1]
+    return torch.allclose(ratios, ratios[0], rtol=1e-9, atol=0)

@@ -1,0 +1,70 @@
+"""The Gaussian over a network's outputs: what every method makes and every likelihood reads."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+#: How much of the covariance V is wanted: its diagonal; the diagonal of ΠVΠ, with
+#: Π = I − 11ᵀ/k; or all of it.
+View = Literal["marginal", "centered", "joint"]
+
+
+def identity(size: int, like: Tensor) -> Tensor:
+    """Return an identity matrix with the dtype and device of ``like``."""
+    return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+def directions(view: View, outputs: Tensor) -> Tensor:
+    """Return, as rows, the combinations of outputs whose variances a view holds."""
+    eye = identity(outputs.shape[1], outputs)
+    return eye - 1 / len(eye) if view == "centered" else eye
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """One Gaussian a row, in float64.
+
+    ``mean`` is ``(n, k)``. ``spread`` is ``(n, k, k)`` in the joint view and ``(n, k)`` otherwise.
+    """
+
+    mean: Tensor
+    spread: Tensor
+    view: View = "marginal"
+
+    @property
+    def variance(self) -> Tensor:
+        """The ``(n, k)`` variances, never negative."""
+        diagonal = self.spread.diagonal(dim1=1, dim2=2) if self.view == "joint" else self.spread
+        return diagonal.clamp_min(0)
+
+    def __getitem__(self, part: slice) -> "Gaussian":
+        return Gaussian(self.mean[part], self.spread[part], self.view)
+
+    def widened(self, extra: Tensor) -> "Gaussian":
+        """Add independent variance ``extra[i]`` to every output of row ``i``."""
+        k = self.mean.shape[1]
+        if self.view == "joint":
+            return replace(self, spread=self.spread + extra[:, None, None] * identity(k, extra))
+        share = 1 - 1 / k if self.view == "centered" else 1
+        return replace(self, spread=self.spread + share * extra[:, None])
+
+
+def narrow(covariance: Tensor, view: View) -> Tensor:
+    """Reduce covariances ``(..., k, k)`` to a view's spread."""
+    if view == "joint":
+        return covariance
+    diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+    if view == "marginal":
+        return diagonal.clone()
+    means = covariance.mean(-1)
+    return diagonal - 2 * means + means.mean(-1, keepdim=True)
+
+
+def concatenate(parts: Iterable[Gaussian]) -> Gaussian:
+    """Join the Gaussians of several batches."""
+    parts = list(parts)
+    means, spreads = [part.mean for part in parts], [part.spread for part in parts]
+    return Gaussian(torch.cat(means), torch.cat(spreads), parts[0].view)

@@ -1,0 +1,72 @@
+"""What the linearised network would say of its training rows, had it not seen them.
+
+A row of weight above 1 stands for several rows, of which one is left out.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from sklaplace._core.curvature import Curvature
+from sklaplace._core.evidence import Hyperparameters
+from sklaplace._core.gaussian import View, identity, narrow
+from sklaplace._core.likelihoods import Likelihood
+from sklaplace._core.network import Network
+from sklaplace._core.posterior import spreads
+from sklaplace._core.rows import Examples
+
+#: Keeps 1 − leverage above the rounding error of a row that the network interpolates.
+_MARGIN = 1e-6
+
+
+def left_out_spreads(
+    network: Network,
+    curvature: Curvature,
+    examples: Examples,
+    likelihood: Likelihood,
+    priors: list[float],
+    view: View,
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield what ``spreads`` does, with each row's own term taken out of the curvature.
+
+    An approximate structure pools the rows, and holds too little of any one to take out.
+    """
+    if not curvature.exact:
+        yield from spreads(network, curvature.structure, examples.rows, priors, view)
+        return
+    for part, outputs, V in spreads(network, curvature.structure, examples.rows, priors, "joint"):
+        matrix, factor = likelihood[part].curvature(outputs, examples.targets[part], curvature.kind)
+        weights = examples.weights[part].clamp_max(1) * factor
+        S = matrix.vectors() * weights.sqrt()[:, None, None]
+        SV = S @ V
+        leverage = SV @ S.mT
+        if leverage.shape[-1] == 1:
+            solved = SV / (1 - leverage).clamp_min(_MARGIN)
+        else:
+            remainder = (1 + _MARGIN) * identity(S.shape[1], S) - leverage
+            solved = torch.linalg.solve_ex(remainder, SV).result.nan_to_num(0.0, 0.0, 0.0)
+        yield part, outputs, narrow(V + SV.mT @ solved, view)
+
+
+def left_out_outputs(
+    network: Network,
+    curvature: Curvature,
+    examples: Examples,
+    likelihood: Likelihood,
+    at: Hyperparameters,
+) -> Tensor:
+    """Return each row's outputs after one Newton step away from its own loss.
+
+    For a linear model with Gaussian noise, at its posterior mode, that is exact.
+    """
+    scale = at.scale(curvature)
+    batches = left_out_spreads(
+        network, curvature, examples, likelihood, [at.prior * scale], "joint"
+    )
+    results = []
+    for part, outputs, V in batches:
+        gradient = likelihood[part].gradient(outputs, examples.targets[part]) / at.noise
+        gradient = gradient * examples.weights[part, None].clamp_max(1)
+        results.append(outputs - scale * (V[0] @ gradient[..., None])[..., 0])
+    return torch.cat(results)

@@ -1,0 +1,198 @@
+"""A private copy of a torch module, run in evaluation mode. The only place with hooks."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sklaplace._core.logits import Readout, find_readout
+from sklaplace._core.rows import Rows
+
+#: Called with a submodule's name, first argument and output. May return another output.
+Watcher = Callable[[str, Any, Any], Any]
+
+#: Appended to a submodule's name, to mean what it receives rather than what it returns.
+INPUT_SUFFIX = ":input"
+
+
+class ForwardError(ValueError):
+    """The module cannot run on the rows at all."""
+
+
+def first_tensor(value: Any) -> Tensor:
+    """Return a module's main output: by skorch's convention, the first of a tuple."""
+    while isinstance(value, tuple | list) and value:
+        value = value[0]
+    if not isinstance(value, Tensor):
+        raise ValueError(
+            f"A module returned {type(value).__name__}. It must return a tensor, or a tuple "
+            "whose first item is the prediction."
+        )
+    return value
+
+
+def graph_free_memo(*modules: nn.Module) -> dict[int, Any]:
+    """Return a ``deepcopy`` memo that detaches the activations that modules left on themselves."""
+    return {
+        id(value): value.detach().clone()
+        for module in modules
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+
+
+class Network:
+    """Maps a batch of rows to ``(n, k)`` logits or regression outputs.
+
+    It holds a copy, so the user's module is never touched, and training that module further
+    cannot put a posterior out of step with its weights.
+
+    Parameters
+    ----------
+    module
+        The module to copy.
+    sample
+        A few rows, to learn the module's habits from.
+    classifier
+        Whether to look behind a final softmax or sigmoid.
+    """
+
+    def __init__(self, module: nn.Module, sample: Tensor, *, classifier: bool) -> None:
+        module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            raise ValueError("TorchScript hides a module's layers. Pass the Python module.")
+        self.module = copy.deepcopy(module, graph_free_memo(module))
+        self.module.eval()
+        for part in self.module.modules():
+            if isinstance(part, nn.RNNBase):
+                # cuDNN runs these backwards in training mode only, which differs by the dropout.
+                part.train().dropout = 0.0
+        self._lock = threading.RLock()
+        self.readout = Readout()
+        self.kept: int | None = None
+
+        sizes = [sample.numel()]
+
+        def measure(name: str, received: Any, returned: Any) -> None:
+            sizes.append(returned.numel() if isinstance(returned, Tensor) else 0)
+
+        leaves = [name for name, part in self.module.named_modules() if not any(part.children())]
+        with torch.no_grad():
+            try:
+                with self.watching(leaves, measure):
+                    returned = self.module(sample.clone())
+            except (RuntimeError, TypeError, IndexError) as error:
+                raise ForwardError(
+                    f"The module fails on rows of shape {tuple(sample.shape[1:])} and type "
+                    f"{sample.dtype}: {error}. Check that it was built for the columns of X."
+                ) from error
+            raw = first_tensor(returned)
+            if raw.shape[:1] != sample.shape[:1] or sum(n > 1 for n in raw.shape[1:]) > 1:
+                raise ValueError(
+                    f"For {len(sample)} rows the module returned shape {tuple(raw.shape)}. "
+                    "It must return (rows,) or (rows, outputs)."
+                )
+            if classifier:
+                self.readout = find_readout(
+                    lambda: first_tensor(self.module(sample.clone())), len(sample)
+                )
+        self.output_shape = tuple(raw.shape[1:])
+        self.n_outputs = raw.numel() // len(raw)
+        self.numbers_per_row = sum(sizes) // len(sample)
+        self.trainable = [name for name, p in self.module.named_parameters() if p.requires_grad]
+        self.module.requires_grad_(False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def keep_outputs(self, count: int) -> None:
+        """Ignore all but the first ``count`` outputs."""
+        self.kept = self.n_outputs = count
+
+    def __call__(self, x: Tensor, weights: Mapping[str, Tensor] | None = None) -> Tensor:
+        """Return the outputs in the module's dtype, with ``weights`` in place of its own."""
+
+        def forward() -> Tensor:
+            if weights is None:
+                return first_tensor(self.module(x))
+            return first_tensor(torch.func.functional_call(self.module, dict(weights), (x,)))
+
+        with self._lock:
+            return self.readout.read(forward).reshape(x.shape[0], -1)[:, : self.kept]
+
+    @contextmanager
+    def watching(self, names: Sequence[str], watcher: Watcher) -> Iterator[None]:
+        """Show ``watcher`` every call of the named submodules, while other threads wait."""
+
+        def hook_for(name: str) -> Callable[..., Any]:
+            def hook(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+                return watcher(name, next(iter((*args, *kwargs.values())), None), output)
+
+            return hook
+
+        with self._lock:
+            handles = []
+            try:
+                for name in names:
+                    part = self.module.get_submodule(name)
+                    handles.append(part.register_forward_hook(hook_for(name), with_kwargs=True))
+                yield
+            finally:
+                for handle in handles:
+                    handle.remove()
+
+    @torch.no_grad()
+    def outputs(self, rows: Rows) -> Tensor:
+        """Return the float64 outputs of all the rows."""
+        results = []
+        for part, x in rows.batches(self.numbers_per_row):
+            results.append(self(x).double())
+            rows.require_finite(results[-1], part)
+        return torch.cat(results)
+
+    @torch.no_grad()
+    def activations(self, x: Tensor, taps: Sequence[str]) -> tuple[Tensor, list[Tensor]]:
+        """Return the outputs, and the ``(n, units)`` activations at each tap, all in float64.
+
+        A tap is a submodule's name, with or without ``INPUT_SUFFIX``. The calls of a submodule
+        that runs more than once are joined.
+        """
+        seen: dict[str, list[Tensor]] = {tap: [] for tap in taps}
+
+        def keep(name: str, received: Any, returned: Any) -> None:
+            for tap, value in ((name + INPUT_SUFFIX, received), (name, returned)):
+                if tap in seen:
+                    value = first_tensor(value)
+                    if value.shape[:1] != x.shape[:1]:
+                        raise ValueError(f"Layer {tap!r} does not have the rows on its first axis.")
+                    seen[tap].append(value.to(torch.float64, copy=True).reshape(len(x), -1))
+
+        with self.watching(sorted({tap.removesuffix(INPUT_SUFFIX) for tap in taps}), keep):
+            outputs = self(x).double()
+        for tap, calls in seen.items():
+            if not calls:
+                raise ValueError(f"Layer {tap!r} is never called in the module's forward pass.")
+        return outputs, [
+            torch.cat(seen[tap], 1) if len(seen[tap]) > 1 else seen[tap][0] for tap in taps
+        ]
+
+    @torch.no_grad()
+    def require_independent_rows(self, sample: Tensor) -> None:
+        """Refuse a module whose output for a row is random, or depends on the other rows."""
+        whole, half = self(sample.clone()), len(sample) // 2
+        parts = torch.cat([self(sample[:half].clone()), self(sample[half:].clone())])
+        tolerance = max(1e-2, 16 * torch.finfo(whole.dtype).eps) * whole.abs().max()
+        if bool((whole - parts).abs().max() > tolerance + 1e-6):
+            raise ValueError(
+                "In evaluation mode the module's output for a row is random, or depends on the "
+                "other rows of the batch. Look for F.dropout without training=self.training, "
+                "batch norm with track_running_stats=False, or a softmax over the wrong axis."
+            )

@@ -1,0 +1,110 @@
+"""Rows of data, moved to a network's device one batch at a time."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+#: How many numbers the work on one batch may hold at once.
+BATCH_BUDGET = 2**22
+
+
+def batch_size(numbers_per_row: int) -> int:
+    """Return how many rows of this cost make a batch."""
+    return max(1, BATCH_BUDGET // max(1, numbers_per_row))
+
+
+def slices(n_rows: int, numbers_per_row: int) -> Iterator[slice]:
+    """Cut ``range(n_rows)`` into batches."""
+    size = batch_size(numbers_per_row)
+    for start in range(0, n_rows, size):
+        yield slice(start, min(start + size, n_rows))
+
+
+def name_rows(positions: Sequence[int] | np.ndarray) -> str:
+    """Name some rows in a message."""
+    shown = ", ".join(str(position) for position in positions[:5])
+    more = f" and {len(positions) - 5} more" if len(positions) > 5 else ""
+    return f"row{'s' if len(positions) > 1 else ''} {shown}{more}"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An array or a CSR matrix, which may be a memory map, and is never copied whole."""
+
+    data: Any
+    dtype: torch.dtype
+    device: torch.device
+    index: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return int(self.data.shape[0]) if self.index is None else len(self.index)
+
+    def take(self, positions: np.ndarray) -> "Rows":
+        """Return a view of some of the rows."""
+        return replace(self, index=positions if self.index is None else self.index[positions])
+
+    def tensor(self, part: slice = slice(None)) -> Tensor:
+        """Return a copy of some rows, so that a module working in place harms nothing."""
+        block = self.data[part if self.index is None else self.index[part]]
+        kind = {torch.int64: np.int64, torch.float32: np.float32}.get(self.dtype, np.float64)
+        with np.errstate(over="ignore"):  # The infinite outputs are reported, with their rows.
+            block = np.array(block.toarray() if sparse.issparse(block) else block, kind, order="C")
+        return torch.from_numpy(block).to(self.device, self.dtype)
+
+    def batches(self, numbers_per_row: int) -> Iterator[tuple[slice, Tensor]]:
+        """Yield each batch with its place among the rows."""
+        for part in slices(len(self), numbers_per_row):
+            yield part, self.tensor(part)
+
+    def folds(self, n_folds: int) -> Tensor:
+        """Deal the rows into folds by their content, so that equal rows share a fold."""
+        width = int(np.prod(self.data.shape[1:]))
+        codes = [
+            zlib.crc32(row.tobytes()) % n_folds
+            for _, batch in self.batches(width)
+            for row in batch.float().cpu().numpy()
+        ]
+        return torch.tensor(codes, device=self.device)
+
+    def require_finite(self, values: Tensor, part: slice) -> None:
+        """Refuse the results of one batch if any overflowed, and name the rows."""
+        if all_finite(values):
+            return
+        bad = (~values.isfinite()).reshape(len(values), -1).any(1).cpu().numpy()
+        positions = np.arange(len(self))[part] if self.index is None else self.index[part]
+        raise ValueError(
+            f"The network or its variance overflows, or is NaN, on {name_rows(positions[bad])}. "
+            "Check these rows for extreme values, and scale them as the training rows were scaled."
+        )
+
+
+def all_finite(values: Tensor) -> bool:
+    """Tell whether all values are finite, in one cheap pass where they are."""
+    return bool(values.sum().isfinite()) or bool(values.isfinite().all())
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Rows with float64 weights, and targets: class codes ``(n,)``, or values ``(n, k)``."""
+
+    rows: Rows
+    targets: Tensor
+    weights: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, positions: np.ndarray) -> "Examples":
+        """Return some of the examples."""
+        index = torch.tensor(positions, device=self.weights.device)
+        return Examples(self.rows.take(positions), self.targets[index], self.weights[index])
+
+    def average(self, values: Tensor) -> Tensor:
+        """Return the weighted mean over the examples, which are the first axis."""
+        return torch.tensordot(self.weights, values, 1) / self.weights.sum()

@@ -1,0 +1,84 @@
+"""What every structure of the curvature provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sklaplace._core.blocks import Block, Head
+from sklaplace._core.jacobians import Layout
+from sklaplace._core.rows import all_finite
+
+
+class Structure(ABC):
+    """An approximation of H = Σ w JᵀΛJ, as a basis and eigenvalues.
+
+    Call ``add`` for each batch and then ``finish``. After that it never changes, so many
+    posteriors, each with its own prior, can share it.
+
+    Attributes
+    ----------
+    eigenvalues
+        Not negative. Zeros may be left out.
+    exact
+        Whether this is H itself, so that one row's term can be taken out again.
+    """
+
+    eigenvalues: Tensor
+    exact = False
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+    @staticmethod
+    @abstractmethod
+    def numbers(layout: Layout, n_vectors: int) -> int:
+        """Return how many numbers it holds, given how many vectors are back-propagated in all."""
+
+    @abstractmethod
+    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+        """Add a batch's term to the sum."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Decompose the sum."""
+
+    @abstractmethod
+    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        """Return J (H + λI)⁻¹ Jᵀ, or its diagonal, for each λ: ``(len(priors), n, K[, K])``."""
+
+
+def total(terms: Sequence[Tensor]) -> Tensor:
+    """Sum tensors."""
+    return sum(terms[1:], terms[0])
+
+
+def diagonal_spread(
+    blocks: Sequence[Block], eigenvalues: Tensor, sizes: list[int], priors: Tensor, joint: bool
+) -> Tensor:
+    """Return ``Structure.spread`` for blocks that are expressed in the eigenbasis."""
+    pairs = zip(blocks, eigenvalues.split(sizes), strict=True)
+    return total([block.spread(1 / (part + priors[:, None]), joint) for block, part in pairs])
+
+
+def prior_spread(blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+    """Return ``Structure.spread`` for H = 0."""
+    unit = total([block.spread(None, joint) for block in blocks])
+    return unit / priors.reshape(-1, *[1] * (unit.ndim - 1))
+
+
+def require_finite(curvature: Tensor) -> Tensor:
+    """Pass on a sum unless it overflowed."""
+    if not all_finite(curvature):
+        raise ValueError(
+            "The curvature overflows: the network's activations or gradients on the training "
+            "rows are too large, or NaN. Scale the inputs and the targets."
+        )
+    return curvature
+
+
+def decompose(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the eigenvalues, clipped at zero, and eigenvectors given by a lower triangle."""
+    eigenvalues, basis = torch.linalg.eigh(require_finite(matrix))
+    return eigenvalues.clamp_min(0), basis

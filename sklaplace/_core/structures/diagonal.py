@@ -1,0 +1,54 @@
+"""The diagonal of the curvature, and no curvature at all."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sklaplace._core.blocks import Block, Head
+from sklaplace._core.jacobians import Layout
+from sklaplace._core.structures.base import (
+    Structure,
+    diagonal_spread,
+    prior_spread,
+    require_finite,
+)
+
+
+class Diagonal(Structure):
+    """The weights are independent."""
+
+    @staticmethod
+    def numbers(layout: Layout, n_vectors: int) -> int:
+        return layout.size
+
+    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+        term = torch.cat([block.squares(weights) for block in blocks])
+        self.eigenvalues = term + getattr(self, "eigenvalues", 0)
+
+    def finish(self) -> None:
+        require_finite(self.eigenvalues)
+
+    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        return diagonal_spread(blocks, self.eigenvalues, self.layout.sizes, priors, joint)
+
+
+class Flat(Structure):
+    """H = 0: the posterior's covariance is the prior's, whatever the data."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        super().__init__(layout)
+        self.eigenvalues = torch.zeros(0, dtype=torch.float64, device=device)
+
+    @staticmethod
+    def numbers(layout: Layout, n_vectors: int) -> int:
+        return 0
+
+    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+        """Ignore the batch."""
+
+    def finish(self) -> None:
+        """Do nothing: there is no sum."""
+
+    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        return prior_spread(blocks, priors, joint)

@@ -1,0 +1,90 @@
+"""The whole curvature, as a kernel over the training rows: cheaper where they are few."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sklaplace._core.blocks import Block, Dense, Factored, Head
+from sklaplace._core.jacobians import Layout
+from sklaplace._core.rows import slices
+from sklaplace._core.structures.base import Structure, decompose, prior_spread
+
+Stored = Dense | Factored
+
+
+class FunctionSpace(Structure):
+    """H = BᵀB, where B stacks the m weighted Jacobian rows, held as B and the kernel BBᵀ.
+
+    With BBᵀ = U diag(e) Uᵀ, (H + λI)⁻¹ = (I − BᵀU diag(1/(e + λ)) UᵀB)/λ. B's factors include
+    the first layer's inputs, so this structure keeps the training rows.
+    """
+
+    exact = True
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._batches: list[list[Stored]] = []
+
+    @staticmethod
+    def numbers(layout: Layout, n_vectors: int) -> int:
+        inputs = sum(layer.n_inputs for layer in layout.layers)
+        return n_vectors * (n_vectors + inputs + layout.numbers_per_vector)
+
+    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+        root = weights.sqrt()[:, None, None]
+        self._batches.append(
+            [
+                Factored(b.inputs, b.grads * root)
+                if isinstance(b, Factored)
+                else Dense(b.jacobian * root)
+                for b in map(_stored, blocks)
+            ]
+        )
+
+    def finish(self) -> None:
+        self.blocks = [_concatenate(parts) for parts in zip(*self._batches, strict=True)]
+        self._batches = []
+        kernel = torch.cat([self._against(self.blocks, part) for part in self._parts(self.blocks)])
+        self.eigenvalues, self.basis = decompose(kernel.flatten(0, 1))
+
+    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        stored = list(map(_stored, blocks))
+        shrinkage = 1 / (priors[:, None] * (self.eigenvalues + priors[:, None]))
+        explained = [
+            Dense(self._against(stored, part) @ self.basis).spread(shrinkage, joint)
+            for part in self._parts(stored)
+        ]
+        return prior_spread(stored, priors, joint) - torch.cat(explained, 1)
+
+    def _parts(self, blocks: Sequence[Stored]) -> list[slice]:
+        (n_rows, n_vectors), (m_rows, m_vectors) = blocks[0].shape, self.blocks[0].shape
+        return list(slices(n_rows, 2 * n_vectors * m_rows * m_vectors))
+
+    def _against(self, blocks: Sequence[Stored], part: slice) -> Tensor:
+        """Return J Bᵀ, ``(rows, K, m)``, for some of the rows."""
+        terms = (_inner(new[part], old) for new, old in zip(blocks, self.blocks, strict=True))
+        kernel = next(terms)
+        for term in terms:
+            kernel += term
+        return kernel
+
+
+def _stored(block: Block | Head) -> Stored:
+    if isinstance(block, Head):
+        return Factored(block.inputs, block.curvature.vectors())
+    return block if isinstance(block, Factored) else Dense(block.dense())
+
+
+def _concatenate(parts: Sequence[Stored]) -> Stored:
+    factored = [part for part in parts if isinstance(part, Factored)]
+    if not factored:
+        return Dense(torch.cat([part.dense() for part in parts]))
+    return Factored(torch.cat([p.inputs for p in factored]), torch.cat([p.grads for p in factored]))
+
+
+def _inner(new: Stored, old: Stored) -> Tensor:
+    if not (isinstance(new, Factored) and isinstance(old, Factored)):
+        return new.dense() @ old.dense().flatten(0, 1).T
+    grads = (new.grads @ old.grads.flatten(0, 1).T).unflatten(2, old.shape)
+    return (grads * (new.inputs @ old.inputs.T)[:, None, :, None]).flatten(2)

@@ -1,0 +1,52 @@
+"""K-FAC: a Kronecker product for each layer."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sklaplace._core.blocks import Block, Dense, Head
+from sklaplace._core.jacobians import Layout
+from sklaplace._core.structures.base import Structure, decompose, diagonal_spread, require_finite
+
+
+class Kronecker(Structure):
+    """Per layer, (Σ w aaᵀ) ⊗ (the weighted mean of the output-side factor).
+
+    Weights outside linear and convolutional layers have no such factors, and keep their diagonal.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._sums: list[Tensor] = []
+
+    @staticmethod
+    def numbers(layout: Layout, n_vectors: int) -> int:
+        return layout.size + sum(k.n_inputs**2 + k.n_outputs**2 for k in layout.layers)
+
+    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+        terms = [weights.sum()]
+        for block in blocks:
+            terms += (
+                [block.squares(weights)] if isinstance(block, Dense) else block.factors(weights)
+            )
+        self._sums = list(map(torch.add, self._sums, terms)) if self._sums else terms
+
+    def finish(self) -> None:
+        sums = iter(self._sums)
+        total_weight = next(sums)
+        self.bases, eigenvalues = [], []
+        for _ in self.layout.layers:
+            input_values, input_basis = decompose(next(sums))
+            output_values, output_basis = decompose(next(sums) / total_weight)
+            self.bases.append((input_basis, output_basis))
+            eigenvalues.append(torch.outer(output_values, input_values).flatten())
+        self.eigenvalues = require_finite(torch.cat([*eigenvalues, *sums]))
+        self._sums = []
+
+    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        rotated = [
+            block if isinstance(block, Dense) else block.rotated(*self.bases[i])
+            for i, block in enumerate(blocks)
+        ]
+        return diagonal_spread(rotated, self.eigenvalues, self.layout.sizes, priors, joint)
