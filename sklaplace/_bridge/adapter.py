@@ -1,0 +1,125 @@
+"""From a skorch net to a ``Network``: its dtype, its device and what its module returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from skorch import NeuralNet, NeuralNetClassifier
+from torch import Tensor, nn
+
+from sklaplace._bridge.builtin import BuiltinNet
+from sklaplace._bridge.seeding import seeded
+from sklaplace._core.links import log_softmax
+from sklaplace._core.network import ForwardError, Network, first_tensor
+from sklaplace._core.rows import Rows, all_finite
+
+_SAMPLE_SIZE = 8
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A network, and the form in which it takes rows."""
+
+    network: Network
+    dtype: torch.dtype
+    device: torch.device
+
+    def rows(self, X: Any) -> Rows:
+        """Wrap a numeric array or a CSR matrix."""
+        if not self.dtype.is_floating_point and not _is_whole(X):
+            raise ValueError("The module takes integer codes, but X has fractional values.")
+        return Rows(X, self.dtype, self.device)
+
+
+def sample_of(rows: Rows, size: int = _SAMPLE_SIZE) -> Tensor:
+    """Return evenly spaced rows, repeated if there are too few."""
+    return rows.take(np.linspace(0, len(rows) - 1, size).round().astype(int)).tensor()
+
+
+def adapt(net: NeuralNet, X: Any, *, classifier: bool) -> Adapter:
+    """Study an initialised net on a few rows of ``X``, and refuse one that would mislead."""
+    weight = next((p for p in net.module_.parameters() if p.is_floating_point()), None)
+    if weight is None:
+        raise ValueError("The net's module has no weights to put a posterior on.")
+    dtypes = [weight.dtype]
+    embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in net.module_.modules())
+    if embeds and _is_whole(X):
+        dtypes.insert(0 if X.dtype.kind in "iu" else 1, torch.int64)
+
+    with seeded(0, weight.device):  # A module that is wrongly random must not disturb others.
+        for dtype in dtypes:
+            sample = sample_of(Rows(X, dtype, weight.device))
+            try:
+                network = Network(net.module_, sample, classifier=classifier)
+                break
+            except ForwardError:
+                if dtype is dtypes[-1]:
+                    raise
+        # Outputs that overflow are reported later, with their rows.
+        if not isinstance(net, BuiltinNet) and all_finite(network(sample.clone())):
+            network.require_independent_rows(sample)
+            if classifier:
+                _check_criterion(net, network)
+            _check_agreement(net, network, sample, classifier)
+    return Adapter(network, dtype, weight.device)
+
+
+def _is_whole(X: Any) -> bool:
+    values = X.data if sparse.issparse(X) else X
+    return bool(values.dtype.kind in "iub" or (values == np.rint(values)).all())
+
+
+def _check_criterion(net: NeuralNet, network: Network) -> None:
+    """Refuse a loss that expects something other than what the module returns."""
+    if type(net).get_loss not in (NeuralNet.get_loss, NeuralNetClassifier.get_loss):
+        return
+    criterion, kind = getattr(net, "criterion_", None), network.readout.kind
+    takes_log = isinstance(net, NeuralNetClassifier)  # Before NLLLoss, skorch takes the log.
+    accepted = {
+        nn.NLLLoss: ["probabilities" if takes_log else "log-probabilities"],
+        nn.CrossEntropyLoss: ["logits", "log-probabilities"],
+        nn.BCEWithLogitsLoss: ["logits"],
+        nn.BCELoss: ["probabilities"],
+    }
+    expected = next((kinds for loss, kinds in accepted.items() if isinstance(criterion, loss)), [])
+    if not expected or kind in expected:
+        return
+    single = network.n_outputs == 1
+    remedy = f"criterion=torch.nn.{'BCEWithLogitsLoss' if single else 'CrossEntropyLoss'}"
+    if kind == "probabilities":
+        remedy = f"the final {'sigmoid' if single else 'softmax'} removed, and {remedy}"
+    raise ValueError(
+        f"The module returns {kind}, but {type(criterion).__name__} under {type(net).__name__} "
+        f"expects {expected[0]}. Build the net with {remedy}."
+    )
+
+
+def _check_agreement(net: NeuralNet, network: Network, sample: Tensor, classifier: bool) -> None:
+    """Refuse a net whose predictions are not its module's: the posterior is the module's alone."""
+    if sample.dtype == torch.bfloat16:  # skorch predicts through NumPy, which has no such type.
+        return
+    # A stand-in predicts, since skorch switches its module to evaluation mode.
+    stand_in = object.__new__(type(net))
+    skipped = tuple(f"iterator_valid__{name}" for name in ("shuffle", "drop_last", "num_workers"))
+    vars(stand_in).update({k: v for k, v in vars(net).items() if k not in skipped})
+    vars(stand_in).update(module_=network.module, _set_training=lambda training=True: None)
+    predict = stand_in.predict_proba if classifier else stand_in.predict
+    with torch.device("cpu"):  # Where skorch's data loader expects to be.
+        theirs = np.asarray(predict(sample.cpu().numpy().copy()), float).reshape(len(sample), -1)
+
+    outputs = network(sample.clone()).double()
+    candidates = [outputs]
+    if classifier:
+        candidates += [log_softmax(outputs).exp(), first_tensor(network.module(sample.clone()))]
+    for candidate in candidates:
+        ours = candidate.double().cpu().numpy().reshape(len(sample), -1)
+        tolerance = 1e-2 * np.abs(ours).max() + 1e-6
+        if ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=tolerance):
+            return
+    raise ValueError(
+        "The net's predictions are not those of its module applied to X. Something else changes "
+        "the rows or the outputs: a custom dataset or iterator, predict_nonlinearity, or an "
+        "overridden method. Move that step into the module, or into a Pipeline."
+    )

@@ -1,0 +1,118 @@
+"""Clone, seed and train a net, or find it in the cache."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import joblib
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.base import clone
+from skorch import NeuralNet, NeuralNetBinaryClassifier
+from torch import nn
+
+from sklaplace._bridge.adapter import Adapter, adapt, sample_of
+from sklaplace._bridge.builtin import BuiltinNet
+from sklaplace._bridge.cache import Cache
+from sklaplace._bridge.reuse import Trained, fit_once, is_self_contained
+from sklaplace._bridge.seeding import seeded
+from sklaplace._bridge.supervision import Split, fit_supervised
+from sklaplace._core.network import ForwardError
+
+
+def warn_if_trained(template: Any) -> None:
+    """Warn that a trained net is about to be cloned, and so loses its training."""
+    if isinstance(template, NeuralNet) and template.initialized_ and template.history:
+        warnings.warn(
+            "The net is already trained, but will be cloned and trained again. To use it as it "
+            "is, wrap it in sklearn.frozen.FrozenEstimator.",
+            stacklevel=3,
+        )
+
+
+def train(
+    template: NeuralNet,
+    X: Any,
+    y: np.ndarray,
+    weights: np.ndarray | None,
+    *,
+    classifier: bool,
+    seed: int,
+    cache: Cache | None,
+    inspect: Callable[[Adapter], None],
+) -> Trained:
+    """Train a clone of ``template``.
+
+    A built-in net takes ``X`` and ``y`` raw. A user's net takes a numeric array with class codes or
+    ``(n, k)`` targets, and is first shown, untrained, to ``inspect``, which may refuse it.
+    """
+    warn_if_trained(template)
+    evidence: list[Any] = []
+    failure = None
+    if not isinstance(template, BuiltinNet):
+        _warn_if_instance(template)
+        with seeded(seed, template.device):
+            fresh = clone(template).initialize()
+            try:
+                adapter = adapt(fresh, X, classifier=classifier)
+            except ForwardError as error:  # A callback may yet size the module from the data.
+                adapter, failure = None, error
+        if adapter is not None:
+            inspect(adapter)
+            network = adapter.network
+            # The first weights and outputs catch whatever the code takes from elsewhere.
+            evidence = [network.module.state_dict(), network(sample_of(adapter.rows(X)))]
+        X, y = _as_skorch_takes(fresh, adapter, X, y, classifier)
+        if cache is not None and not all(is_self_contained(cb) for _, cb in fresh.callbacks_):
+            cache = None
+
+    def fit() -> Trained:
+        net = clone(template)
+        with seeded(seed, template.device):
+            if isinstance(net, BuiltinNet):
+                return Trained(net.fit(X, y, sample_weight=weights), Split())  # type: ignore[attr-defined]
+            try:
+                return Trained(net, fit_supervised(net, X, y, weights))
+            except (RuntimeError, TypeError, IndexError):
+                if failure is None:
+                    raise
+                raise failure from failure.__cause__
+
+    if cache is None:
+        return fit()
+    # Frames go by joblib's hash, which is safe for data: at worst it tells equal ones apart.
+    rows = X if isinstance(X, np.ndarray) or sparse.issparse(X) else joblib.hash(X)
+    return fit_once(template, [rows, y, weights, seed, evidence], cache, fit)
+
+
+def _warn_if_instance(template: NeuralNet) -> None:
+    if isinstance(template.module, nn.Module) and not template.get_params_for("module"):
+        warnings.warn(
+            "The net holds a module instance, so its present weights are carried over into every "
+            "fit. If they were trained on these rows, cross-validation leaks. Pass the module's "
+            "class, or a function that builds it; or wrap a trained net in FrozenEstimator.",
+            stacklevel=3,
+        )
+
+
+def _as_skorch_takes(
+    net: NeuralNet, adapter: Adapter | None, X: Any, y: np.ndarray, classifier: bool
+) -> tuple[Any, np.ndarray]:
+    """Give rows and targets the dtype and shape that the module and its loss expect."""
+    floats = np.float32
+    if next(net.module_.parameters()).dtype == torch.float64:
+        floats = np.float64  # type: ignore[assignment]
+    dtype = np.int64 if adapter is not None and adapter.dtype == torch.int64 else floats
+    with np.errstate(over="ignore"):
+        if sparse.issparse(X):
+            X = sparse.csr_matrix(X, dtype=dtype)
+        else:
+            X = np.array(X, dtype=dtype, order="C")
+    if isinstance(net, NeuralNetBinaryClassifier):
+        return X, y.astype(floats)
+    if adapter is None:
+        return X, y.astype(np.int64 if classifier else floats)
+    if classifier and adapter.network.n_outputs > 1:
+        return X, y.astype(np.int64)
+    return X, y.astype(floats).reshape(len(y), *adapter.network.output_shape)

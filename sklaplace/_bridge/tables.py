@@ -1,0 +1,35 @@
+"""Rows and weights as the caller gave them."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array
+
+
+def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+    """Return one finite float64 weight a row, none negative and not all zero."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    try:
+        weights = np.asarray(sample_weight, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"sample_weight must be numeric: {error}") from error
+    if weights.ndim == 0:
+        weights = np.full(n_rows, weights)
+    if weights.shape != (n_rows,):
+        raise ValueError(f"sample_weight has shape {weights.shape}; expected ({n_rows},).")
+    check_array(weights, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight")
+    if not weights.any():
+        raise ValueError("sample_weight is zero on every row; at least one must be positive.")
+    return weights
+
+
+def take_rows(X: Any, positions: np.ndarray) -> Any:
+    """Select rows of an array, a list, a sparse matrix or a data frame."""
+    if hasattr(X, "tocsr"):
+        return X.tocsr()[positions]
+    if hasattr(X, "iloc"):
+        return X.iloc[positions]
+    if isinstance(X, list | tuple):
+        return [X[position] for position in positions]
+    return X[positions] if hasattr(X, "shape") else np.asarray(X)[positions]
