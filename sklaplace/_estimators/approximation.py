@@ -1,0 +1,134 @@
+"""Choose the weights and the structure of a Laplace approximation, and compute its curvature."""
+
+import os
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+
+from sklaplace._core.anatomy import NoLastLayerError
+from sklaplace._core.curvature import Curvature, fit_curvature, vectors_per_row
+from sklaplace._core.jacobians import Layout
+from sklaplace._core.layout import Subset, find_layout
+from sklaplace._core.likelihoods import LikelihoodModel
+from sklaplace._core.noise import Noise
+from sklaplace._core.output_curvature import CurvatureKind
+from sklaplace._core.structures import STRUCTURES, cheapest
+from sklaplace._estimators.problem import Problem
+
+# What "auto" will spend: seconds of one core to fit, and about a millisecond to predict a row.
+_MOST_NUMBERS = 3e7  # Held by a structure.
+_MOST_WORK = 2e11  # Multiplications in the pass over the training rows.
+_MOST_ROW_WORK = 5e6  # Outputs times weights.
+_LARGEST_FULL = 2000  # The side of the matrix that "full" decomposes.
+
+
+class TooLargeError(MemoryError, ValueError):
+    """The curvature asked for would not fit in memory."""
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """A Laplace approximation with nothing left to choose."""
+
+    subset: Subset
+    structure: str
+    kind: CurvatureKind
+
+    def layout(self, problem: Problem) -> Layout:
+        """Return the weights that it covers."""
+        return _layout(problem, self.subset)
+
+    def key(self, model: LikelihoodModel) -> object:
+        """Return what identifies its curvature, given the network and the rows."""
+        return self, model if isinstance(model, Noise) else None
+
+    def curvature(self, problem: Problem, model: LikelihoodModel) -> Curvature:
+        """Return its curvature under a likelihood, from an earlier fit if there was one."""
+        return problem.memo(("curvature", self.key(model)), lambda: self.compute(problem, model))
+
+    def compute(self, problem: Problem, model: LikelihoodModel) -> Curvature:
+        """Return its curvature under a likelihood, by a pass over the training rows."""
+        network, training, layout = problem.network, problem.training, self.layout(problem)
+        empty = cheapest(self.structure, layout, _n_vectors(problem, self.kind))(layout)
+        return fit_curvature(network, empty, self.kind, training, model.at(network, training.rows))
+
+
+def choose(
+    problem: Problem, subset: str = "auto", structure: str = "auto", kind: CurvatureKind = "ggn"
+) -> Approximation:
+    """Resolve each ``"auto"`` to the richest choice that is cheap, and refuse what cannot fit."""
+    n_vectors = _n_vectors(problem, kind)
+    if subset == "auto":
+        subset = _choose_subset(problem, "kron" if structure == "auto" else structure, n_vectors)
+    layout = _layout(problem, cast(Subset, subset))
+    if structure == "auto":
+        cheap = (name for name in STRUCTURES if _is_cheap(name, layout, n_vectors))
+        structure = next(cheap, "diag")
+    _require_memory(problem, subset, structure, layout, n_vectors)
+    return Approximation(cast(Subset, subset), structure, kind)
+
+
+def _layout(problem: Problem, subset: Subset) -> Layout:
+    network = problem.network
+    return problem.memo(("layout", subset), lambda: find_layout(network, subset, problem.sample))
+
+
+def _n_vectors(problem: Problem, kind: CurvatureKind) -> int:
+    per_row = vectors_per_row(problem.network.n_outputs, kind, problem.classifier)
+    return len(problem.training) * per_row
+
+
+def _choose_subset(problem: Problem, structure: str, n_vectors: int) -> Subset:
+    network = problem.network
+    weights = network.module.named_parameters()
+    size = sum(
+        p.numel() for name, p in weights if name in network.trainable or not network.trainable
+    )
+    if size * network.n_outputs <= _MOST_ROW_WORK and size * n_vectors <= _MOST_WORK:
+        layout = _layout(problem, "all")
+        # Dense Jacobians and convolutions cost far more for each weight than linear layers do.
+        factored = layout.numbers_per_vector * n_vectors <= _MOST_WORK / 200
+        if factored and _is_cheap(structure, layout, n_vectors):
+            return "all"
+    try:
+        _layout(problem, "last_layer")
+    except NoLastLayerError:
+        return "all"
+    return "last_layer"
+
+
+def _numbers(structure: str, layout: Layout, n_vectors: int) -> int:
+    return cheapest(structure, layout, n_vectors).numbers(layout, n_vectors)
+
+
+def _is_cheap(structure: str, layout: Layout, n_vectors: int) -> bool:
+    side = min(layout.size, n_vectors)
+    if structure == "full" and (side > _LARGEST_FULL or n_vectors * side**2 > _MOST_WORK / 2):
+        return False
+    return _numbers(structure, layout, n_vectors) <= _MOST_NUMBERS
+
+
+def _require_memory(
+    problem: Problem, subset: str, structure: str, layout: Layout, n_vectors: int
+) -> None:
+    def needed(name: str) -> int:
+        return 4 * 8 * _numbers(name, layout, n_vectors)  # A decomposition holds four copies.
+
+    available = _memory(problem.training.rows.device)
+    if needed(structure) > available / 2:
+        remedies = [f"hessian_structure={n!r}" for n in STRUCTURES if needed(n) <= available / 2]
+        remedies += ["subset_of_weights='last_layer'"] * (subset == "all")
+        raise TooLargeError(
+            f"hessian_structure={structure!r} over {layout.size:,} weights needs about "
+            f"{needed(structure) / 1e9:,.1f} GB, more than half of this device's "
+            f"{available / 1e9:,.1f} GB. Use {' or '.join(remedies) or 'a smaller network'}."
+        )
+
+
+def _memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return 16 * 10**9  # Windows has no sysconf.

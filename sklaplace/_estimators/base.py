@@ -1,0 +1,291 @@
+"""The skeleton that every estimator shares: validate, get a trained network, fit a method to it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, is_classifier, is_regressor
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet
+from torch import Tensor
+
+from sklaplace._bridge.adapter import Adapter, adapt
+from sklaplace._bridge.builtin import BuiltinNet
+from sklaplace._bridge.cache import Memo, open_cache
+from sklaplace._bridge.fitting import train, warn_if_trained
+from sklaplace._bridge.reuse import Trained
+from sklaplace._bridge.supervision import Split
+from sklaplace._core.gaussian import Gaussian, View
+from sklaplace._core.likelihoods import Likelihood, LikelihoodModel
+from sklaplace._core.rows import Examples, Rows
+from sklaplace._estimators.data import Data, check_data
+from sklaplace._estimators.inputs import numeric_rows, warn_if_rescaled
+from sklaplace._estimators.parameters import resolve_seed
+from sklaplace._estimators.problem import Problem
+from sklaplace._estimators.targets import Labels, Values
+
+#: The layout of a pickled estimator. Raise it, and migrate in ``__setstate__``, on any change.
+FORMAT_VERSION = 1
+
+
+class Latent(NamedTuple):
+    """The Gaussian over the outputs: ``mean`` and ``variance``, each ``(n, k)``."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+
+
+class Uncertainty(NamedTuple):
+    """``total`` uncertainty: the noise in the data, plus what the model does not know."""
+
+    total: np.ndarray
+    aleatoric: np.ndarray
+    epistemic: np.ndarray
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """What an estimator predicts for examples as if it had not trained on them."""
+
+    examples: Examples
+    latent: Gaussian
+    likelihood: Likelihood
+
+
+class GaussianEstimator(BaseEstimator):
+    """An estimator that puts a Gaussian on a network's outputs.
+
+    A task supplies ``_target_type``, ``_builtin_type``, ``_start`` and the public predictions.
+    A method supplies ``_infer``, ``_latents`` and ``_unseen``, which is all that RGPR asks of it.
+    """
+
+    estimator: Any
+    random_state: Any
+    memory: Any
+    _target_type: ClassVar[type[Labels] | type[Values]]
+    _builtin_type: ClassVar[type[NeuralNet]]
+    _adapter: Adapter
+    _likelihood: LikelihoodModel
+    _targets: Any
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
+    ) -> Self:
+        """Train the network, unless it is frozen or cached, and fit its uncertainty.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_samples, ...)
+            The rows. Over a frozen net, they are taken to be the rows it was trained on.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            Labels or target values.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How many rows each row counts as, in the loss and in the curvature.
+        X_val, y_val : array-like, default=None
+            Rows to tune on, which the network never sees. They must be in the same space as ``X``.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
+        """
+        draft = object.__new__(type(self))
+        vars(draft).update({k: v for k, v in vars(self).items() if not k.endswith("_")})
+        with torch.inference_mode(False):
+            draft._fit(X, y, sample_weight, X_val, y_val)
+        self.__dict__ = vars(draft)
+        return self
+
+    __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
+
+    def _check_parameters(self) -> None:
+        """Refuse bad parameters, before any work is done."""
+
+    def _inspect(self, problem: Problem) -> None:
+        """Refuse a network that cannot serve, given a problem in which it is not yet trained."""
+
+    def _start(self, problem: Problem) -> None:
+        """Set the task's fitted attributes."""
+        raise NotImplementedError
+
+    def _infer(self, problem: Problem) -> None:
+        """Fit the method."""
+        raise NotImplementedError
+
+    def _latents(self, rows: Rows, view: View) -> Iterator[tuple[slice, Gaussian]]:
+        """Yield each batch's place and its Gaussian, in the units of the network's outputs."""
+        raise NotImplementedError
+
+    def _unseen(self, problem: Problem) -> Unseen:
+        """Return out-of-sample predictions, for a method on top to tune on."""
+        raise NotImplementedError
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Problem:
+        self._check_parameters()
+        seed, repeatable = resolve_seed(self.random_state)
+        cache = open_cache(self.memory)
+        net, frozen = self._net(), isinstance(self.estimator, FrozenEstimator)
+        builtin, classifier = isinstance(net, BuiltinNet), is_classifier(self)
+        data = check_data(self, X, y, sample_weight, X_val, y_val, raw=builtin, reset=True)
+        targets = self._target_type.of(data.y, data.weights)
+
+        def inspect(adapter: Adapter) -> None:
+            n_outputs = adapter.network.n_outputs
+            targets.matched(net, adapter.network, frozen=False)
+            # The net may hold rows out, so only a need that half of them would have is certain.
+            examples = data.examples(adapter.rows(data.X), targets)
+            half = examples.take(np.arange((len(examples) + 1) // 2))
+            self._inspect(Problem(adapter.network, classifier, half))
+            adapter.network.keep_outputs(n_outputs)
+
+        if frozen:
+            trained = Trained(net, Split())
+        else:
+            targets.require_trainable()
+            trained = train(
+                net,
+                data.kept_rows(),
+                data.y if builtin else targets.encode(data.y),
+                data.weights,
+                classifier=classifier,
+                seed=seed,
+                cache=cache if repeatable else None,
+                inspect=inspect,
+            )
+        self.net_ = trained.net
+        self.estimator_ = self.estimator if frozen else trained.net
+        numbers = self.net_._encode(data.X) if builtin else data.X
+        self._adapter = adapt(self.net_, numbers, classifier=classifier)
+        self._row_shape = numbers.shape[1:]
+        self._targets = targets.matched(self.net_, self._adapter.network, frozen=frozen)
+
+        problem = self._pose(data, self._adapter.rows(numbers), trained.split)
+        problem.seed = seed
+        if builtin and not frozen:
+            problem.out_of_fold = self.net_.out_of_fold_
+        if frozen or trained.key is not None:
+            identity = [problem.network, numbers, data.weights] if frozen else trained.key
+            scope = [identity, data.kept, problem.training.targets, self._adapter.device]
+            problem.memo = Memo(cache, [*scope, data.X_val is not None and problem.held_out])
+        self._start(problem)
+        self._infer(problem)
+        return problem
+
+    def _revisit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Problem:
+        """Pose a problem to this fitted estimator, taking ``X`` to be its training rows."""
+        raw = isinstance(self.net_, BuiltinNet)
+        data = check_data(self, X, y, sample_weight, X_val, y_val, raw=raw, reset=False)
+        return self._pose(data, self._rows(X), Split())
+
+    def _pose(self, data: Data, rows: Rows, split: Split) -> Problem:
+        examples = data.examples(rows, self._targets)
+        training = examples if split.train is None else examples.take(split.train)
+        held_out = None if split.held_out is None else examples.take(split.held_out)
+        if data.X_val is not None:
+            validation = Data(data.X_val, data.y_val)
+            held_out = validation.examples(self._rows(data.X_val, "X_val"), self._targets, "y_val")
+            warn_if_rescaled(training.rows, held_out.rows)
+        return Problem(self._adapter.network, is_classifier(self), training, held_out)
+
+    def _net(self) -> NeuralNet:
+        """Return the skorch net that ``estimator`` stands for."""
+        if self.estimator is None:
+            return self._builtin_type()
+        net = thaw(self.estimator)
+        if not isinstance(net, NeuralNet):
+            raise ValueError(
+                "estimator must be a skorch net, a FrozenEstimator of a trained one, or None; got "
+                f"{type(net).__name__}. Wrap a torch module in skorch's NeuralNetClassifier or "
+                "NeuralNetRegressor, and put preprocessing before this estimator in a Pipeline."
+            )
+        self._require_same_task(net)
+        if net is not self.estimator and not net.initialized_:
+            raise ValueError(
+                "estimator is a FrozenEstimator of a net that is not trained. Fit the net first, "
+                "or pass it without FrozenEstimator."
+            )
+        return net
+
+    def _require_same_task(self, other: Any) -> None:
+        if is_regressor(other) if is_classifier(self) else is_classifier(other):
+            raise ValueError(
+                f"estimator is a {type(other).__name__}, but {type(self).__name__} needs a "
+                f"{get_tags(self).estimator_type}."
+            )
+
+    def _rows(self, X: Any, name: str = "X") -> Rows:
+        """Validate rows against those of ``fit``, and wrap them for the network."""
+        check_is_fitted(self)
+        if isinstance(self.net_, BuiltinNet):
+            return self._adapter.rows(self.net_._encode(X))
+        numbers = numeric_rows(self, X, reset=False, name=name)
+        if numbers.shape[1:] != self._row_shape:
+            raise ValueError(
+                f"{name} has rows of shape {numbers.shape[1:]}, but {type(self).__name__} was "
+                f"fitted on rows of shape {self._row_shape}."
+            )
+        return self._adapter.rows(numbers)
+
+    def _collect(self, rows: Rows, view: View, reduce: Callable[[Gaussian], Tensor]) -> np.ndarray:
+        """Reduce each batch's Gaussian on the device, and gather the results."""
+        results = np.empty(0)
+        with torch.inference_mode(False):
+            for part, latent in self._latents(rows, view):
+                values = reduce(latent).cpu().numpy()
+                if part.start == 0:
+                    results = np.empty((len(rows), *values.shape[1:]))
+                results[part] = values
+        return results
+
+    def _moments(self, rows: Rows) -> Latent:
+        both = self._collect(rows, "marginal", lambda g: torch.stack([g.mean, g.variance], 1))
+        return Latent(both[:, 0].copy(), both[:, 1].copy())
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, the wrapped estimator's among them."""
+        nested = [name for name in params if name.startswith("estimator__")]
+        if nested and params.get("estimator", self.estimator) is None:
+            raise ValueError(
+                f"Cannot set {nested[0]!r} while estimator is None. Pass the estimator to be "
+                f"configured: the built-in net is sklaplace.nets.{self._builtin_type.__name__}()."
+            )
+        return super().set_params(**params)  # type: ignore[no-any-return]
+
+    def __sklearn_clone__(self) -> Self:
+        warn_if_trained(self.estimator)  # After cloning, nothing would show that it was.
+        return super().__sklearn_clone__()  # type: ignore[no-any-return]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "net_" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags: Tags = super().__sklearn_tags__()
+        inner = self._builtin_type() if self.estimator is None else thaw(self.estimator)
+        if isinstance(inner, BuiltinNet | GaussianEstimator):
+            tags.input_tags = get_tags(inner).input_tags
+        else:
+            tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_format_version": FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        version = state.pop("_format_version")
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"This {type(self).__name__} was saved in format {version}, but this release of "
+                f"sklaplace reads formats up to {FORMAT_VERSION}. Upgrade sklaplace."
+            )
+        super().__setstate__(state)
+
+
+def thaw(estimator: Any) -> Any:
+    """Return what a ``FrozenEstimator`` holds, or anything else as it is."""
+    while isinstance(estimator, FrozenEstimator):
+        estimator = estimator.estimator
+    return estimator

@@ -1,0 +1,103 @@
+"""What a Gaussian over logits gives a user."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+
+from sklaplace._core.likelihoods import Categorical
+from sklaplace._core.links import entropy, normal_draws
+from sklaplace._core.rows import Rows
+from sklaplace._estimators.base import GaussianEstimator, Latent, Uncertainty
+from sklaplace._estimators.parameters import check_count, check_option
+from sklaplace._estimators.problem import Problem
+from sklaplace._estimators.targets import Labels
+from sklaplace.nets import TabularNetClassifier
+
+_LINKS = ("auto", "probit", "centered_probit", "mc")
+_SCORES = ("confidence", "entropy", "mutual_information", "variance")
+
+
+class GaussianClassifier(ClassifierMixin, GaussianEstimator):
+    """The predictions that all Gaussian classifiers share."""
+
+    link: Any
+    n_mc_samples: int
+    ood_score: str
+    _likelihood: Categorical
+    _target_type = Labels
+    _builtin_type = TabularNetClassifier
+    _default_link = "centered_probit"
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_option("link", self.link, _LINKS)
+        check_count("n_mc_samples", self.n_mc_samples)
+        check_option("ood_score", self.ood_score, _SCORES)
+
+    def _start(self, problem: Problem) -> None:
+        self.classes_ = self._targets.classes
+        self.link_: Any = self._default_link if self.link == "auto" else self.link
+        size, device = problem.network.n_outputs, self._adapter.device
+        draws = normal_draws(int(self.n_mc_samples), size, problem.seed, device)
+        self._likelihood = Categorical(self.link_, draws)
+
+    def _score_name(self) -> str:
+        return self.ood_score
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Return the logarithms of ``predict_proba``, which stay finite where it underflows."""
+        rows = self._rows(X)
+        return self._collect(rows, self._likelihood.view, self._likelihood.log_probabilities)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return class probabilities, ``(n_samples, n_classes)``, in the order of ``classes_``."""
+        logs = self.predict_log_proba(X)
+        return np.exp(logs, out=logs)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return each row's most probable class."""
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]  # type: ignore[no-any-return]
+
+    def predict_latent(self, X: Any) -> Latent:
+        """Return the ``mean`` and ``variance`` of the logits, each ``(n_samples, n_logits)``."""
+        return self._moments(self._rows(X))
+
+    def predict_uncertainty(self, X: Any) -> Uncertainty:
+        """Split each row's predictive entropy, in nats, into its two sources.
+
+        ``total`` is the entropy of ``predict_proba``. Samples of the logits decide which share of
+        it is ``epistemic`` (the mutual information) and which ``aleatoric`` (the expected entropy).
+        """
+        return self._uncertainty(self._rows(X))
+
+    def _entropy(self, rows: Rows) -> np.ndarray:
+        likelihood = self._likelihood
+        return self._collect(
+            rows, likelihood.view, lambda latent: entropy(likelihood.log_probabilities(latent))
+        )
+
+    def _uncertainty(self, rows: Rows) -> Uncertainty:
+        total = self._entropy(rows)
+        epistemic = total * self._collect(rows, "joint", self._likelihood.epistemic_share)
+        return Uncertainty(total, total - epistemic, epistemic)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Return how much each row is like the training data; higher is more alike.
+
+        By ``ood_score``, that is the top probability, or minus one of: the entropy, the mutual
+        information, and the logits' mean variance.
+        """
+        rows, name = self._rows(X), self._score_name()
+        check_option("ood_score", name, _SCORES)
+        if name == "entropy":
+            return -self._entropy(rows)
+        if name == "mutual_information":
+            return -self._uncertainty(rows).epistemic
+        if name == "variance":
+            return self._collect(rows, "marginal", lambda latent: -latent.variance.mean(1))
+        likelihood = self._likelihood
+        return self._collect(
+            rows, likelihood.view, lambda latent: likelihood.log_probabilities(latent).amax(1).exp()
+        )

@@ -1,0 +1,120 @@
+"""The identity curvature Laplace approximation (Zhdanov, Dereka and Kolesnikov, 2312.10464)."""
+
+import math
+from typing import Any
+
+from sklaplace._core.curvature import Curvature
+from sklaplace._core.evidence import (
+    Hyperparameters,
+    identity_prior,
+    log_evidence,
+    maximize_evidence,
+)
+from sklaplace._core.layout import find_layout
+from sklaplace._core.structures import Flat
+from sklaplace._estimators.approximation import Approximation
+from sklaplace._estimators.classification import GaussianClassifier
+from sklaplace._estimators.linearized import LinearizedEstimator
+from sklaplace._estimators.parameters import check_option, check_positive_or
+from sklaplace._estimators.problem import Problem
+
+
+class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
+    """A last-layer Laplace approximation that keeps the prior's covariance, I/λ.
+
+    Every logit has variance (‖φ(x)‖² + 1)/λ, where φ is what the last layer receives. It is the
+    cheapest posterior, and gives up calibration for the detection of outliers.
+
+    Parameters
+    ----------
+    estimator : skorch net, FrozenEstimator or None, default=None
+        A net to clone and train, a frozen one to use as it is, or ``None`` for
+        :class:`~sklaplace.nets.TabularNetClassifier`.
+    prior_precision : float or {"marglik", "nll"}, default="marglik"
+        λ; or the maximiser of the evidence; or the minimiser of the out-of-sample negative
+        log-likelihood.
+    tuning_curvature : {"ef", "identity"}, default="ef"
+        What stands for the curvature in the evidence: the diagonal empirical Fisher, which takes
+        one pass over the data, or the identity, which takes none.
+    link : {"auto", "probit", "centered_probit", "mc"}, default="auto"
+        How the logits' Gaussian becomes probabilities. ``"auto"`` is ``"probit"``.
+    n_mc_samples, ood_score, random_state, memory
+        As for :class:`LaplaceClassifier`.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the probabilities.
+    estimator_, net_ : object
+        The fitted form of ``estimator``, and the skorch net in it.
+    prior_precision_ : float
+        The λ arrived at.
+    log_marginal_likelihood_ : float
+        The log evidence there. With ``tuning_curvature="identity"`` it leaves out the data's
+        log-likelihood, which does not depend on λ and would take a pass over the data.
+    link_ : str
+        The link in use.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import ICLAClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> ICLAClassifier().fit(X, y).predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    """
+
+    _default_link = "probit"
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        prior_precision: float | str = "marglik",
+        tuning_curvature: str = "ef",
+        link: str = "auto",
+        n_mc_samples: int = 512,
+        ood_score: str = "confidence",
+        random_state: Any = 0,
+        memory: Any = "auto",
+    ) -> None:
+        self.estimator = estimator
+        self.prior_precision = prior_precision
+        self.tuning_curvature = tuning_curvature
+        self.link = link
+        self.n_mc_samples = n_mc_samples
+        self.ood_score = ood_score
+        self.random_state = random_state
+        self.memory = memory
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_positive_or("prior_precision", self.prior_precision, ("marglik", "nll"))
+        check_option("tuning_curvature", self.tuning_curvature, ("ef", "identity"))
+
+    def _inspect(self, problem: Problem) -> None:
+        find_layout(problem.network, "last_layer", problem.sample)
+
+    def _infer(self, problem: Problem) -> None:
+        fisher = None
+        if self.tuning_curvature == "ef":
+            fisher = Approximation("last_layer", "diag", "ef").curvature(problem, self._likelihood)
+            layout = fisher.structure.layout
+        else:  # The memo is left alone here, since its key would read all the rows.
+            layout = find_layout(problem.network, "last_layer", problem.sample)
+        self._hold(Curvature(Flat(layout, self._adapter.device)), "flat", self._likelihood)
+
+        if (prior := self._fixed_prior()) is not None:
+            at = Hyperparameters(prior)
+        elif self.prior_precision == "nll":
+            at = self._tune(problem)
+        elif fisher is not None:
+            at = maximize_evidence(fisher)
+        else:
+            at = Hyperparameters(identity_prior(layout.size, layout.squared_norm))
+        self._settle(at)
+        self.log_marginal_likelihood_ = (
+            log_evidence(fisher, at)
+            if fisher is not None
+            else -0.5 * (at.prior * layout.squared_norm + layout.size * math.log1p(1 / at.prior))
+        )

@@ -1,0 +1,53 @@
+"""What the estimators with a Gaussian posterior over weights have in common."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sklaplace._core.curvature import Curvature
+from sklaplace._core.evidence import Hyperparameters
+from sklaplace._core.gaussian import Gaussian, View
+from sklaplace._core.likelihoods import Likelihood, LikelihoodModel
+from sklaplace._core.posterior import latents
+from sklaplace._core.rows import Rows
+from sklaplace._core.tuning import tune
+from sklaplace._estimators.base import GaussianEstimator, Unseen
+from sklaplace._estimators.out_of_sample import tuning_set
+from sklaplace._estimators.problem import Problem
+
+
+class LinearizedEstimator(GaussianEstimator):
+    """Predicts with the linearised network, and tunes its prior out of sample."""
+
+    prior_precision: Any
+
+    def _hold(self, curvature: Curvature, key: object, model: LikelihoodModel) -> None:
+        """Take a curvature, known to the memo by ``key``, and the likelihood that it is under."""
+        self._curvature, self._key, self._folded = curvature, key, model
+
+    def _fixed_prior(self) -> float | None:
+        return None if isinstance(self.prior_precision, str) else float(self.prior_precision)
+
+    def _tune(
+        self, problem: Problem, *, likelihood: Likelihood | None = None, **options: Any
+    ) -> Hyperparameters:
+        """Minimise the out-of-sample loss, under ``likelihood`` if that is not the curvature's."""
+
+        def search() -> Hyperparameters:
+            found = tuning_set(problem, self._curvature, self._key, self._folded)
+            local = likelihood or found.likelihood
+            return tune(self._curvature, found.path, found.sample, local, **options)
+
+        return problem.memo(("tuned", self._key, self._folded, options), search)
+
+    def _settle(self, at: Hyperparameters) -> None:
+        self._hyperparameters = at
+        self.prior_precision_ = at.prior
+
+    def _latents(self, rows: Rows, view: View) -> Iterator[tuple[slice, Gaussian]]:
+        return latents(self._adapter.network, self._curvature, self._hyperparameters, rows, view)
+
+    def _unseen(self, problem: Problem) -> Unseen:
+        found = tuning_set(problem, self._curvature, self._key, self._folded)
+        at, sample = self._hyperparameters, found.sample
+        latent = found.path.latent(sample.outputs, self._curvature, at)
+        return Unseen(sample.examples, latent, found.likelihood.scaled(at.noise))

@@ -1,0 +1,89 @@
+"""Find the shape of the regression noise, over targets and inputs, before its overall size."""
+
+import torch
+
+from sklaplace._core.anatomy import NoLastLayerError, last_layers
+from sklaplace._core.curvature import Curvature
+from sklaplace._core.evidence import (
+    Hyperparameters,
+    effective_weights,
+    log_evidence,
+    maximize_evidence,
+)
+from sklaplace._core.likelihoods import Normal
+from sklaplace._core.network import INPUT_SUFFIX
+from sklaplace._core.noise import Noise, fit_varying_noise
+from sklaplace._core.posterior import latents
+from sklaplace._estimators.approximation import Approximation
+from sklaplace._estimators.out_of_sample import out_of_sample
+from sklaplace._estimators.problem import Problem
+
+
+def training_noise(problem: Problem) -> Noise:
+    """Return the training residuals' mean square."""
+    noise = problem.plain_likelihood()
+    assert isinstance(noise, Noise)
+    return noise
+
+
+def out_of_sample_noise(problem: Problem, setting: str) -> tuple[Noise, Normal | None]:
+    """Return noise in the shape of the out-of-sample errors, and what to tune its size with."""
+
+    def fit() -> tuple[Noise, Normal | None]:
+        network, sample = problem.network, out_of_sample(problem)
+        level = problem.mean_square(sample.examples, sample.outputs)
+        if setting != "constant":
+            try:
+                taps = tuple(name + INPUT_SUFFIX for name in last_layers(network, problem.sample))
+            except NoLastLayerError:
+                taps = ()
+            if varying := fit_varying_noise(network, taps, sample, level, force=setting != "auto"):
+                return varying
+        # One target's curvature serves for any size of noise, and may be at hand already.
+        return (Noise(level) if len(level) > 1 else training_noise(problem)), None
+
+    return problem.memo(("noise", setting), fit)
+
+
+def evidence_noise(problem: Problem, approximation: Approximation) -> Noise:
+    """Return constant noise whose ratios between the targets maximise the evidence.
+
+    The ratios change the curvature's eigenvectors, so each step is a pass over the data. It is an
+    EM step: exact for the full and the diagonal structure, and kept only if the evidence rises.
+    """
+    noise = training_noise(problem)
+    if len(noise.level) == 1:
+        return noise
+
+    def climb() -> Noise:
+        best, value, candidate = noise, -torch.inf, noise
+        for _ in range(30):
+            curvature = approximation.compute(problem, candidate)
+            at = maximize_evidence(curvature, fit_noise=True)
+            gain = log_evidence(curvature, at) - value
+            if gain > 0:
+                best, value = candidate, log_evidence(curvature, at)
+            if gain < 1e-6:
+                break
+            candidate = _em_step(problem, curvature, candidate, at)
+        return best
+
+    return problem.memo(("evidence noise", approximation), climb)
+
+
+def _em_step(problem: Problem, curvature: Curvature, noise: Noise, at: Hyperparameters) -> Noise:
+    """Charge each target its share of the effective number of weights, γ."""
+    network, training = problem.network, problem.training
+    likelihood = noise.scaled(at.noise).at(network, training.rows)
+    shares = torch.zeros_like(noise.level)
+    for part, latent in latents(network, curvature, at, training.rows, "joint"):
+        matrix, factor = likelihood[part].curvature(
+            latent.mean, training.targets[part], curvature.kind
+        )
+        S = matrix.vectors()
+        shares += (training.weights[part] * factor) @ (S * (S @ latent.spread)).sum(1)
+    gamma = effective_weights(curvature.structure.eigenvalues, at.prior * at.scale(curvature))
+    shares = (shares * gamma / shares.sum()).nan_to_num(0.0).clamp_min(0)
+    misfit = shares.new_tensor(curvature.misfit) / at.noise
+    factors = (misfit + curvature.power * shares) / curvature.count
+    return noise.scaled(at.noise * factors.clamp_min(1e-3))

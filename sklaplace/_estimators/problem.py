@@ -1,0 +1,62 @@
+"""What a method is given to fit: a trained network and its rows."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._bridge.adapter import sample_of
+from sklaplace._bridge.cache import Memo
+from sklaplace._core.likelihoods import Categorical, LikelihoodModel
+from sklaplace._core.network import Network
+from sklaplace._core.noise import Noise
+from sklaplace._core.rows import Examples
+
+
+@dataclass
+class Problem:
+    """It lives for one ``fit``, so that a fitted estimator need not keep the rows.
+
+    Attributes
+    ----------
+    training
+        The rows that the network trained on.
+    held_out
+        Rows that it did not train on: ``X_val``, or else those its ``train_split`` kept back.
+    out_of_fold
+        Positions in ``training``, with their outputs from companions that did not train on them.
+    memo
+        Results that later fits on the same network and rows can reuse.
+    """
+
+    network: Network
+    classifier: bool
+    training: Examples
+    held_out: Examples | None = None
+    out_of_fold: tuple[np.ndarray, np.ndarray] | None = None
+    memo: Memo = field(default_factory=Memo)
+    seed: int = 0
+
+    @cached_property
+    def sample(self) -> Tensor:
+        """A few training rows."""
+        return sample_of(self.training.rows)
+
+    def mean_square(self, examples: Examples, outputs: Tensor) -> Tensor:
+        """Return each target's mean squared error, kept above the outputs' rounding error."""
+        dtype = next(self.network.module.parameters()).dtype
+        size = examples.average(examples.targets.square())
+        floor = max(torch.finfo(dtype).eps, 1e-8) ** 2 * size.where(size > 0, 1.0)
+        return examples.average((examples.targets - outputs).square()).maximum(floor)
+
+    def plain_likelihood(self) -> LikelihoodModel:
+        """Return the likelihood that the network was trained under, as far as can be told."""
+        if self.classifier:
+            return Categorical("probit", self.training.weights.new_zeros((0, 0)))
+        training = self.training
+        return self.memo(
+            "training noise",
+            lambda: Noise(self.mean_square(training, self.network.outputs(training.rows))),
+        )
