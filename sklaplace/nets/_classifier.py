@@ -8,7 +8,9 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from sklaplace.nets._net import TabularNet, check_weights
+from sklaplace._bridge.tables import check_weights
+from sklaplace.nets._losses import CrossEntropy
+from sklaplace.nets._net import TabularNet
 
 
 class TabularNetClassifier(ClassifierMixin, TabularNet):
@@ -24,7 +26,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
     width : int or "auto", default="auto"
         The units in each hidden layer of one member.
     max_epochs : int or "auto", default="auto"
-        How often training passes over the rows, at most.
+        The length of training, in passes over the rows.
     verbose : int, default=0
         Whether ``fit`` shows a progress bar.
     device : str or torch.device, default="auto"
@@ -81,8 +83,9 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             raise ValueError(
                 f"y needs at least two classes of positive weight; got {n_present} class."
             )
-        self._fit(X, indices, weights, n_classes=len(classes))
-        self.classes_ = classes
+        encoder, (module, _, folds) = self._train(X, indices, weights, CrossEntropy(len(classes)))
+        self.classes_, self.encoder_, self.module_ = classes, encoder, module
+        self.out_of_fold_ = None if folds is None else (folds.rows, folds.held_out)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -3,28 +3,36 @@
 import torch
 from torch import Tensor, nn
 
+from sklaplace.nets._embedding import RampEmbedding
+
+Layer = tuple[Tensor, Tensor]  # weights (members, inputs, outputs), biases (members, 1, outputs)
+
 
 class AveragedMembers(nn.Module):
-    """Members with two hidden layers, side by side under one last layer."""
+    """Members with two hidden layers, side by side under one last layer that averages them."""
 
-    def __init__(self, weights: list[Tensor], biases: list[Tensor]) -> None:
+    def __init__(self, embedding: RampEmbedding, first: Layer, second: Layer, last: Layer) -> None:
         super().__init__()
-        n_members = len(weights[0])
-        self.first = _linear(torch.cat(list(weights[0]), dim=1), biases[0].flatten())
+        self.embedding = embedding
+        self.first = _linear(torch.cat(list(first[0]), dim=1), first[1])
         self.hidden1 = nn.SiLU()
-        self.second = nn.ModuleList(map(_linear, weights[1], biases[1].flatten(1)))
+        self.second = nn.ModuleList(map(_linear, *second))
         self.hidden2 = nn.SiLU()
-        self.last = _linear(weights[2].flatten(0, 1) / n_members, biases[2].mean(0).flatten())
+        self.last = _linear(last[0].flatten(0, 1) / len(self.second), last[1].mean(dim=0))
+
+    def features(self, inputs: Tensor) -> Tensor:
+        """Return the last layer's input, one member's units after another's."""
+        parts = self.hidden1(self.first(self.embedding(inputs))).chunk(len(self.second), dim=1)
+        hidden = [layer(part) for layer, part in zip(self.second, parts, strict=True)]
+        return self.hidden2(torch.cat(hidden, dim=1))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        parts = self.hidden1(self.first(inputs)).chunk(len(self.second), dim=1)
-        hidden = torch.cat([f(part) for f, part in zip(self.second, parts, strict=True)], dim=1)
-        return self.last(self.hidden2(hidden))
+        return self.last(self.features(inputs))
 
 
 def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
-    """Return the float64 layer ``x @ weight + bias``, drawing no random numbers."""
+    """Return the layer ``x @ weight + bias``, drawing no random numbers."""
     layer = nn.Linear(weight.shape[0], weight.shape[1], device="meta")
-    layer.weight = nn.Parameter(weight.detach().T.double().contiguous())
-    layer.bias = nn.Parameter(bias.detach().double().clone())
+    layer.weight = nn.Parameter(weight.T.clone(memory_format=torch.contiguous_format))
+    layer.bias = nn.Parameter(bias.flatten().clone())
     return layer

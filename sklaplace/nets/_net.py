@@ -9,8 +9,8 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array, check_consistent_length
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.utils import Tags, check_consistent_length
 from sklearn.utils.metadata_routing import MetadataRequest
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
@@ -18,8 +18,10 @@ from skorch.exceptions import DeviceWarning
 from skorch.history import History
 
 from sklaplace._bridge.builtin import BuiltinNet
+from sklaplace._bridge.tables import take_rows
+from sklaplace.nets._losses import Loss
 from sklaplace.nets._recipe import choose_recipe
-from sklaplace.nets._training import train
+from sklaplace.nets._training import Trained, train
 from sklaplace.preprocessing import TabularEncoder
 
 _ROWS_PER_PASS = 2048
@@ -44,35 +46,34 @@ class TabularNet(NeuralNet, BuiltinNet):
         self.verbose = verbose
         self.device = device
 
-    def _fit(self, X: Any, targets: np.ndarray, weights: np.ndarray, n_classes: int | None) -> None:
-        """Train on class indices or standardised targets; a failure changes no attribute."""
+    def _train(
+        self, X: Any, targets: np.ndarray, weights: np.ndarray, loss: Loss
+    ) -> tuple[TabularEncoder, Trained]:
+        """Train on class indices or standardised targets, and set no attribute."""
         sizes = {name: _check_size(name, getattr(self, name)) for name in _SIZES}
         device = _resolve_device(self.device)
         check_consistent_length(X, targets)
+        encoder = TabularEncoder().fit(X, sample_weight=weights)
         rows = np.flatnonzero(weights)
-        encoder = TabularEncoder().set_output(transform="default")
-        inputs = encoder.fit(X, sample_weight=weights).transform(X)[rows]
+        inputs = encoder._encode(X if weights.all() else take_rows(X, rows))[0]
         weights = weights[rows] / weights.max()
-        module, out_of_fold, losses = train(
+        trained = train(
             inputs,
             targets[rows],
             weights / weights.mean(),
-            n_classes=n_classes,
+            loss=loss,
             numeric=encoder._numeric_mask,
-            recipe=choose_recipe(*inputs.shape, n_classes=n_classes, **sizes),
+            recipe=choose_recipe(len(rows), classifier=is_classifier(self), **sizes),
             device=device,
             verbose=bool(self.verbose),
         )
-        self.encoder_ = encoder
-        self.module_ = module
-        self.out_of_fold_ = None if out_of_fold is None else (rows[out_of_fold[0]], out_of_fold[1])
-        self.history_ = History(
-            {"epoch": epoch, "train_loss": loss, "batches": []} for epoch, loss in losses
-        )
+        if (folds := trained.out_of_fold) is not None:
+            trained = trained._replace(out_of_fold=folds._replace(rows=rows[folds.rows]))
+        return encoder, trained
 
     def _encode(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self.encoder_.transform(X)
+        return self.encoder_._encode(X)[0]
 
     def forward_iter(
         self, X: Any, training: bool = False, device: str | torch.device = "cpu"
@@ -125,6 +126,11 @@ class TabularNet(NeuralNet, BuiltinNet):
         """Whether the net is fitted: its module cannot be built before the data are seen."""
         return "module_" in vars(self)
 
+    @property
+    def history_(self) -> History:
+        """Empty: training keeps no record of its steps."""
+        return History()
+
     def __sklearn_is_fitted__(self) -> bool:
         return self.initialized_
 
@@ -170,7 +176,8 @@ class TabularNet(NeuralNet, BuiltinNet):
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
         if self.initialized_ and next(self.module_.parameters()).device.type != "cpu":
-            state["module_"] = copy.deepcopy(self.module_).cpu()
+            state = copy.deepcopy(state)
+            _move_modules(state, torch.device("cpu"))
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -178,24 +185,15 @@ class TabularNet(NeuralNet, BuiltinNet):
         if not self.initialized_:
             return
         try:
-            self.module_.to(_resolve_device(self.device))
+            _move_modules(state, _resolve_device(self.device))
         except ValueError as error:
             warnings.warn(f"{error} The net will predict on the CPU.", DeviceWarning, stacklevel=2)
 
 
-def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
-    """Return one finite, non-negative float64 weight a row, not all of them zero."""
-    if sample_weight is None:
-        return np.ones(n_rows)
-    weights = np.asarray(sample_weight, dtype=np.float64)
-    if weights.shape != (n_rows,):
-        raise ValueError(f"sample_weight has shape {weights.shape}; expected ({n_rows},).")
-    weights = check_array(
-        weights, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight"
-    )
-    if not weights.any():
-        raise ValueError("sample_weight is zero on every row; at least one must be positive.")
-    return weights
+def _move_modules(state: dict[str, Any], device: torch.device) -> None:
+    for value in state.values():
+        if isinstance(value, torch.nn.Module):
+            value.to(device)
 
 
 def _check_size(name: str, value: Any) -> int | None:

@@ -1,13 +1,40 @@
-"""The training loop of the built-in networks."""
+"""From encoded rows to a trained module: folds first, and then all rows."""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn import functional as F
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from sklaplace.nets._arithmetic import steady_arithmetic
-from sklaplace.nets._module import AveragedMembers
+from sklaplace.nets._embedding import RampEmbedding, principal_axes
+from sklaplace.nets._losses import Loss
+from sklaplace.nets._members import Members
+from sklaplace.nets._module import AveragedMembers, Layer
 from sklaplace.nets._recipe import Recipe
+from sklaplace.nets._trainer import Rows, Trainer
+
+_MIN_FOLDS = 5
+_MAX_OUT_OF_FOLD = 10_000
+_ROWS_PER_PASS = 4096
+
+
+class OutOfFold(NamedTuple):
+    """Rows, and their outputs from a member that held them out and from one that did not."""
+
+    rows: np.ndarray
+    held_out: np.ndarray
+    trained_on: np.ndarray
+
+
+class Trained(NamedTuple):
+    """The network, the members' output units beyond its own, and what the folds showed."""
+
+    module: AveragedMembers
+    spare_head: Layer
+    out_of_fold: OutOfFold | None
 
 
 @steady_arithmetic()
@@ -16,34 +43,86 @@ def train(
     targets: np.ndarray,
     weights: np.ndarray,
     *,
-    n_classes: int | None,
+    loss: Loss,
     numeric: np.ndarray,
     recipe: Recipe,
     device: torch.device,
     verbose: bool,
-) -> tuple[AveragedMembers, tuple[np.ndarray, np.ndarray] | None, list[tuple[int, float]]]:
-    """Return the trained module, its out-of-fold outputs and the course of its loss."""
-    real: dict = {"dtype": torch.float32, "device": device}
-    x, w = torch.tensor(inputs, **real), torch.tensor(weights, **real)
-    y = torch.tensor(targets, dtype=torch.int64 if n_classes else torch.float32, device=device)
-    sizes = [x.shape[1], recipe.width, recipe.width, n_classes or y.shape[1]]
-    shapes = [(recipe.n_members, sizes[i], sizes[i + 1]) for i in range(3)]
-    matrices = [torch.randn(shape, **real) / shape[1] ** 0.5 for shape in shapes]
-    matrices[0] *= x.any(dim=0)[:, None]
-    biases = [torch.zeros(shape[0], 1, shape[2], **real) for shape in shapes]
-    optimizer = torch.optim.AdamW([p.requires_grad_() for p in matrices + biases], fused=True)
-    optimizer.param_groups[0]["weight_decay"] = 0.3
-    for step in tqdm(range(recipe.n_steps), disable=not verbose):
-        optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / recipe.n_steps)
-        rows = torch.randint(len(x), (recipe.n_members, recipe.batch_size), device=device)
-        out = torch.baddbmm(biases[0], x[rows], matrices[0])
-        for matrix, bias in zip(matrices[1:], biases[1:], strict=True):
-            out = torch.baddbmm(bias, F.silu(out), matrix)
-        if n_classes:
-            losses = F.cross_entropy(out.mT, y[rows], reduction="none")
-        else:
-            losses = (out - y[rows]).square().sum(dim=2)
-        optimizer.zero_grad()
-        (losses * w[rows]).mean().backward()
-        optimizer.step()
-    return AveragedMembers(matrices, biases).eval(), None, []
+) -> Trained:
+    """Train each member without one fold of the rows, and then carry on with all of them.
+
+    Parameters
+    ----------
+    inputs : ndarray of shape (n, d)
+        Encoded rows.
+    targets : ndarray of shape (n,) or (n, k)
+        Class indices, or standardised targets.
+    weights : ndarray of shape (n,)
+        Positive, with mean one.
+    numeric : ndarray of shape (d,)
+        Which columns are numbers.
+    """
+    n_rows, d = inputs.shape
+    embedding = RampEmbedding(inputs, numeric, recipe.n_ramps).to(device)
+    embedded = torch.empty(n_rows, d + len(embedding.column), dtype=torch.float32, device=device)
+    for start in range(0, n_rows, _ROWS_PER_PASS):
+        part = slice(start, start + _ROWS_PER_PASS)
+        embedded[part] = embedding(torch.tensor(inputs[part], device=device))
+    axes = principal_axes(embedded[:, d:], embedding.column)
+    embedded[:, d:] = embedded[:, d:] @ axes
+    rows = Rows(
+        embedded,
+        torch.tensor(targets, dtype=loss.target_dtype, device=device),
+        torch.tensor(weights, dtype=torch.float32, device=device),
+    )
+
+    # Members beyond those asked for are companions, there only to fill the folds.
+    n_folds = max(recipe.n_members, _MIN_FOLDS)
+    live = embedded[:, :d].any(dim=0)
+    members = Members(n_folds, recipe.width, loss.n_outputs, live, embedding.column)
+    trainer = Trainer(members, rows, loss, recipe)
+    n_steps, learning_rate, out_of_fold = recipe.n_steps, recipe.learning_rate, None
+    with tqdm(total=n_steps, desc="Training", unit="step", disable=not verbose) as bar:
+        if n_rows >= n_folds and n_steps > 1:
+            folds = _deal_folds(rows.targets, n_folds)
+            n_steps = math.ceil(recipe.refit_share * recipe.n_steps)
+            for _ in trainer.run(recipe.n_steps - n_steps, learning_rate, folds):
+                bar.update()
+            out_of_fold = _out_of_fold(members, embedded, folds)
+            learning_rate *= recipe.refit_rate
+        for _ in trainer.run(n_steps, learning_rate, None):
+            bar.update()
+    if not members.parameters.isfinite().all():
+        raise ValueError(
+            "Training diverged: the weights are no longer finite. Look for extreme values in X, "
+            "y or sample_weight."
+        )
+
+    (w1, b1), second, (w3, b3) = [
+        (weight.detach()[: recipe.n_members].double(), bias.detach()[: recipe.n_members].double())
+        for weight, bias in members.layers()
+    ]
+    w1[:, d:] = axes.double() @ w1[:, d:]
+    k = loss.n_predictions
+    module = AveragedMembers(embedding, (w1, b1), second, (w3[..., :k], b3[..., :k]))
+    return Trained(module.eval(), (w3[..., k:].clone(), b3[..., k:].clone()), out_of_fold)
+
+
+def _deal_folds(targets: Tensor, n_folds: int) -> Tensor:
+    """Return disjoint random folds of one size, ``(n_folds, size)``, stratified by any classes."""
+    size = len(targets) // n_folds
+    order = torch.randperm(len(targets), device=targets.device)[: size * n_folds]
+    if not targets.is_floating_point():
+        order = order[targets[order].argsort(stable=True)]
+    return order.view(size, n_folds)[torch.randperm(size, device=targets.device)].T.contiguous()
+
+
+@torch.no_grad()
+def _out_of_fold(members: Members, inputs: Tensor, folds: Tensor) -> OutOfFold:
+    folds = folds[:, : math.ceil(_MAX_OUT_OF_FOLD / len(folds))]
+    rows, order = folds.flatten().sort()
+    held_out, trained_on = (
+        members(inputs[folds.roll(shift, 0)]).roll(-shift, 0).flatten(0, 1)[order].double()
+        for shift in (0, 1)
+    )
+    return OutOfFold(rows.cpu().numpy(), held_out.cpu().numpy(), trained_on.cpu().numpy())

@@ -1,0 +1,58 @@
+"""Weight decay that follows the gap between held-out and training rows."""
+
+import torch
+from torch import Tensor
+
+from sklaplace.nets._members import Members
+
+_START, _LEAST, _MOST = 3.0, 0.1, 300.0
+_BIAS_PRECISION = 0.3
+_GATE_SHARE = 0.5
+
+
+class WeightDecay:
+    """Two prior precisions, for the ramps' weights and for the rest, re-estimated in training.
+
+    The evidence is largest at λ = γ / ‖θ‖², where γ counts the weights that the data determine.
+    In a linear model with n rows, n θ·(held-out gradient − training gradient) has expectation γ,
+    the gradients being those of the mean loss. That takes one backward pass and no curvature,
+    and it measures the overfitting that there is, whatever else regularises the network.
+
+    Parameters
+    ----------
+    members : Members
+        The networks, which share the precisions.
+    n_rows : int
+        The number of rows in the table.
+    factor : float
+        Multiplies the evidence's precisions.
+
+    Attributes
+    ----------
+    precision : Tensor of shape (2,)
+        λ for the other weights, and for the ramps'.
+    strength : Tensor of shape (p,)
+        Times the parameters, this is the penalty's gradient, on the scale of a mean loss.
+    """
+
+    def __init__(self, members: Members, n_rows: int, factor: float) -> None:
+        self._members, self._n_rows, self._factor = members, n_rows, factor
+        self._groups = torch.stack([members.is_weight, members.is_ramp]).float()
+        self._determined = self._groups.new_zeros(2)
+        self._set(self._groups.new_full((2,), _START))
+
+    def update(self, gap_gradient: Tensor) -> None:
+        """Take a damped step, given the gradient of mean held-out less mean training loss."""
+        theta = self._members.parameters.detach()
+        self._determined.lerp_(self._n_rows * self._groups @ (gap_gradient * theta).sum(0), 0.5)
+        norm = self._groups @ theta.square().mean(0)
+        target = self._factor * (self._determined.clamp_min(0) + 1) / (norm + 1e-3)
+        change = (target.clamp(_LEAST, _MOST) / self.precision).clamp(0.3, 3) ** 0.3
+        self._set(self.precision * change)
+
+    def _set(self, precision: Tensor) -> None:
+        self.precision = precision
+        strength = precision @ self._groups
+        strength += _GATE_SHARE * precision[0] * self._members.is_gate
+        strength += self._members.is_bias.float() * _BIAS_PRECISION
+        self.strength = strength / self._n_rows
