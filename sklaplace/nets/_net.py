@@ -181,7 +181,7 @@ class TabularNet(NeuralNet, BuiltinNet):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if not self.initialized_:
             return
         try:
