@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from skorch import NeuralNet
+
+from sklaplace._bridge.cache import PROCESS_CACHE
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
@@ -21,3 +24,17 @@ def data_home():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """Empty the cache, and list the number of rows of each skorch training from here on."""
+    PROCESS_CACHE.clear()
+    sizes, fit_loop = [], NeuralNet.fit_loop
+
+    def counting(self, X, *args, **kwargs):
+        sizes.append(X.shape[0])
+        return fit_loop(self, X, *args, **kwargs)
+
+    monkeypatch.setattr(NeuralNet, "fit_loop", counting)
+    return sizes

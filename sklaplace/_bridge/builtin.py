@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 
 class BuiltinNet:
@@ -19,11 +20,17 @@ class BuiltinNet:
     out_of_fold_ : tuple of ndarray, or None
         Positions ``(m,)`` among the rows given to ``fit``, and outputs ``(m, k)`` for those rows,
         in the units of ``module_``, from companion networks that did not train on them.
+    noise_module_ : torch.nn.Module or None
+        Regressors only: from encoded rows to bounded log noise variances, in the same units.
+    out_of_fold_log_variance_ : ndarray of shape (m, k), or None
+        The companions' values of those, for the rows of ``out_of_fold_``.
     """
 
     target_offset_: np.ndarray
     target_scale_: np.ndarray
     out_of_fold_: tuple[np.ndarray, np.ndarray] | None
+    noise_module_: nn.Module | None = None
+    out_of_fold_log_variance_: np.ndarray | None = None
 
     def _encode(self, X: Any) -> np.ndarray:
         """Return raw rows as the float64 matrix that ``module_`` takes."""

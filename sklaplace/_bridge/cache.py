@@ -176,4 +176,4 @@ class Memo:
                 if cache is not None:
                     cache.put(name, entry)
             self._results[name] = entry[0]
-        return self._results[name]  # type: ignore[no-any-return]
+        return self._results[name]

@@ -143,7 +143,8 @@ def _visible(function: types.FunctionType) -> dict[str, Any]:
     }
     if _library_version(function.__globals__.get("__name__")):
         return seen
-    names, pending = set(), [code]
+    names: set[str] = set()
+    pending = [code]
     while pending:
         names.update(pending[-1].co_names)
         pending.extend(c for c in pending.pop().co_consts if isinstance(c, types.CodeType))

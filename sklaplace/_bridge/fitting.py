@@ -23,7 +23,8 @@ from sklaplace._core.network import ForwardError
 
 def warn_if_trained(template: Any) -> None:
     """Warn that a trained net is about to be cloned, and so loses its training."""
-    if isinstance(template, NeuralNet) and template.initialized_ and template.history:
+    initialized = isinstance(template, NeuralNet) and template.initialized_
+    if initialized and (isinstance(template, BuiltinNet) or template.history):
         warnings.warn(
             "The net is already trained, but will be cloned and trained again. To use it as it "
             "is, wrap it in sklearn.frozen.FrozenEstimator.",

@@ -75,8 +75,8 @@ class _Supervisor:
             )
         elif trained is not None:
             own = valid_source is source and held_out is not None
-            held_out = np.setdiff1d(held_out, trained) if own and held_out is not None else None
-            self.split = Split(trained, held_out if own and np.size(held_out) else None)
+            unseen = np.setdiff1d(held_out if own else trained, trained)  # type: ignore[arg-type]
+            self.split = Split(trained, unseen if len(unseen) else None)
 
         # Batch norm cannot train on a last batch of one row.
         size = net.get_params_for("iterator_train").get("batch_size", net.batch_size) or 0
@@ -99,7 +99,7 @@ class _Supervisor:
     def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Tensor:
         net, criterion = self.net, self.net.criterion_
         if not isinstance(X, dict):  # A validation set of the user's own.
-            return type(net).get_loss(net, y_pred, y_true, X=X, training=training)  # type: ignore[no-any-return]
+            return type(net).get_loss(net, y_pred, y_true, X=X, training=training)
         reduction = getattr(criterion, "reduction", None)
         if reduction in ("mean", "sum"):
             criterion.reduction = "none"
@@ -109,7 +109,7 @@ class _Supervisor:
                 criterion.reduction = reduction
             if loss.shape[:1] == X[_WEIGHT].shape:
                 weighted = loss.reshape(len(loss), -1) * X[_WEIGHT].to(loss)[:, None]
-                return weighted.mean() if reduction == "mean" else weighted.sum()  # type: ignore[no-any-return]
+                return weighted.mean() if reduction == "mean" else weighted.sum()
         raise ValueError(
             f"sample_weight needs a loss for each row, which {type(criterion).__name__} under this "
             "net does not give. Use a criterion that honours reduction='none', as torch's do."

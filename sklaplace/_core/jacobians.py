@@ -189,9 +189,9 @@ def row_gradients(network: Network, names: tuple[str, ...], x: Tensor, vectors: 
     vectors = vectors.expand(len(x), -1, -1)
 
     def one_row(row: Tensor, row_vectors: Tensor) -> dict[str, Tensor]:
-        return torch.func.jacrev(  # type: ignore[no-any-return]
-            lambda w: row_vectors @ network(row[None].clone(), w)[0].double()
-        )(weights)
+        return torch.func.jacrev(lambda w: row_vectors @ network(row[None].clone(), w)[0].double())(
+            weights
+        )
 
     try:
         with warnings.catch_warnings():

@@ -67,7 +67,7 @@ def _is_plain(module: nn.Module) -> bool:
 def _described(network: Network, names: list[str], sample: Tensor) -> tuple[Layer, ...]:
     """Describe those layers that run, and have the rows on their first axis when they do."""
     calls: dict[str, list[tuple[Tensor, int]]] = {name: [] for name in names}
-    irregular = set()
+    irregular: set[str] = set()
 
     def note(name: str, received: Any, returned: Tensor) -> None:
         calls[name].append((returned, returned._version))

@@ -1,4 +1,4 @@
-"""What the linearised network would say of its training rows, had it not seen them.
+"""The variance that a posterior would give its training rows, had it not seen them.
 
 A row of weight above 1 stands for several rows, of which one is left out.
 """
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from sklaplace._core.curvature import Curvature
-from sklaplace._core.evidence import Hyperparameters
 from sklaplace._core.gaussian import View, identity, narrow
 from sklaplace._core.likelihoods import Likelihood
 from sklaplace._core.network import Network
@@ -47,26 +46,3 @@ def left_out_spreads(
             remainder = (1 + _MARGIN) * identity(S.shape[1], S) - leverage
             solved = torch.linalg.solve_ex(remainder, SV).result.nan_to_num(0.0, 0.0, 0.0)
         yield part, outputs, narrow(V + SV.mT @ solved, view)
-
-
-def left_out_outputs(
-    network: Network,
-    curvature: Curvature,
-    examples: Examples,
-    likelihood: Likelihood,
-    at: Hyperparameters,
-) -> Tensor:
-    """Return each row's outputs after one Newton step away from its own loss.
-
-    For a linear model with Gaussian noise, at its posterior mode, that is exact.
-    """
-    scale = at.scale(curvature)
-    batches = left_out_spreads(
-        network, curvature, examples, likelihood, [at.prior * scale], "joint"
-    )
-    results = []
-    for part, outputs, V in batches:
-        gradient = likelihood[part].gradient(outputs, examples.targets[part]) / at.noise
-        gradient = gradient * examples.weights[part, None].clamp_max(1)
-        results.append(outputs - scale * (V[0] @ gradient[..., None])[..., 0])
-    return torch.cat(results)

@@ -18,7 +18,7 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 def entropy(log_probabilities: Tensor) -> Tensor:
     """Return the entropy along the last axis, in nats."""
-    return torch.special.entr(log_probabilities.exp()).sum(-1)  # type: ignore[no-any-return]
+    return torch.special.entr(log_probabilities.exp()).sum(-1)
 
 
 def probit(latent: Gaussian) -> Tensor:

@@ -28,11 +28,13 @@ class OutOfSample:
     """Examples with the outputs of a network that did not train on them.
 
     ``trained_on`` tells that the network at hand did, so that they are in its curvature.
+    ``log_variance`` is the other network's estimate of the noise, if it made one.
     """
 
     examples: Examples
     outputs: Tensor
     trained_on: bool
+    log_variance: Tensor | None = None
 
 
 @dataclass(frozen=True)

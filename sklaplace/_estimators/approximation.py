@@ -69,6 +69,11 @@ def choose(
     return Approximation(cast(Subset, subset), structure, kind)
 
 
+def affordable_layout(problem: Problem, n_vectors: int) -> Layout:
+    """Return all the weights if this many backward passes are cheap, or else the last layer."""
+    return _layout(problem, _choose_subset(problem, "diag", n_vectors))
+
+
 def _layout(problem: Problem, subset: Subset) -> Layout:
     network = problem.network
     return problem.memo(("layout", subset), lambda: find_layout(network, subset, problem.sample))

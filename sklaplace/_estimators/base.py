@@ -94,10 +94,10 @@ class GaussianEstimator(BaseEstimator):
             The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
         """
         draft = object.__new__(type(self))
-        vars(draft).update({k: v for k, v in vars(self).items() if not k.endswith("_")})
+        draft.__dict__ = {k: v for k, v in vars(self).items() if not k.endswith("_")}
         with torch.inference_mode(False):
             draft._fit(X, y, sample_weight, X_val, y_val)
-        self.__dict__ = vars(draft)
+        self.__dict__ = draft.__dict__
         return self
 
     __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
@@ -165,8 +165,11 @@ class GaussianEstimator(BaseEstimator):
 
         problem = self._pose(data, self._adapter.rows(numbers), trained.split)
         problem.seed = seed
-        if builtin and not frozen:
-            problem.out_of_fold = self.net_.out_of_fold_
+        if builtin:
+            problem.noise_head = self.net_.noise_module_
+            # A frozen net's positions may not be those of these rows.
+            if not frozen and self.net_.out_of_fold_ is not None:
+                problem.out_of_fold = *self.net_.out_of_fold_, self.net_.out_of_fold_log_variance_
         if frozen or trained.key is not None:
             identity = [problem.network, numbers, data.weights] if frozen else trained.key
             scope = [identity, data.kept, problem.training.targets, self._adapter.device]
@@ -253,11 +256,11 @@ class GaussianEstimator(BaseEstimator):
                 f"Cannot set {nested[0]!r} while estimator is None. Pass the estimator to be "
                 f"configured: the built-in net is sklaplace.nets.{self._builtin_type.__name__}()."
             )
-        return super().set_params(**params)  # type: ignore[no-any-return]
+        return super().set_params(**params)
 
     def __sklearn_clone__(self) -> Self:
         warn_if_trained(self.estimator)  # After cloning, nothing would show that it was.
-        return super().__sklearn_clone__()  # type: ignore[no-any-return]
+        return super().__sklearn_clone__()
 
     def __sklearn_is_fitted__(self) -> bool:
         return "net_" in vars(self)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassifierMixin
 
-from sklaplace._core.likelihoods import Categorical
+from sklaplace._core.likelihoods import Categorical, Link
 from sklaplace._core.links import entropy, normal_draws
 from sklaplace._core.rows import Rows
 from sklaplace._estimators.base import GaussianEstimator, Latent, Uncertainty
@@ -27,7 +27,7 @@ class GaussianClassifier(ClassifierMixin, GaussianEstimator):
     _likelihood: Categorical
     _target_type = Labels
     _builtin_type = TabularNetClassifier
-    _default_link = "centered_probit"
+    _default_link: Link = "centered_probit"
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -37,7 +37,7 @@ class GaussianClassifier(ClassifierMixin, GaussianEstimator):
 
     def _start(self, problem: Problem) -> None:
         self.classes_ = self._targets.classes
-        self.link_: Any = self._default_link if self.link == "auto" else self.link
+        self.link_: Link = self._default_link if self.link == "auto" else self.link
         size, device = problem.network.n_outputs, self._adapter.device
         draws = normal_draws(int(self.n_mc_samples), size, problem.seed, device)
         self._likelihood = Categorical(self.link_, draws)
@@ -58,7 +58,7 @@ class GaussianClassifier(ClassifierMixin, GaussianEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's most probable class."""
         best = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[best]  # type: ignore[no-any-return]
+        return self.classes_[best]
 
     def predict_latent(self, X: Any) -> Latent:
         """Return the ``mean`` and ``variance`` of the logits, each ``(n_samples, n_logits)``."""

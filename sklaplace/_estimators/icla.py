@@ -11,6 +11,7 @@ from sklaplace._core.evidence import (
     maximize_evidence,
 )
 from sklaplace._core.layout import find_layout
+from sklaplace._core.likelihoods import Link
 from sklaplace._core.structures import Flat
 from sklaplace._estimators.approximation import Approximation
 from sklaplace._estimators.classification import GaussianClassifier
@@ -64,7 +65,7 @@ class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
     array([0, 1, 2])
     """
 
-    _default_link = "probit"
+    _default_link: Link = "probit"
 
     def __init__(
         self,

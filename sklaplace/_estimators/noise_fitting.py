@@ -1,5 +1,7 @@
 """Find the shape of the regression noise, over targets and inputs, before its overall size."""
 
+import copy
+
 import torch
 
 from sklaplace._core.anatomy import NoLastLayerError, last_layers
@@ -12,8 +14,9 @@ from sklaplace._core.evidence import (
 )
 from sklaplace._core.likelihoods import Normal
 from sklaplace._core.network import INPUT_SUFFIX
-from sklaplace._core.noise import Noise, fit_varying_noise
+from sklaplace._core.noise import Noise, NoiseFeatures
 from sklaplace._core.posterior import latents
+from sklaplace._core.varying_noise import fit_varying_noise
 from sklaplace._estimators.approximation import Approximation
 from sklaplace._estimators.out_of_sample import out_of_sample
 from sklaplace._estimators.problem import Problem
@@ -21,9 +24,11 @@ from sklaplace._estimators.problem import Problem
 
 def training_noise(problem: Problem) -> Noise:
     """Return the training residuals' mean square."""
-    noise = problem.plain_likelihood()
-    assert isinstance(noise, Noise)
-    return noise
+    network, training = problem.network, problem.training
+    return problem.memo(
+        "training noise",
+        lambda: Noise(problem.mean_square(training, network.outputs(training.rows))),
+    )
 
 
 def out_of_sample_noise(problem: Problem, setting: str) -> tuple[Noise, Normal | None]:
@@ -33,16 +38,24 @@ def out_of_sample_noise(problem: Problem, setting: str) -> tuple[Noise, Normal |
         network, sample = problem.network, out_of_sample(problem)
         level = problem.mean_square(sample.examples, sample.outputs)
         if setting != "constant":
-            try:
-                taps = tuple(name + INPUT_SUFFIX for name in last_layers(network, problem.sample))
-            except NoLastLayerError:
-                taps = ()
-            if varying := fit_varying_noise(network, taps, sample, level, force=setting != "auto"):
+            source = _noise_features(problem)
+            if varying := fit_varying_noise(
+                network, source, sample, level, force=setting != "auto"
+            ):
                 return varying
-        # One target's curvature serves for any size of noise, and may be at hand already.
-        return (Noise(level) if len(level) > 1 else training_noise(problem)), None
+        return Noise(level), None
 
     return problem.memo(("noise", setting), fit)
+
+
+def _noise_features(problem: Problem) -> NoiseFeatures:
+    if problem.noise_head is not None:
+        return NoiseFeatures(head=copy.deepcopy(problem.noise_head).eval().requires_grad_(False))
+    try:
+        layers = last_layers(problem.network, problem.sample)
+    except NoLastLayerError:
+        layers = []
+    return NoiseFeatures(tuple(name + INPUT_SUFFIX for name in layers))
 
 
 def evidence_noise(problem: Problem, approximation: Approximation) -> Noise:

@@ -4,17 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from sklaplace._core.curvature import Curvature
-from sklaplace._core.evidence import maximize_evidence
-from sklaplace._core.leave_one_out import left_out_outputs
 from sklaplace._core.likelihoods import Categorical, Likelihood, LikelihoodModel
+from sklaplace._core.smoother import MOST_DIRECTIONS, left_out_outputs
 from sklaplace._core.tuning import OutOfSample, VariancePath, variance_path
-from sklaplace._estimators.approximation import choose
+from sklaplace._estimators.approximation import affordable_layout
 from sklaplace._estimators.problem import Problem
 
 _MOST_ROWS = 5000
+_MOST_SMOOTHED = 1500  # Leave-one-out decomposes two matrices of this side.
 _MOST_SAMPLED_CLASSES = 32
 
 
@@ -34,23 +33,25 @@ def out_of_sample(problem: Problem) -> OutOfSample:
         examples = problem.held_out.take(_subsample(len(problem.held_out), k))
         return OutOfSample(examples, network.outputs(examples.rows), trained_on=False)
     if problem.out_of_fold is not None:
-        positions, outputs = problem.out_of_fold
+        positions, outputs, log_variance = problem.out_of_fold
         picked = _subsample(len(positions), k)
         examples = problem.training.take(positions[picked])
-        return OutOfSample(examples, examples.weights.new_tensor(outputs[picked]), trained_on=True)
+        tensor = examples.weights.new_tensor
+        noise = None if log_variance is None else tensor(log_variance[picked])
+        return OutOfSample(examples, tensor(outputs[picked]), trained_on=True, log_variance=noise)
 
-    examples = problem.training.take(_subsample(len(problem.training), k * max(1, k // 10), 2000))
-
-    def estimate() -> Tensor:
-        # How far a row pulled the network depends on how it was regularised in training, for
-        # which the evidence is the best guess. The prior being tuned would not do: an infinite
-        # one would turn these into the training outputs, and win.
-        model = problem.plain_likelihood()
-        curvature = choose(problem).curvature(problem, model)
-        at = maximize_evidence(curvature, fit_noise=not problem.classifier)
-        return left_out_outputs(network, curvature, examples, model.at(network, examples.rows), at)
-
-    return OutOfSample(examples, problem.memo("left-out outputs", estimate), trained_on=True)
+    training, n_directions = problem.training, min(k, MOST_DIRECTIONS)
+    layout = affordable_layout(problem, min(len(training), _MOST_SMOOTHED) * n_directions)
+    most = int(np.clip(6e7 / (n_directions * layout.numbers_per_vector), 100, _MOST_SMOOTHED))
+    examples = training.take(_subsample(len(training), k, most))
+    share = float(examples.weights.sum() / training.weights.sum())
+    estimates = problem.memo(
+        "left-out outputs",
+        lambda: left_out_outputs(
+            network, layout, examples, classifier=problem.classifier, share=share
+        ),
+    )
+    return OutOfSample(examples, estimates, trained_on=True)
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,11 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sklaplace._bridge.adapter import sample_of
 from sklaplace._bridge.cache import Memo
-from sklaplace._core.likelihoods import Categorical, LikelihoodModel
 from sklaplace._core.network import Network
-from sklaplace._core.noise import Noise
 from sklaplace._core.rows import Examples
 
 
@@ -26,7 +24,10 @@ class Problem:
     held_out
         Rows that it did not train on: ``X_val``, or else those its ``train_split`` kept back.
     out_of_fold
-        Positions in ``training``, with their outputs from companions that did not train on them.
+        Positions in ``training``, with the outputs and any log noise variances that they got from
+        companions which did not train on them.
+    noise_head
+        A module that predicts the log noise variance, if the network came with one.
     memo
         Results that later fits on the same network and rows can reuse.
     """
@@ -35,7 +36,8 @@ class Problem:
     classifier: bool
     training: Examples
     held_out: Examples | None = None
-    out_of_fold: tuple[np.ndarray, np.ndarray] | None = None
+    out_of_fold: tuple[np.ndarray, np.ndarray, np.ndarray | None] | None = None
+    noise_head: nn.Module | None = None
     memo: Memo = field(default_factory=Memo)
     seed: int = 0
 
@@ -50,13 +52,3 @@ class Problem:
         size = examples.average(examples.targets.square())
         floor = max(torch.finfo(dtype).eps, 1e-8) ** 2 * size.where(size > 0, 1.0)
         return examples.average((examples.targets - outputs).square()).maximum(floor)
-
-    def plain_likelihood(self) -> LikelihoodModel:
-        """Return the likelihood that the network was trained under, as far as can be told."""
-        if self.classifier:
-            return Categorical("probit", self.training.weights.new_zeros((0, 0)))
-        training = self.training
-        return self.memo(
-            "training noise",
-            lambda: Noise(self.mean_square(training, self.network.outputs(training.rows))),
-        )

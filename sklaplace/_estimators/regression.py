@@ -50,7 +50,7 @@ class GaussianRegressor(RegressorMixin, GaussianEstimator):
         return mean, noise.cpu().numpy(), variance
 
     def _in_target_units(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs * self._targets.scale + self._targets.offset  # type: ignore[no-any-return]
+        return outputs * self._targets.scale + self._targets.offset
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the predictive mean and, with ``return_std``, its standard deviation.
@@ -92,7 +92,7 @@ class GaussianRegressor(RegressorMixin, GaussianEstimator):
         training, averaged over the targets.
         """
         deviation = np.sqrt(self._moments(self._rows(X)).variance) * self._targets.scale
-        return -(deviation / self._targets.deviation).mean(axis=1)  # type: ignore[no-any-return]
+        return -(deviation / self._targets.deviation).mean(axis=1)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

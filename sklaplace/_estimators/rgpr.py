@@ -125,13 +125,13 @@ class _RGPR(GaussianEstimator):
         if base.__sklearn_is_fitted__():
             # A shallow copy, so that fitting the original again later changes nothing here.
             frozen, base = base, object.__new__(type(base))
-            vars(base).update(vars(frozen))
+            base.__dict__.update(vars(frozen))
             problem = base._revisit(X, y, sample_weight, X_val, y_val)
             self.estimator_ = FrozenEstimator(base)
         else:
             problem = base._fit(X, y, sample_weight, X_val, y_val)
             self.estimator_ = base
-        vars(self).update({name: vars(base)[name] for name in _INHERITED if name in vars(base)})
+        self.__dict__.update({name: vars(base)[name] for name in _INHERITED if name in vars(base)})
 
         self._features = problem.memo(("spline", self.layers), lambda: self._fit_features(problem))
         self.layers_ = list(self._features.taps)

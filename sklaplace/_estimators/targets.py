@@ -142,4 +142,4 @@ class Values:
         """Return targets in the units of the network's outputs."""
         if y.shape[1] != len(self.scale):
             raise ValueError(f"{name} has {y.shape[1]} target(s); expected {len(self.scale)}.")
-        return (y - self.offset) / self.scale  # type: ignore[no-any-return]
+        return (y - self.offset) / self.scale

@@ -1,0 +1,70 @@
+"""Small data sets and networks for the tests."""
+
+import numpy as np
+import torch
+from sklearn.frozen import FrozenEstimator
+from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
+from torch import nn
+
+from sklaplace.nets import TabularNetClassifier, TabularNetRegressor
+
+QUICK = {"optimizer": torch.optim.Adam, "lr": 0.02, "max_epochs": 8, "verbose": 0}
+ALL = [f"{layer}.{part}" for layer in ("first", "second", "last") for part in ("weight", "bias")]
+NAMES = {"all": ALL, "last_layer": ALL[-2:]}
+N_OUTPUTS = {"multiclass": 3, "binary": 2, "one_logit": 1, "one_target": 1, "targets": 2}
+
+
+class MLP(nn.Module):
+    def __init__(self, n_outputs=3, width=5, activation=nn.Tanh, dtype=torch.float64):
+        super().__init__()
+        self.first = nn.Linear(4, width, dtype=dtype)
+        self.act1 = activation()
+        self.second = nn.Linear(width, width, dtype=dtype)
+        self.act2 = activation()
+        self.last = nn.Linear(width, n_outputs, dtype=dtype)
+
+    def forward(self, x):
+        return self.last(self.act2(self.second(self.act1(self.first(x)))))
+
+
+def is_regression(task):
+    return task in ("one_target", "targets")
+
+
+def make_data(task="multiclass", n=60, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, 4))
+    signal = np.c_[X[:, 0] + np.sin(2 * X[:, 1]), X[:, 2] - X[:, 0], X[:, 3]]
+    if is_regression(task):
+        y = signal[:, :2] + rng.normal(size=(n, 2)) * [0.3, 0.8]
+        return X, y if task == "targets" else y[:, 0]
+    scores = 2 * signal + rng.gumbel(size=(n, 3))
+    return X, scores[:, : 3 if task == "multiclass" else 2].argmax(1)
+
+
+def make_net(task="multiclass", module=MLP, **options):
+    options = {**QUICK, "train_split": None, **options}
+    if module is MLP:
+        options.setdefault("module__n_outputs", N_OUTPUTS[task])
+    if is_regression(task):
+        return NeuralNetRegressor(module, **options)
+    if task == "one_logit":
+        return NeuralNetBinaryClassifier(module, **options)
+    return NeuralNetClassifier(module, **{"criterion": nn.CrossEntropyLoss, **options})
+
+
+def frozen_net(task, X, y, module=MLP, **options):
+    """Train a net with plain skorch, and freeze it."""
+    torch.manual_seed(0)
+    net = make_net(task, module, **options).initialize()
+    floats = next(net.module_.parameters()).detach().cpu().numpy().dtype
+    if is_regression(task):
+        y = y.reshape(len(y), -1)
+    if is_regression(task) or task == "one_logit":
+        y = y.astype(floats)
+    return FrozenEstimator(net.partial_fit(X.astype(floats) if X.dtype.kind == "f" else X, y))
+
+
+def quick_builtin(classifier):
+    kind = TabularNetClassifier if classifier else TabularNetRegressor
+    return kind(max_epochs=40, n_members=2, width=8)
