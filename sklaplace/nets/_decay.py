@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sklaplace.nets._members import Members
+from sklaplace.nets._members import BIAS, COARSE, FINE, GATE, PLAIN, Members
 
 _START, _LEAST, _MOST = 3.0, 0.1, 300.0
 _BIAS_PRECISION = 0.3
@@ -11,7 +11,7 @@ _GATE_SHARE = 0.5
 
 
 class WeightDecay:
-    """Two prior precisions, for the ramps' weights and for the rest, re-estimated in training.
+    """A prior precision for each kind of weight, re-estimated in training.
 
     The evidence is largest at λ = γ / ‖θ‖², where γ counts the weights that the data determine.
     In a linear model with n rows, n θ·(held-out gradient − training gradient) has expectation γ,
@@ -29,17 +29,17 @@ class WeightDecay:
 
     Attributes
     ----------
-    precision : Tensor of shape (2,)
-        λ for the other weights, and for the ramps'.
+    precision : Tensor of shape (3,)
+        λ for the plain weights, the coarse ramps' and the fine ramps'.
     strength : Tensor of shape (p,)
         Times the parameters, this is the penalty's gradient, on the scale of a mean loss.
     """
 
     def __init__(self, members: Members, n_rows: int, factor: float) -> None:
         self._members, self._n_rows, self._factor = members, n_rows, factor
-        self._groups = torch.stack([members.is_weight, members.is_ramp]).float()
-        self._determined = self._groups.new_zeros(2)
-        self._set(self._groups.new_full((2,), _START))
+        self._groups = torch.stack([members.kind == kind for kind in (PLAIN, COARSE, FINE)]).float()
+        self._determined = self._groups.new_zeros(3)
+        self._set(self._groups.new_full((3,), _START))
 
     def update(self, gap_gradient: Tensor) -> None:
         """Take a damped step, given the gradient of mean held-out less mean training loss."""
@@ -53,6 +53,6 @@ class WeightDecay:
     def _set(self, precision: Tensor) -> None:
         self.precision = precision
         strength = precision @ self._groups
-        strength += _GATE_SHARE * precision[0] * self._members.is_gate
-        strength += self._members.is_bias.float() * _BIAS_PRECISION
+        strength += _GATE_SHARE * precision[PLAIN] * (self._members.kind == GATE)
+        strength += (self._members.kind == BIAS).float() * _BIAS_PRECISION
         self.strength = strength / self._n_rows

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 # The Laplace step decomposes a matrix as wide as the embedding.
 _MAX_RAMPS = 256
+_N_COARSE = 8
 
 
 class RampEmbedding(nn.Module):
@@ -51,15 +52,20 @@ class RampEmbedding(nn.Module):
         return torch.cat([inputs, (ramps - self.center) * self.height], dim=1)
 
 
-def principal_axes(ramps: Tensor, column: Tensor) -> Tensor:
-    """Return the rotation that decorrelates each column's ramps, for Adam's sake."""
+def principal_axes(ramps: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rotation that decorrelates each column's ramps, and which of its axes are fine.
+
+    The axes are waves along the column. The fine ones are all but the longest few.
+    """
+    is_fine = torch.zeros_like(column, dtype=torch.bool)
     axes = torch.zeros(len(column), len(column), dtype=ramps.dtype, device=ramps.device)
     start = 0
     for size in column.unique_consecutive(return_counts=True)[1].tolist():
         block = slice(start, start + size)
         axes[block, block] = torch.linalg.eigh(ramps[:, block].T @ ramps[:, block]).eigenvectors
+        is_fine[block][:-_N_COARSE] = True
         start += size
-    return axes
+    return axes, is_fine
 
 
 def _knots(values: np.ndarray, n_ramps: int) -> np.ndarray:

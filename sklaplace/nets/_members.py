@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 from sklaplace.nets._module import Layer
 
+PLAIN, COARSE, FINE, BIAS, GATE = range(5)
+
 
 class Members:
     """Networks with two hidden layers, whose parameters are the rows of one float32 matrix.
@@ -21,21 +23,28 @@ class Members:
         The sizes.
     live : Tensor of shape (d,)
         Which of the plain inputs are ever non-zero. The others' weights start and stay at zero.
-    ramp_column : Tensor of shape (r,)
-        The column of each ramp. Ramps follow the plain inputs, and share a gate per column.
+    ramp_column, is_fine : Tensor of shape (r,)
+        The column of each ramp input, and whether it is a fine one. They follow the plain inputs.
+        A column's coarse ones share a gate, as do its fine ones.
 
     Attributes
     ----------
     parameters : Tensor of shape (n_members, p)
-    is_weight, is_ramp, is_bias, is_gate : Tensor of shape (p,)
-        Each parameter is of one kind; ramps' weights count apart from the other weights.
+    kind : Tensor of shape (p,)
+        ``COARSE`` or ``FINE`` for the ramps' weights, ``PLAIN`` for the others, ``BIAS``, ``GATE``.
     """
 
     def __init__(
-        self, n_members: int, width: int, n_outputs: int, live: Tensor, ramp_column: Tensor
+        self,
+        n_members: int,
+        width: int,
+        n_outputs: int,
+        live: Tensor,
+        ramp_column: Tensor,
+        is_fine: Tensor,
     ) -> None:
         d, device = len(live), live.device
-        groups = torch.cat([torch.arange(d, device=device), d + ramp_column])
+        groups = torch.cat([torch.arange(d, device=device), d + 2 * ramp_column + is_fine])
         gates, self._gate_of_input = groups.unique(return_inverse=True)
         self._shapes = [
             *((len(groups), width), (width, width), (width, n_outputs)),
@@ -53,11 +62,10 @@ class Members:
         gate.fill_(1)
         self.parameters.requires_grad_()
 
-        position = torch.arange(sum(self._sizes), device=device)
-        self.is_ramp = (position >= d * width) & (position < self._sizes[0])
-        self.is_weight = (position < sum(self._sizes[:3])) & ~self.is_ramp
-        self.is_gate = position >= sum(self._sizes[:-1])
-        self.is_bias = ~(self.is_ramp | self.is_weight | self.is_gate)
+        self.kind = torch.full((sum(self._sizes),), BIAS, device=device)
+        self.kind[: sum(self._sizes[:3])] = PLAIN
+        self.kind[d * width : self._sizes[0]] = (COARSE + is_fine).repeat_interleave(width)
+        self.kind[-len(gates) :] = GATE
 
     def layers(self) -> list[Layer]:
         """Return the weights and biases that the parameters stand for."""

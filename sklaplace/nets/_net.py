@@ -63,7 +63,9 @@ class TabularNet(NeuralNet, BuiltinNet):
             weights / weights.mean(),
             loss=loss,
             numeric=encoder._numeric_mask,
-            recipe=choose_recipe(len(rows), classifier=is_classifier(self), **sizes),
+            recipe=choose_recipe(
+                len(rows), classifier=is_classifier(self), n_outputs=loss.n_predictions, **sizes
+            ),
             device=device,
             verbose=bool(self.verbose),
         )

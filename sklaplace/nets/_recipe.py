@@ -12,7 +12,7 @@ class Recipe:
     width: int
     batch_size: int
     n_steps: int
-    n_ramps: int = 8  # for one numeric column, at most
+    n_ramps: int  # for one numeric column, at most
     learning_rate: float = 0.02
     # The last steps take all rows, at a fraction of the learning rate.
     refit_share: float = 0.2
@@ -28,6 +28,7 @@ def choose_recipe(
     n_rows: int,
     *,
     classifier: bool,
+    n_outputs: int,
     n_members: int | None,
     width: int | None,
     max_epochs: int | None,
@@ -39,9 +40,10 @@ def choose_recipe(
     if max_epochs is not None:
         n_steps = max_epochs * math.ceil(n_rows / batch_size)
     return Recipe(
-        n_members=n_members or 5,
-        width=width or (48 if small else 64),
+        n_members=n_members or (8 if small else 5),
+        width=width or min(max(32 if small else 64, 4 * n_outputs), 128),
         batch_size=batch_size,
         n_steps=n_steps,
+        n_ramps=min(max(n_rows // 50, 8), 48),
         input_noise=0.25 if classifier else 0.1,
     )

@@ -3,17 +3,13 @@
 from typing import Any, Self
 
 import numpy as np
-import torch
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 
 from sklaplace._bridge.tables import check_weights
+from sklaplace.nets._calibration import calibrate
 from sklaplace.nets._losses import GaussianLoss
 from sklaplace.nets._net import TabularNet
-from sklaplace.nets._noise import NoiseHead, bounded
-from sklaplace.nets._training import Trained
-
-_REDUCIBLE = 0.65
 
 
 class TabularNetRegressor(RegressorMixin, TabularNet):
@@ -85,7 +81,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         offset, scale = _location_and_scale(targets[weights > 0], weights[weights > 0])
         targets = (targets - offset) / scale
         encoder, trained = self._train(X, targets, weights, GaussianLoss(targets.shape[1]))
-        self.out_of_fold_, self.out_of_fold_log_variance_, self.noise_module_ = _calibrate(
+        self.out_of_fold_, self.out_of_fold_log_variance_, self.noise_module_ = calibrate(
             trained, targets, weights
         )
         self.encoder_, self.module_ = encoder, trained.module
@@ -107,30 +103,6 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
-
-
-def _calibrate(
-    trained: Trained, targets: np.ndarray, weights: np.ndarray
-) -> tuple[tuple[np.ndarray, np.ndarray] | None, np.ndarray | None, NoiseHead | None]:
-    """Return out-of-fold predictions, their log noise variances, and the noise head."""
-    if trained.out_of_fold is None:
-        return None, None, None
-    rows, held_out, trained_on = trained.out_of_fold
-    targets, weights, k = targets[rows], weights[rows] / weights[rows].max(), targets.shape[1]
-
-    def mean(values: np.ndarray) -> np.ndarray:
-        return np.average(values, axis=0, weights=weights) + 1e-12
-
-    # A lone member on four fifths of the rows errs more than the average of all does on all rows,
-    # by a share of the error that is not noise. The ratio of training to held-out error tells
-    # how much of it is noise.
-    errors = held_out[:, :k] - targets
-    noise_share = np.sqrt(mean((trained_on[:, :k] - targets) ** 2) / mean(errors**2)).clip(max=1)
-    errors *= np.sqrt(1 - _REDUCIBLE * (1 - noise_share))
-    log_variance = bounded(torch.from_numpy(held_out[:, k:])).numpy()
-    offset = np.log(mean(errors**2 / np.exp(log_variance)))
-    head = NoiseHead(trained.module, trained.spare_head, trained.spare_head[0].new_tensor(offset))
-    return (rows, targets + errors), log_variance + offset, head.eval()
 
 
 def _location_and_scale(targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

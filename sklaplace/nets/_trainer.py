@@ -10,7 +10,7 @@ from torch import Tensor
 from sklaplace.nets._adam import Adam
 from sklaplace.nets._decay import WeightDecay
 from sklaplace.nets._losses import Loss
-from sklaplace.nets._members import Members
+from sklaplace.nets._members import GATE, Members
 from sklaplace.nets._recipe import Recipe
 
 _N_CHECKS = 30
@@ -38,7 +38,9 @@ class Trainer:
 
     def __init__(self, members: Members, rows: Rows, loss: Loss, recipe: Recipe) -> None:
         self._members, self._rows, self._loss, self._recipe = members, rows, loss, recipe
-        self._adam = Adam(members.parameters, torch.where(members.is_gate, _GATE_RATE, 1).float())
+        self._adam = Adam(
+            members.parameters, torch.where(members.kind == GATE, _GATE_RATE, 1).float()
+        )
         self._decay = WeightDecay(members, len(rows.inputs), recipe.decay_factor)
         self._live = rows.inputs.any(dim=0).float()
         # Fresh random numbers would cost more than the rest of a step, so steps slice a pool.

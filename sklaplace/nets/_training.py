@@ -22,11 +22,15 @@ _ROWS_PER_PASS = 4096
 
 
 class OutOfFold(NamedTuple):
-    """Rows, and their outputs from a member that held them out and from one that did not."""
+    """Rows, with outputs from the member that held them out and from one that trained on them.
+
+    ``final`` is the latter's once more, at the end of training.
+    """
 
     rows: np.ndarray
     held_out: np.ndarray
     trained_on: np.ndarray
+    final: np.ndarray
 
 
 class Trained(NamedTuple):
@@ -68,7 +72,7 @@ def train(
     for start in range(0, n_rows, _ROWS_PER_PASS):
         part = slice(start, start + _ROWS_PER_PASS)
         embedded[part] = embedding(torch.tensor(inputs[part], device=device))
-    axes = principal_axes(embedded[:, d:], embedding.column)
+    axes, is_fine = principal_axes(embedded[:, d:], embedding.column)
     embedded[:, d:] = embedded[:, d:] @ axes
     rows = Rows(
         embedded,
@@ -79,19 +83,8 @@ def train(
     # Members beyond those asked for are companions, there only to fill the folds.
     n_folds = max(recipe.n_members, _MIN_FOLDS)
     live = embedded[:, :d].any(dim=0)
-    members = Members(n_folds, recipe.width, loss.n_outputs, live, embedding.column)
-    trainer = Trainer(members, rows, loss, recipe)
-    n_steps, learning_rate, out_of_fold = recipe.n_steps, recipe.learning_rate, None
-    with tqdm(total=n_steps, desc="Training", unit="step", disable=not verbose) as bar:
-        if n_rows >= n_folds and n_steps > 1:
-            folds = _deal_folds(rows.targets, n_folds)
-            n_steps = math.ceil(recipe.refit_share * recipe.n_steps)
-            for _ in trainer.run(recipe.n_steps - n_steps, learning_rate, folds):
-                bar.update()
-            out_of_fold = _out_of_fold(members, embedded, folds)
-            learning_rate *= recipe.refit_rate
-        for _ in trainer.run(n_steps, learning_rate, None):
-            bar.update()
+    members = Members(n_folds, recipe.width, loss.n_outputs, live, embedding.column, is_fine)
+    out_of_fold = _fit(members, rows, loss, recipe, verbose)
     if not members.parameters.isfinite().all():
         raise ValueError(
             "Training diverged: the weights are no longer finite. Look for extreme values in X, "
@@ -108,6 +101,29 @@ def train(
     return Trained(module.eval(), (w3[..., k:].clone(), b3[..., k:].clone()), out_of_fold)
 
 
+def _fit(
+    members: Members, rows: Rows, loss: Loss, recipe: Recipe, verbose: bool
+) -> OutOfFold | None:
+    trainer, n_folds = Trainer(members, rows, loss, recipe), len(members.parameters)
+    with tqdm(total=recipe.n_steps, desc="Training", unit="step", disable=not verbose) as bar:
+
+        def run(n_steps: int, rate: float, held_out: Tensor | None) -> None:
+            for _ in trainer.run(n_steps, rate * recipe.learning_rate, held_out):
+                bar.update()
+
+        if len(rows.inputs) < n_folds or recipe.n_steps == 1:
+            run(recipe.n_steps, 1, None)
+            return None
+        folds = _deal_folds(rows.targets, n_folds)
+        n_refit = math.ceil(recipe.refit_share * recipe.n_steps)
+        run(recipe.n_steps - n_refit, 1, folds)
+        folds = folds[:, : math.ceil(_MAX_OUT_OF_FOLD / n_folds)]
+        held_out, trained_on = (_outputs(members, rows.inputs, folds, shift) for shift in (0, 1))
+        run(n_refit, recipe.refit_rate, None)
+    final = _outputs(members, rows.inputs, folds, 1)
+    return OutOfFold(folds.flatten().cpu().numpy(), held_out, trained_on, final)
+
+
 def _deal_folds(targets: Tensor, n_folds: int) -> Tensor:
     """Return disjoint random folds of one size, ``(n_folds, size)``, stratified by any classes."""
     size = len(targets) // n_folds
@@ -118,11 +134,7 @@ def _deal_folds(targets: Tensor, n_folds: int) -> Tensor:
 
 
 @torch.no_grad()
-def _out_of_fold(members: Members, inputs: Tensor, folds: Tensor) -> OutOfFold:
-    folds = folds[:, : math.ceil(_MAX_OUT_OF_FOLD / len(folds))]
-    rows, order = folds.flatten().sort()
-    held_out, trained_on = (
-        members(inputs[folds.roll(shift, 0)]).roll(-shift, 0).flatten(0, 1)[order].double()
-        for shift in (0, 1)
-    )
-    return OutOfFold(rows.cpu().numpy(), held_out.cpu().numpy(), trained_on.cpu().numpy())
+def _outputs(members: Members, inputs: Tensor, folds: Tensor, shift: int) -> np.ndarray:
+    """Return the outputs for the folds' rows, each fold's from the member ``shift`` further on."""
+    outputs = members(inputs[folds.roll(shift, 0)]).roll(-shift, 0)
+    return outputs.flatten(0, 1).double().cpu().numpy()

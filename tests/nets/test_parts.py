@@ -51,7 +51,9 @@ def test_exported_module_is_the_mean_of_the_members():
     torch.manual_seed(0)
     inputs = torch.randn(30, 2, dtype=torch.float64)
     embedding = RampEmbedding(inputs.numpy(), np.ones(2, dtype=bool), 3)
-    members = Members(4, 5, 3, torch.ones(2, dtype=torch.bool), embedding.column)
+    members = Members(
+        4, 5, 3, torch.ones(2, dtype=torch.bool), embedding.column, embedding.column > 0
+    )
     members.parameters.data.normal_()
     layers = [(w.detach().double(), b.detach().double()) for w, b in members.layers()]
     expected = members(embedding(inputs).float()).mean(dim=0)
@@ -87,7 +89,9 @@ def test_decay_finds_the_evidence_maximiser_of_a_linear_model():
     best = grid[evidence.sum(axis=1).argmax(), 0]
 
     # The members' first d weights serve as a ridge regression's, solved exactly at each step.
-    members = Members(n_folds, 1, 1, torch.ones(d, dtype=torch.bool), torch.arange(0))
+    members = Members(
+        n_folds, 1, 1, torch.ones(d, dtype=torch.bool), torch.arange(0), torch.arange(0) > 0
+    )
     theta, gap = members.parameters.data.zero_(), torch.zeros_like(members.parameters)
     decay = WeightDecay(members, n, factor=1.0)
     for _ in range(25):
