@@ -7,7 +7,7 @@ from sklaplace.nets._noise import NoiseHead, bounded
 from sklaplace.nets._training import Trained
 
 # The share of a member's excess squared error that averaging and the remaining rows remove.
-_REDUCIBLE = 0.4
+_REDUCIBLE = 0.25
 
 
 @torch.no_grad()

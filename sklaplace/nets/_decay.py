@@ -8,6 +8,7 @@ from sklaplace.nets._members import BIAS, COARSE, FINE, GATE, PLAIN, Members
 _START, _LEAST, _MOST = 3.0, 0.1, 300.0
 _BIAS_PRECISION = 0.3
 _GATE_SHARE = 0.5
+_MANY_INPUTS = 20
 
 
 class WeightDecay:
@@ -38,6 +39,9 @@ class WeightDecay:
     def __init__(self, members: Members, n_rows: int, factor: float) -> None:
         self._members, self._n_rows, self._factor = members, n_rows, factor
         self._groups = torch.stack([members.kind == kind for kind in (PLAIN, COARSE, FINE)]).float()
+        # A network that interpolates shows no gap. With many inputs that comes easily, so their
+        # gates are always under some pressure.
+        self._least_gate = min((members.n_live / _MANY_INPUTS) ** 2, 10.0)
         self._determined = self._groups.new_zeros(3)
         self._set(self._groups.new_full((3,), _START))
 
@@ -52,7 +56,8 @@ class WeightDecay:
 
     def _set(self, precision: Tensor) -> None:
         self.precision = precision
+        gate = (_GATE_SHARE * precision[PLAIN]).clamp_min(self._least_gate)
         strength = precision @ self._groups
-        strength += _GATE_SHARE * precision[PLAIN] * (self._members.kind == GATE)
+        strength += gate * (self._members.kind == GATE)
         strength += (self._members.kind == BIAS).float() * _BIAS_PRECISION
         self.strength = strength / self._n_rows

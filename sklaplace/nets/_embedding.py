@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 # The Laplace step decomposes a matrix as wide as the embedding.
 _MAX_RAMPS = 256
-_N_COARSE = 8
+_N_COARSE = 3
 
 
 class RampEmbedding(nn.Module):

@@ -30,6 +30,7 @@ class Members:
     Attributes
     ----------
     parameters : Tensor of shape (n_members, p)
+    n_live : int
     kind : Tensor of shape (p,)
         ``COARSE`` or ``FINE`` for the ramps' weights, ``PLAIN`` for the others, ``BIAS``, ``GATE``.
     """
@@ -55,8 +56,9 @@ class Members:
         self.parameters = torch.zeros(
             n_members, sum(self._sizes), dtype=torch.float32, device=device
         )
+        self.n_live = int(live.sum())
         w1, w2, _, b1, _, _, gate = self._parts()
-        w1[:, :d].normal_(std=max(int(live.sum()), 1) ** -0.5).mul_(live[:, None])
+        w1[:, :d].normal_(std=max(self.n_live, 1) ** -0.5).mul_(live[:, None])
         w2.normal_(std=width**-0.5)
         b1.normal_(std=0.5)
         gate.fill_(1)
