@@ -8,6 +8,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from sklaplace._core.gaussian import Gaussian
+from sklaplace._core.rows import weighted_median
 
 #: On an average inlier the input's kernel adds at least this many ``unit``s. RGPR's guarantees
 #: need it positive, and at this size it costs the inliers next to nothing.
@@ -31,7 +32,8 @@ def tune_kernel_variance(terms: Sequence[Term], unit: float) -> np.ndarray:
     """
     inliers = terms[0]
     # The median, since a few rare values have cubes that would set a mean by themselves.
-    typical = inliers.variances.median(0).values.maximum(1e-3 * inliers.variances.mean(0))
+    typical = weighted_median(inliers.variances, inliers.weights)
+    typical = typical.maximum(1e-3 * inliers.weights @ inliers.variances)
     step = INPUT_FLOOR * unit / typical.where(typical > 0, 1 / 3)
 
     def kernel_variance(t: np.ndarray) -> Tensor:

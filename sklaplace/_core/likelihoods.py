@@ -16,7 +16,7 @@ from sklaplace._core import links
 from sklaplace._core.gaussian import Gaussian, View
 from sklaplace._core.network import Network
 from sklaplace._core.output_curvature import CurvatureKind, OutputCurvature
-from sklaplace._core.rows import Rows
+from sklaplace._core.rows import Rows, weighted_median
 
 Link = Literal["probit", "centered_probit", "mc"]
 
@@ -67,7 +67,7 @@ class Categorical:
         """Return each row's mean loss over all classes, which is least for a uniform prediction."""
         return -self.log_probabilities(latent).mean(1)
 
-    def unit_variance(self, latent: Gaussian) -> float:
+    def unit_variance(self, latent: Gaussian, weights: Tensor) -> float:
         """Return the added variance at which a typical prediction changes markedly."""
         return 8 / math.pi
 
@@ -118,8 +118,8 @@ class Normal:
         error = error.maximum(self.variance)
         return _normal_loss(error, (self.variance + latent.variance).minimum(error))
 
-    def unit_variance(self, latent: Gaussian) -> float:
-        return float((self.variance + latent.variance).median(0).values.min())
+    def unit_variance(self, latent: Gaussian, weights: Tensor) -> float:
+        return float(weighted_median(self.variance + latent.variance, weights).min())
 
     def log_likelihood(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return -_normal_loss((targets - outputs).square(), self.variance)

@@ -84,6 +84,13 @@ class Rows:
         )
 
 
+def weighted_median(values: Tensor, weights: Tensor) -> Tensor:
+    """Return the lower median of each column of ``(n, k)`` values."""
+    ordered, order = values.sort(0)
+    below = weights[order].cumsum(0) < (0.5 - 1e-9) * weights.sum()
+    return ordered.gather(0, below.sum(0, keepdim=True))[0]
+
+
 def all_finite(values: Tensor) -> bool:
     """Tell whether all values are finite, in one cheap pass where they are."""
     return bool(values.sum().isfinite()) or bool(values.isfinite().all())

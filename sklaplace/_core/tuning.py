@@ -122,8 +122,9 @@ def tune(
 
     # Go on to where the variance is too small to change a prediction.
     last = path.latent(sample.outputs, curvature, Hyperparameters(path.priors[-1]))
-    unit = likelihood.unit_variance(Gaussian(sample.outputs, torch.zeros_like(sample.outputs)))
-    excess = float(last.variance.mean()) * whole ** (curvature.power - 1) / unit
+    plain = Gaussian(sample.outputs, torch.zeros_like(sample.outputs))
+    unit = likelihood.unit_variance(plain, examples.weights)
+    excess = float(examples.average(last.variance).mean()) * whole ** (curvature.power - 1) / unit
     low, high = path.priors[0], path.priors[-1] * max(1.0, 1e6 * excess)
     return at_tau(_minimize(lambda tau: loss(at_tau(tau)), low, high, 24))
 

@@ -182,7 +182,9 @@ class _RGPR(GaussianEstimator):
                     lambda latent: far.outlier_loss(latent, problem.training.targets),
                 )
             )
-        return tune_kernel_variance(terms, likelihood.unit_variance(unseen.latent))
+        return tune_kernel_variance(
+            terms, likelihood.unit_variance(unseen.latent, examples.weights)
+        )
 
     def _added(self, rows: Rows) -> Any:
         variances = self._features.variances(self._adapter.network, rows)

@@ -22,6 +22,8 @@ class Labels:
     def check(y: Any, name: str) -> np.ndarray:
         """Return one label a row."""
         y = column_or_1d(y, warn=True, input_name=name)
+        if not len(y):
+            raise ValueError(f"Found {name} with 0 sample(s); at least one row is required.")
         if y.dtype.kind == "O" and not all(isinstance(label, str | int | float) for label in y):
             raise ValueError(f"Unknown label type: {name} has a missing or unusable label.")
         assert_all_finite(y, input_name=name)

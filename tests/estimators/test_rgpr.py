@@ -188,7 +188,7 @@ def test_quiet_units_do_not_make_ordinary_rows_explode():
     X[:, 3] = 0.0
     X[0, 3] = 1e-4
     model = RGPRClassifier(make_net(**RELU), kernel_variance=1.0, prior_precision=1e9).fit(X, y)
-    new = X[:50] + [0, 0, 0.1, 0.1]
+    new = X[:50] + np.array([0, 0, 0.1, 0.1])
     assert model.predict_latent(new).variance.max() < 100
 
 

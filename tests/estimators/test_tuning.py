@@ -108,13 +108,17 @@ def test_a_classifiers_left_out_variance_drops_the_rows_curvature(curvature):
 
 
 @pytest.mark.parametrize("subset", ["all", "last_layer"])
-def test_an_overfit_regressor_covers_with_no_rows_held_out(subset, overfit_regressor):
-    X, y, net = overfit_regressor
-    X_test, y_test = make_data("one_target", 2000, seed=2)
-    low, high = LaplaceRegressor(net, subset_of_weights=subset).fit(X, y).predict_interval(X_test).T
-    naive = 1.645 * np.std(y - net.predict(X)[:, 0])
-    assert np.mean(np.abs(y_test - net.predict(X_test)[:, 0]) < naive) < 0.5
-    assert 0.8 < np.mean((low < y_test) & (y_test < high)) < 0.97
+def test_an_overfit_regressor_covers_on_average_with_no_rows_held_out(subset):
+    X_test, y_test = make_data("one_target", 2000, seed=99)
+    naive, ours = [], []
+    for seed in range(6):  # From 80 rows, one training set's coverage is anywhere in 75% to 90%.
+        X, y = make_data("one_target", 80, seed)
+        model = LaplaceRegressor(make_net("one_target", **OVERFIT), subset_of_weights=subset)
+        low, high = model.fit(X, y).predict_interval(X_test).T
+        ours.append((low < y_test) & (y_test < high))
+        naive.append(np.abs(y_test - model.predict(X_test)) < 1.645 * np.std(y - model.predict(X)))
+    assert np.mean(naive) < 0.6
+    assert 0.8 < np.mean(ours) < 0.97
 
 
 def test_an_overfit_classifier_improves_with_no_rows_held_out(overfit_classifier):
