@@ -1,0 +1,34 @@
+"""The code in the README and the manual runs."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def code_of(page):
+    return re.findall(r"```(?:python|pycon)\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)])
+def test_the_code_runs(page, request):
+    if any("load_uci" in block for block in code_of(page)):
+        request.getfixturevalue("data_home")
+    names = {"__name__": "__main__"}
+    for block in code_of(page):
+        if block.startswith(">>>"):
+            example = doctest.DocTestParser().get_doctest(block, names, page, page, 0)
+            assert not doctest.DocTestRunner().run(example, clear_globs=False).failed
+            names = example.globs
+        else:
+            exec(compile(block, page, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[page].read_text())
+    assert [link for link in links if not (PAGES[page].parent / link).exists()] == []
