@@ -7,7 +7,7 @@ from sklaplace.nets._noise import NoiseHead, bounded
 from sklaplace.nets._training import Trained
 
 # The share of a member's excess squared error that averaging and the remaining rows remove.
-_REDUCIBLE = 0.25
+_REDUCIBLE = 1 / 3
 
 
 @torch.no_grad()
@@ -20,7 +20,7 @@ def calibrate(
     """
     if trained.out_of_fold is None:
         return None, None, None
-    rows, held_out, trained_on, final = trained.out_of_fold
+    rows, held_out, trained_on, final, average = trained.out_of_fold
     targets, weights, k = targets[rows], weights[rows] / weights[rows].max(), targets.shape[1]
 
     def mean(values: np.ndarray) -> np.ndarray:
@@ -29,11 +29,15 @@ def calibrate(
     def log_variance(outputs: np.ndarray) -> np.ndarray:
         return bounded(torch.from_numpy(outputs[:, k:])).numpy()
 
-    # The noise variance lies near the geometric mean of the training and the held-out error.
-    # The rest of the held-out error is a lone member's, and the finished network has less of it.
-    errors = held_out[:, :k] - targets
-    noise_share = np.sqrt(mean((trained_on[:, :k] - targets) ** 2) / mean(errors**2)).clip(max=1)
-    errors *= np.sqrt(1 - _REDUCIBLE * (1 - noise_share))
+    # The finished network errs less than a lone member: by what it gains on training rows, and by
+    # part of the error that is not noise. The noise variance lies near the geometric mean of the
+    # training and the held-out error.
+    unseen, seen, finished = (
+        mean((outputs[:, :k] - targets) ** 2) for outputs in (held_out, trained_on, average)
+    )
+    excess = 1 - np.sqrt(seen / unseen).clip(max=1)
+    remaining = 1 - (seen - finished) / unseen - _REDUCIBLE * excess
+    errors = (held_out[:, :k] - targets) * np.sqrt(remaining.clip(0.25, 1))
     # Heads learn from training errors, so their level is too low, and it moves in the refit.
     offset = np.log(mean(errors**2 / np.exp(log_variance(held_out))))
     drift = mean(log_variance(final) - log_variance(trained_on))

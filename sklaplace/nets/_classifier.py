@@ -12,6 +12,9 @@ from sklaplace._bridge.tables import check_weights
 from sklaplace.nets._losses import CrossEntropy
 from sklaplace.nets._net import TabularNet
 
+# A lone member is more overconfident than the average of all, by about this factor in its logits.
+_TEMPERING = 0.9
+
 
 class TabularNetClassifier(ClassifierMixin, TabularNet):
     """A neural classifier for raw tables that sizes and regularises itself.
@@ -85,7 +88,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             )
         encoder, (module, _, folds) = self._train(X, indices, weights, CrossEntropy(len(classes)))
         self.classes_, self.encoder_, self.module_ = classes, encoder, module
-        self.out_of_fold_ = None if folds is None else (folds.rows, folds.held_out)
+        self.out_of_fold_ = None if folds is None else (folds.rows, _TEMPERING * folds.held_out)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

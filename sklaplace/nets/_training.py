@@ -24,13 +24,15 @@ _ROWS_PER_PASS = 4096
 class OutOfFold(NamedTuple):
     """Rows, with outputs from the member that held them out and from one that trained on them.
 
-    ``final`` is the latter's once more, at the end of training.
+    ``final`` is the latter's once more at the end of training, and ``average`` the finished
+    network's.
     """
 
     rows: np.ndarray
     held_out: np.ndarray
     trained_on: np.ndarray
     final: np.ndarray
+    average: np.ndarray
 
 
 class Trained(NamedTuple):
@@ -121,7 +123,10 @@ def _fit(
         held_out, trained_on = (_outputs(members, rows.inputs, folds, shift) for shift in (0, 1))
         run(n_refit, recipe.refit_rate, None)
     final = _outputs(members, rows.inputs, folds, 1)
-    return OutOfFold(folds.flatten().cpu().numpy(), held_out, trained_on, final)
+    with torch.no_grad():
+        average = torch.cat([members(rows.inputs[f])[: recipe.n_members].mean(0) for f in folds])
+    positions = folds.flatten().cpu().numpy()
+    return OutOfFold(positions, held_out, trained_on, final, average.double().cpu().numpy())
 
 
 def _deal_folds(targets: Tensor, n_folds: int) -> Tensor:
