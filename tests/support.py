@@ -1,7 +1,10 @@
 """Small data sets and networks for the tests."""
 
+import functools
+
 import numpy as np
 import torch
+from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
 from torch import nn
@@ -68,3 +71,27 @@ def frozen_net(task, X, y, module=MLP, **options):
 def quick_builtin(classifier):
     kind = TabularNetClassifier if classifier else TabularNetRegressor
     return kind(max_epochs=40, n_members=2, width=8)
+
+
+def ridge_net(X, Y, prior, noise):
+    """Return a frozen linear net at the mode of Bayesian linear regression, and its design."""
+    A = np.c_[X, np.ones(len(X))]
+    modes = np.array(
+        [
+            np.linalg.solve(A.T @ A + prior * s**2 * np.eye(A.shape[1]), A.T @ column)
+            for column, s in zip(Y.T, noise, strict=True)
+        ]
+    )
+    build = functools.partial(nn.Linear, X.shape[1], len(modes), dtype=torch.float64)
+    net = make_net("targets", build).initialize()
+    net.module_.load_state_dict(
+        {"weight": torch.tensor(modes[:, :-1]), "bias": torch.tensor(modes[:, -1])}
+    )
+    return FrozenEstimator(net), A
+
+
+def everything(model, X):
+    """Return all that a model says of each row, side by side."""
+    main = [model.predict_proba(X)] if is_classifier(model) else model.predict(X, return_std=True)
+    parts = [*main, *model.predict_latent(X), *model.predict_uncertainty(X), model.score_samples(X)]
+    return np.column_stack(parts)

@@ -18,8 +18,7 @@ from sklaplace import (
     RGPRClassifier,
     RGPRRegressor,
 )
-from tests.estimators.test_predictions import everything
-from tests.support import MLP, frozen_net, make_data, make_net, quick_builtin
+from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
 
 X, y = make_data(n=40)
 Y = make_data("one_target", 40)[1]

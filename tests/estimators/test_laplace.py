@@ -16,7 +16,15 @@ from sklaplace._core.structures.full import Full
 from sklaplace._core.structures.kernel import FunctionSpace
 from tests import reference
 from tests.reference import DenseLaplace, diagonals
-from tests.support import N_OUTPUTS, NAMES, frozen_net, is_regression, make_data, make_net
+from tests.support import (
+    N_OUTPUTS,
+    NAMES,
+    frozen_net,
+    is_regression,
+    make_data,
+    make_net,
+    ridge_net,
+)
 
 NEW = make_data(n=12, seed=1)[0] * 1.5
 combinations = pytest.mark.parametrize(
@@ -118,23 +126,6 @@ def test_marglik_finds_each_targets_noise(subset, structure, curvature):
     # Kronecker factors mix the targets, so there the ratio is only near the best.
     approximate = structure == "kron" and (subset, curvature) != ("last_layer", "ggn")
     assert nearby[0] > max(nearby[1:]) - (0.1 if approximate else 0)
-
-
-def ridge_net(X, Y, prior, noise):
-    """Return a frozen linear net at the mode of Bayesian linear regression, and its design."""
-    A = np.c_[X, np.ones(len(X))]
-    modes = np.array(
-        [
-            np.linalg.solve(A.T @ A + prior * s**2 * np.eye(A.shape[1]), A.T @ column)
-            for column, s in zip(Y.T, noise, strict=True)
-        ]
-    )
-    build = functools.partial(nn.Linear, X.shape[1], len(modes), dtype=torch.float64)
-    net = make_net("targets", build).initialize()
-    net.module_.load_state_dict(
-        {"weight": torch.tensor(modes[:, :-1]), "bias": torch.tensor(modes[:, -1])}
-    )
-    return FrozenEstimator(net), A
 
 
 def gp_evidence(A, Y, prior, noise):

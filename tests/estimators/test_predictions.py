@@ -23,7 +23,7 @@ from sklaplace import (
     RGPRRegressor,
 )
 from tests import reference
-from tests.support import ALL, frozen_net, make_data, make_net, quick_builtin
+from tests.support import ALL, everything, frozen_net, make_data, make_net, quick_builtin
 
 NEW = 2 * make_data(n=20, seed=1)[0]
 MODELS = {
@@ -42,13 +42,6 @@ every_model = pytest.mark.parametrize("name", MODELS)
 def fitted(name):
     task, model = MODELS[name]
     return clone(model).fit(*make_data(task))
-
-
-def everything(model, X):
-    """Return all that a model says of each row, side by side."""
-    main = [model.predict_proba(X)] if is_classifier(model) else model.predict(X, return_std=True)
-    parts = [*main, *model.predict_latent(X), *model.predict_uncertainty(X), model.score_samples(X)]
-    return np.column_stack(parts)
 
 
 @every_model

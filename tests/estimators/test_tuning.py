@@ -12,9 +12,8 @@ from skorch.helper import predefined_split
 from sklaplace import ICLAClassifier, LaplaceClassifier, LaplaceRegressor
 from sklaplace._core.leave_one_out import left_out_spreads
 from sklaplace._estimators.out_of_sample import out_of_sample
-from tests.estimators.test_laplace import ridge_net
 from tests.reference import DenseLaplace, diagonals
-from tests.support import ALL, frozen_net, make_data, make_net
+from tests.support import ALL, frozen_net, make_data, make_net, ridge_net
 
 OVERFIT = {"module__width": 24, "max_epochs": 150}
 
