@@ -13,6 +13,8 @@ from skorch.callbacks import EarlyStopping
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
+from sklaplace._core.progress import bar
+
 _ROWS, _WEIGHT = "sklaplace_rows", "sklaplace_weight"
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -28,7 +30,7 @@ class Split:
 def fit_supervised(net: NeuralNet, X: Any, y: np.ndarray, weights: np.ndarray | None) -> Split:
     """Fit the net, with weighted rows, and raise where skorch would return a broken one."""
     supervisor = _Supervisor(net, X, weights)
-    methods = ["fit_loop", "get_split_datasets"]
+    methods = ["fit_loop", "on_epoch_end", "get_split_datasets"]
     if weights is not None:
         methods += ["get_dataset", "infer", "get_loss"]
     vars(net).update({name: getattr(supervisor, name) for name in methods})
@@ -55,12 +57,17 @@ class _Supervisor:
 
     def fit_loop(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return type(self.net).fit_loop(self.net, *args, **kwargs)
+            with bar(self.net.max_epochs, "Training", "epoch") as self.epochs:
+                return type(self.net).fit_loop(self.net, *args, **kwargs)
         except KeyboardInterrupt as stop:
             # skorch swallows this exception, since EarlyStopping raises it too.
             *_, (frame, _) = traceback.walk_tb(stop.__traceback__)
             self.interrupted = not isinstance(frame.f_locals.get("self"), EarlyStopping)
             raise
+
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        type(self.net).on_epoch_end(self.net, *args, **kwargs)
+        self.epochs.update()
 
     def get_split_datasets(self, *args: Any, **kwargs: Any) -> Any:
         net, n_rows = self.net, self.X.shape[0]

@@ -10,6 +10,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from sklaplace._core.progress import bar
+
 #: How many numbers the work on one batch may hold at once.
 BATCH_BUDGET = 2**22
 
@@ -59,8 +61,11 @@ class Rows:
 
     def batches(self, numbers_per_row: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield each batch with its place among the rows."""
-        for part in slices(len(self), numbers_per_row):
-            yield part, self.tensor(part)
+        long = len(self) > batch_size(numbers_per_row)
+        with bar(len(self), "Passing over rows", "row", wanted=long) as done:
+            for part in slices(len(self), numbers_per_row):
+                yield part, self.tensor(part)
+                done.update(part.stop - part.start)
 
     def folds(self, n_folds: int) -> Tensor:
         """Deal the rows into folds by their content, so that equal rows share a fold."""

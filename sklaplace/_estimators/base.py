@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, is_classifier, is_regressor
+from sklearn.base import is_classifier, is_regressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sklaplace._bridge.adapter import Adapter, adapt
 from sklaplace._bridge.builtin import BuiltinNet
-from sklaplace._bridge.cache import Memo, open_cache
+from sklaplace._bridge.cache import Cache, Memo, open_cache
 from sklaplace._bridge.fitting import train, warn_if_trained
 from sklaplace._bridge.reuse import Trained
 from sklaplace._bridge.supervision import Split
@@ -23,13 +23,11 @@ from sklaplace._core.gaussian import Gaussian, View
 from sklaplace._core.likelihoods import Likelihood, LikelihoodModel
 from sklaplace._core.rows import Examples, Rows
 from sklaplace._estimators.data import Data, check_data
+from sklaplace._estimators.durable import DurableEstimator
 from sklaplace._estimators.inputs import numeric_rows, warn_if_rescaled
 from sklaplace._estimators.parameters import resolve_seed
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.targets import Labels, Values
-
-#: The layout of a pickled estimator. Raise it, and migrate in ``__setstate__``, on any change.
-FORMAT_VERSION = 1
 
 
 class Latent(NamedTuple):
@@ -56,11 +54,12 @@ class Unseen:
     likelihood: Likelihood
 
 
-class GaussianEstimator(BaseEstimator):
+class GaussianEstimator(DurableEstimator):
     """An estimator that puts a Gaussian on a network's outputs.
 
     A task supplies ``_target_type``, ``_builtin_type``, ``_start`` and the public predictions.
     A method supplies ``_infer``, ``_latents`` and ``_unseen``, which is all that RGPR asks of it.
+    One that has no skorch net also replaces ``_takes_raw``, ``_build`` and ``_rows``.
     """
 
     estimator: Any
@@ -93,11 +92,8 @@ class GaussianEstimator(BaseEstimator):
         self : object
             The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
         """
-        draft = object.__new__(type(self))
-        draft.__dict__ = {k: v for k, v in vars(self).items() if not k.endswith("_")}
-        with torch.inference_mode(False):
+        with self._draft() as draft:
             draft._fit(X, y, sample_weight, X_val, y_val)
-        self.__dict__ = draft.__dict__
         return self
 
     __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
@@ -124,13 +120,34 @@ class GaussianEstimator(BaseEstimator):
         """Return out-of-sample predictions, for a method on top to tune on."""
         raise NotImplementedError
 
+    def _means(self, rows: Rows) -> Tensor:
+        """Return the means of ``_latents``, without the cost of their variances."""
+        return self._adapter.network.outputs(rows)
+
+    def _takes_raw(self) -> bool:
+        """Tell whether ``X`` may be a raw table, which ``_build`` and ``_rows`` then encode."""
+        return isinstance(self._net(), BuiltinNet)
+
     def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Problem:
         self._check_parameters()
         seed, repeatable = resolve_seed(self.random_state)
         cache = open_cache(self.memory)
+        data = check_data(
+            self, X, y, sample_weight, X_val, y_val, raw=self._takes_raw(), reset=True
+        )
+        problem = self._build(data, seed, cache, repeatable)
+        problem.seed = seed
+        self._start(problem)
+        self._infer(problem)
+        return problem
+
+    def _build(self, data: Data, seed: int, cache: Cache | None, repeatable: bool) -> Problem:
+        """Get the trained network, set ``_adapter`` and ``_targets``, and pose the problem.
+
+        Nothing that depends on ``seed`` may be cached unless it is ``repeatable``.
+        """
         net, frozen = self._net(), isinstance(self.estimator, FrozenEstimator)
         builtin, classifier = isinstance(net, BuiltinNet), is_classifier(self)
-        data = check_data(self, X, y, sample_weight, X_val, y_val, raw=builtin, reset=True)
         targets = self._target_type.of(data.y, data.weights)
 
         def inspect(adapter: Adapter) -> None:
@@ -164,7 +181,6 @@ class GaussianEstimator(BaseEstimator):
         self._targets = targets.matched(self.net_, self._adapter.network, frozen=frozen)
 
         problem = self._pose(data, self._adapter.rows(numbers), trained.split)
-        problem.seed = seed
         if builtin:
             problem.noise_head = self.net_.noise_module_
             # A frozen net's positions may not be those of these rows.
@@ -174,13 +190,11 @@ class GaussianEstimator(BaseEstimator):
             identity = [problem.network, numbers, data.weights] if frozen else trained.key
             scope = [identity, data.kept, problem.training.targets, self._adapter.device]
             problem.memo = Memo(cache, [*scope, data.X_val is not None and problem.held_out])
-        self._start(problem)
-        self._infer(problem)
         return problem
 
     def _revisit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Problem:
         """Pose a problem to this fitted estimator, taking ``X`` to be its training rows."""
-        raw = isinstance(self.net_, BuiltinNet)
+        raw = self._takes_raw()
         data = check_data(self, X, y, sample_weight, X_val, y_val, raw=raw, reset=False)
         return self._pose(data, self._rows(X), Split())
 
@@ -236,7 +250,7 @@ class GaussianEstimator(BaseEstimator):
     def _collect(self, rows: Rows, view: View, reduce: Callable[[Gaussian], Tensor]) -> np.ndarray:
         """Reduce each batch's Gaussian on the device, and gather the results."""
         results = np.empty(0)
-        with torch.inference_mode(False):
+        with self._working():
             for part, latent in self._latents(rows, view):
                 values = reduce(latent).cpu().numpy()
                 if part.start == 0:
@@ -263,7 +277,7 @@ class GaussianEstimator(BaseEstimator):
         return super().__sklearn_clone__()
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "net_" in vars(self)
+        return "_targets" in vars(self)
 
     def __sklearn_tags__(self) -> Tags:
         tags: Tags = super().__sklearn_tags__()
@@ -273,18 +287,6 @@ class GaussianEstimator(BaseEstimator):
         else:
             tags.input_tags.sparse = tags.input_tags.three_d_array = True
         return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_format_version": FORMAT_VERSION}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        version = state.pop("_format_version")
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"This {type(self).__name__} was saved in format {version}, but this release of "
-                f"sklaplace reads formats up to {FORMAT_VERSION}. Upgrade sklaplace."
-            )
-        super().__setstate__(state)
 
 
 def thaw(estimator: Any) -> Any:

@@ -39,7 +39,7 @@ class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
         one pass over the data, or the identity, which takes none.
     link : {"auto", "probit", "centered_probit", "mc"}, default="auto"
         How the logits' Gaussian becomes probabilities. ``"auto"`` is ``"probit"``.
-    n_mc_samples, ood_score, random_state, memory
+    n_mc_samples, ood_score, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
 
     Attributes
@@ -78,6 +78,7 @@ class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
         ood_score: str = "confidence",
         random_state: Any = 0,
         memory: Any = "auto",
+        verbose: int = 0,
     ) -> None:
         self.estimator = estimator
         self.prior_precision = prior_precision
@@ -87,6 +88,7 @@ class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
         self.ood_score = ood_score
         self.random_state = random_state
         self.memory = memory
+        self.verbose = verbose
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

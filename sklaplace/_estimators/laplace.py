@@ -95,6 +95,8 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         Seeds training and sampling. Without an integer, training is not cached.
     memory : "auto", path, joblib.Memory or None, default="auto"
         Where trained networks and their curvature are cached: in this process, on disk, or nowhere.
+    verbose : int, default=0
+        Whether long work shows progress bars: training, the curvature and large predictions.
 
     Attributes
     ----------
@@ -130,6 +132,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         ood_score: str = "confidence",
         random_state: Any = 0,
         memory: Any = "auto",
+        verbose: int = 0,
     ) -> None:
         self.estimator = estimator
         self.subset_of_weights = subset_of_weights
@@ -141,6 +144,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         self.ood_score = ood_score
         self.random_state = random_state
         self.memory = memory
+        self.verbose = verbose
 
     def _infer(self, problem: Problem) -> None:
         self._approximate(problem, self._choose(problem), self._likelihood)
@@ -154,7 +158,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
     estimator : skorch net, FrozenEstimator or None, default=None
         A net to clone and train, a frozen one to use as it is, or ``None`` for
         :class:`~sklaplace.nets.TabularNetRegressor`.
-    subset_of_weights, hessian_structure, curvature, prior_precision, random_state, memory
+    subset_of_weights, hessian_structure, curvature, prior_precision, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
     noise : float, array of shape (n_targets,) or str, default="auto"
         The noise's standard deviation, in the target's units; or how to estimate it, from the
@@ -196,6 +200,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         noise: Any = "auto",
         random_state: Any = 0,
         memory: Any = "auto",
+        verbose: int = 0,
     ) -> None:
         self.estimator = estimator
         self.subset_of_weights = subset_of_weights
@@ -205,6 +210,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         self.noise = noise
         self.random_state = random_state
         self.memory = memory
+        self.verbose = verbose
 
     def _infer(self, problem: Problem) -> None:
         approximation, scale = self._choose(problem), self._targets.scale

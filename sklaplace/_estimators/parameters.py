@@ -66,6 +66,12 @@ def check_count(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a positive integer; got {value!r}.")
 
 
+def check_verbose(verbose: Any) -> None:
+    """Require a boolean, or an integer that is not negative."""
+    if not (isinstance(verbose, Integral | np.bool_) and int(verbose) >= 0):
+        raise ValueError(f"verbose must be a boolean or an integer of at least 0; got {verbose!r}.")
+
+
 def check_coverage(coverage: Any) -> None:
     """Require a probability strictly between 0 and 1."""
     if not (is_number(coverage) and 0 < coverage < 1):

@@ -28,6 +28,8 @@ class Problem:
         companions which did not train on them.
     noise_head
         A module that predicts the log noise variance, if the network came with one.
+    inputs
+        Marks the units of a row that are the data's own, where a method has appended others.
     memo
         Results that later fits on the same network and rows can reuse.
     """
@@ -38,6 +40,7 @@ class Problem:
     held_out: Examples | None = None
     out_of_fold: tuple[np.ndarray, np.ndarray, np.ndarray | None] | None = None
     noise_head: nn.Module | None = None
+    inputs: Tensor | None = None
     memo: Memo = field(default_factory=Memo)
     seed: int = 0
 

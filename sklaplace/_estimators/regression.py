@@ -59,7 +59,8 @@ class GaussianRegressor(RegressorMixin, GaussianEstimator):
         """
         if not return_std:
             rows = self._rows(X)
-            return _shaped(self._in_target_units(self._adapter.network.outputs(rows).cpu().numpy()))
+            with self._working():
+                return _shaped(self._in_target_units(self._means(rows).cpu().numpy()))
         mean, noise, variance = self._parts(X)
         deviation = np.sqrt(noise + variance) * self._targets.scale
         return _shaped(self._in_target_units(mean)), _shaped(deviation)

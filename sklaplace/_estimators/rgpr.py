@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
+from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
+from torch import Tensor
 
 from sklaplace._bridge.adapter import sample_of
 from sklaplace._core.anatomy import code_columns, hidden_layers
@@ -34,7 +36,6 @@ _INHERITED = (
     "log_marginal_likelihood_",
     "_adapter",
     "_likelihood",
-    "_row_shape",
     "_targets",
 )
 _OUTLIER_WEIGHT = 0.5
@@ -54,6 +55,7 @@ class _RGPR(GaussianEstimator):
         prior_precision: float | str | None = None,
         random_state: Any = 0,
         memory: Any = "auto",
+        verbose: int = 0,
     ) -> None:
         self.estimator = estimator
         self.kernel_variance = kernel_variance
@@ -62,6 +64,7 @@ class _RGPR(GaussianEstimator):
         self.prior_precision = prior_precision
         self.random_state = random_state
         self.memory = memory
+        self.verbose = verbose
 
     def _check_parameters(self) -> None:
         check_numbers_or("kernel_variance", self.kernel_variance, ("auto", "nll", "ood"), zero=True)
@@ -123,9 +126,7 @@ class _RGPR(GaussianEstimator):
         self._check_parameters()
         base = self._make_base()
         if base.__sklearn_is_fitted__():
-            # A shallow copy, so that fitting the original again later changes nothing here.
-            frozen, base = base, object.__new__(type(base))
-            base.__dict__.update(vars(frozen))
+            base = base._copy()
             problem = base._revisit(X, y, sample_weight, X_val, y_val)
             self.estimator_ = FrozenEstimator(base)
         else:
@@ -154,7 +155,7 @@ class _RGPR(GaussianEstimator):
                     f"{known[:40]}{' and more' if len(known) > 40 else ''}."
                 )
         sample = sample_of(rows, min(256, max(2, batch_size(network.numbers_per_row))))
-        numeric = ~code_columns(network, sample)
+        numeric = ~code_columns(network, sample) if problem.inputs is None else problem.inputs
         return fit_spline_features(network, problem.training, tuple(taps), numeric)
 
     def _tune(self, problem: Problem, X: Any) -> np.ndarray:
@@ -185,6 +186,16 @@ class _RGPR(GaussianEstimator):
         return tune_kernel_variance(
             terms, likelihood.unit_variance(unseen.latent, examples.weights)
         )
+
+    def _takes_raw(self) -> bool:
+        return bool(thaw(self.estimator_)._takes_raw())
+
+    def _rows(self, X: Any, name: str = "X") -> Rows:
+        check_is_fitted(self)
+        return thaw(self.estimator_)._rows(X, name)
+
+    def _means(self, rows: Rows) -> Tensor:
+        return thaw(self.estimator_)._means(rows)
 
     def _added(self, rows: Rows) -> Any:
         variances = self._features.variances(self._adapter.network, rows)
@@ -227,6 +238,8 @@ class RGPRClassifier(_RGPR, GaussianClassifier):
         If set, it replaces the base's, on a clone.
     random_state, memory
         Passed to the default base. A base that is given keeps its own.
+    verbose : int, default=0
+        Whether long work shows progress bars.
 
     Attributes
     ----------
@@ -268,7 +281,7 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
     kernel_variance : float, list of float or {"auto", "nll", "ood"}, default="auto"
         As for :class:`RGPRClassifier`. It is in the squared units of the network's outputs, which
         for the built-in network are standardised targets.
-    layers, outliers, prior_precision, random_state, memory
+    layers, outliers, prior_precision, random_state, memory, verbose
         As for :class:`RGPRClassifier`.
 
     Attributes

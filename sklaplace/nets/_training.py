@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
+from sklaplace._core.progress import bar, showing
 from sklaplace.nets._arithmetic import steady_arithmetic
 from sklaplace.nets._embedding import RampEmbedding, principal_axes
 from sklaplace.nets._losses import Loss
@@ -107,11 +107,11 @@ def _fit(
     members: Members, rows: Rows, loss: Loss, recipe: Recipe, verbose: bool
 ) -> OutOfFold | None:
     trainer, n_folds = Trainer(members, rows, loss, recipe), len(members.parameters)
-    with tqdm(total=recipe.n_steps, desc="Training", unit="step", disable=not verbose) as bar:
+    with showing(verbose), bar(recipe.n_steps, "Training", "step") as done:
 
         def run(n_steps: int, rate: float, held_out: Tensor | None) -> None:
             for _ in trainer.run(n_steps, rate * recipe.learning_rate, held_out):
-                bar.update()
+                done.update()
 
         if len(rows.inputs) < n_folds or recipe.n_steps == 1:
             run(recipe.n_steps, 1, None)
