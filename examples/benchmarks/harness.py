@@ -90,10 +90,12 @@ def peak_megabytes() -> float:
     """Return the most memory that this process has held, imports included."""
     if sys.platform == "win32":
         return float("nan")
+    if sys.platform == "linux":  # Here, getrusage would count the parent process's peak too.
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
     import resource
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
 def run(

@@ -109,19 +109,31 @@ class Fingerprint:
             seen = {k: v for k, v in vars(value).items() if callable(v) or not _is_internal(k)}
         else:
             parts = [value.__code__, value.__defaults__, value.__kwdefaults__]
-            seen = _visible(value)
+            seen = _visible(value) | {f"attribute {k}": v for k, v in vars(value).items()}
         for label, item in sorted(seen.items()):
             if isinstance(item, _CODE):
                 parts.append((label, item))
             else:
                 label = f"{name}.{label}"
                 self._labels[label] += 1
-                self.ambient[f"{label}#{self._labels[label]}"] = self._of(item)
+                self._see(f"{label}#{self._labels[label]}", item)
         digest = _join(name, version, self._of(parts))
         while digest in self.code:  # Two closures of one function.
             digest = _join(digest)
         self.code[digest] = value
         return digest
+
+    def _see(self, label: str, item: Any, depth: int = 3) -> None:
+        """Note a variable, part by part, so that a counter in it hides no setting beside it."""
+        parts = item if type(item) is dict else None
+        if isinstance(item, types.SimpleNamespace) or not _library_version(type(item).__module__):
+            parts = getattr(item, "__dict__", None) if type(item).__base__ is object else None
+        if not (parts and depth and all(isinstance(name, str) for name in parts)):
+            self.ambient[label] = self._of(item)
+            return
+        self.ambient[label] = self._of([type(item), list(parts)])
+        for name, part in parts.items():
+            self._see(f"{label}.{name}", part, depth - 1)
 
 
 def digest(value: Any) -> str:
@@ -164,6 +176,8 @@ def _visible(function: types.FunctionType) -> dict[str, Any]:
 def _library_version(module_name: str | None) -> str | None:
     """Return what identifies the code of an installed module, or ``None`` for a user's own."""
     package = (module_name or "__main__").partition(".")[0]
+    if package in ("__main__", "__mp_main__"):  # In a worker, its file is joblib's.
+        return None
     if package == "sklaplace":  # By its source, which changes more often than its number.
         return _join(
             *(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))

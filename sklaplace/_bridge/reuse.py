@@ -103,22 +103,25 @@ def fit_once(template: NeuralNet, data: Any, cache: Cache, fit: Callable[[], Tra
     with LOCK:  # A second thread with the same fold waits here, and then finds it.
         entry = cache.get(key, before.code)
         if entry is not None and entry["ambient"].items() <= before.ambient.items():
-            net = _rebuild(type(template), entry["state"])
+            # A notebook cell that is run again makes new classes, and only those will pickle.
+            renewed = {id(old): before.code.get(name, old) for name, old in entry["code"].items()}
+            net = _rebuild(type(template), entry["state"], renewed)
             return Trained(net, entry["split"], digest([key, entry["ambient"]]))
         trained = fit()
         with contextlib.suppress(Exception):  # A net that cannot be copied is not cached.
             steady = dict(sorted(before.ambient.items() & describe().ambient.items()))
-            state = vars(_rebuild(type(template), vars(trained.net)))
-            cache.put(key, {"ambient": steady, "state": state, "split": trained.split}, before.code)
+            state = vars(_rebuild(type(template), vars(trained.net), {}))
+            entry = {"ambient": steady, "state": state, "split": trained.split, "code": before.code}
+            cache.put(key, entry, before.code)
             return Trained(trained.net, trained.split, digest([key, steady]))
         return trained
 
 
-def _rebuild(kind: type, state: dict[str, Any]) -> NeuralNet:
+def _rebuild(kind: type, state: dict[str, Any], renewed: dict[int, Any]) -> NeuralNet:
     """Make a net from a copy of its attributes. skorch's own copy pickles, which a lambda fails."""
     modules = [value for value in state.values() if isinstance(value, nn.Module)]
     net: NeuralNet = object.__new__(kind)
-    vars(net).update(copy.deepcopy(state, graph_free_memo(*modules)))
+    vars(net).update(copy.deepcopy(state, graph_free_memo(*modules) | renewed))
     return net
 
 

@@ -1,7 +1,4 @@
-"""The variance that a posterior would give its training rows, had it not seen them.
-
-A row of weight above 1 stands for several rows, of which one is left out.
-"""
+"""The variance that a posterior would give its training rows, had it not seen them."""
 
 from collections.abc import Iterator
 
@@ -27,7 +24,7 @@ def left_out_spreads(
     priors: list[float],
     view: View,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield what ``spreads`` does, with each row's own term taken out of the curvature.
+    """Yield what ``spreads`` does, with each example's weighted term taken out of the curvature.
 
     An approximate structure pools the rows, and holds too little of any one to take out.
     """
@@ -36,7 +33,7 @@ def left_out_spreads(
         return
     for part, outputs, V in spreads(network, curvature.structure, examples.rows, priors, "joint"):
         matrix, factor = likelihood[part].curvature(outputs, examples.targets[part], curvature.kind)
-        weights = examples.weights[part].clamp_max(1) * factor
+        weights = examples.weights[part] * factor
         S = matrix.vectors() * weights.sqrt()[:, None, None]
         SV = S @ V
         leverage = SV @ S.mT

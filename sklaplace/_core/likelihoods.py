@@ -16,7 +16,7 @@ from sklaplace._core import links
 from sklaplace._core.gaussian import Gaussian, View
 from sklaplace._core.network import Network
 from sklaplace._core.output_curvature import CurvatureKind, OutputCurvature
-from sklaplace._core.rows import Rows, weighted_median
+from sklaplace._core.rows import Examples, Rows, weighted_median
 
 Link = Literal["probit", "centered_probit", "mc"]
 
@@ -63,7 +63,7 @@ class Categorical:
         """Return each row's predictive negative log-likelihood."""
         return -self.log_probabilities(latent).gather(1, targets[:, None])[:, 0]
 
-    def outlier_loss(self, latent: Gaussian, targets: Tensor) -> Tensor:
+    def outlier_loss(self, latent: Gaussian, training: Examples) -> Tensor:
         """Return each row's mean loss over all classes, which is least for a uniform prediction."""
         return -self.log_probabilities(latent).mean(1)
 
@@ -108,13 +108,14 @@ class Normal:
     def loss(self, latent: Gaussian, targets: Tensor) -> Tensor:
         return _normal_loss((targets - latent.mean).square(), self.variance + latent.variance)
 
-    def outlier_loss(self, latent: Gaussian, targets: Tensor) -> Tensor:
-        """Return each row's expected loss if its target were any of ``targets``, at random.
+    def outlier_loss(self, latent: Gaussian, training: Examples) -> Tensor:
+        """Return each row's expected loss if its target were any training row's, at random.
 
         That is least where the variance equals the expected squared error. A still wider variance
         is not held against an outlier.
         """
-        error = (latent.mean - targets.mean(0)).square() + targets.var(0, correction=0)
+        mean = training.average(training.targets)
+        error = (latent.mean - mean).square() + training.average((training.targets - mean).square())
         error = error.maximum(self.variance)
         return _normal_loss(error, (self.variance + latent.variance).minimum(error))
 

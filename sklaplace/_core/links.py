@@ -13,7 +13,10 @@ from sklaplace._core.rows import slices
 
 def log_softmax(logits: Tensor) -> Tensor:
     """Return log-probabilities along the last axis. A single logit is the second class's."""
-    return (F.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits).log_softmax(-1)
+    logits = F.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits
+    if logits.ndim == 2 and logits.shape[1] < 32 < len(logits):  # A short last axis is slow.
+        return logits.T.log_softmax(0).T
+    return logits.log_softmax(-1)
 
 
 def entropy(log_probabilities: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,7 +74,7 @@ class Network:
                 part.train().dropout = 0.0
         self._lock = threading.RLock()
         self.readout = Readout()
-        self.kept: int | None = None
+        self.kept: slice | list[int] = slice(None)
 
         sizes = [sample.numel()]
 
@@ -113,9 +113,11 @@ class Network:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
 
-    def keep_outputs(self, count: int) -> None:
-        """Ignore all but the first ``count`` outputs."""
-        self.kept = self.n_outputs = count
+    def keep_outputs(self, positions: Iterable[int]) -> None:
+        """Return only these of the module's outputs, in this order."""
+        kept = [int(position) for position in positions]
+        self.n_outputs = len(kept)
+        self.kept = slice(len(kept)) if kept == list(range(len(kept))) else kept
 
     def __call__(self, x: Tensor, weights: Mapping[str, Tensor] | None = None) -> Tensor:
         """Return the outputs in the module's dtype, with ``weights`` in place of its own."""
@@ -126,7 +128,7 @@ class Network:
             return first_tensor(torch.func.functional_call(self.module, dict(weights), (x,)))
 
         with self._lock:
-            return self.readout.read(forward).reshape(x.shape[0], -1)[:, : self.kept]
+            return self.readout.read(forward).reshape(x.shape[0], -1)[:, self.kept]
 
     @contextmanager
     def watching(self, names: Sequence[str], watcher: Watcher) -> Iterator[None]:
@@ -159,8 +161,12 @@ class Network:
         return torch.cat(results)
 
     @torch.no_grad()
-    def activations(self, x: Tensor, taps: Sequence[str]) -> tuple[Tensor, list[Tensor]]:
-        """Return the outputs, and the ``(n, units)`` activations at each tap, all in float64.
+    def activations(
+        self, x: Tensor, taps: Sequence[str], least: torch.dtype = torch.float64
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the float64 outputs, and a copy of the ``(n, units)`` activations at each tap.
+
+        These have at least the precision ``least``.
 
         A tap is a submodule's name, with or without ``INPUT_SUFFIX``. The calls of a submodule
         that runs more than once are joined.
@@ -173,7 +179,8 @@ class Network:
                     value = first_tensor(value)
                     if value.shape[:1] != x.shape[:1]:
                         raise ValueError(f"Layer {tap!r} does not have the rows on its first axis.")
-                    seen[tap].append(value.to(torch.float64, copy=True).reshape(len(x), -1))
+                    dtype = torch.promote_types(value.dtype, least)
+                    seen[tap].append(value.to(dtype, copy=True).reshape(len(x), -1))
 
         with self.watching(sorted({tap.removesuffix(INPUT_SUFFIX) for tap in taps}), keep):
             outputs = self(x).double()
@@ -189,7 +196,8 @@ class Network:
         """Refuse a module whose output for a row is random, or depends on the other rows."""
         whole, half = self(sample.clone()), len(sample) // 2
         parts = torch.cat([self(sample[:half].clone()), self(sample[half:].clone())])
-        tolerance = max(1e-2, 16 * torch.finfo(whole.dtype).eps) * whole.abs().max()
+        rounding = max(1e-5, 16 * torch.finfo(whole.dtype).eps) * whole.abs().max()
+        tolerance = 1e-2 * (whole - whole.mean(0)).abs().max() + rounding
         if bool((whole - parts).abs().max() > tolerance + 1e-6):
             raise ValueError(
                 "In evaluation mode the module's output for a row is random, or depends on the "

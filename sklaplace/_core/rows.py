@@ -1,9 +1,10 @@
 """Rows of data, moved to a network's device one batch at a time."""
 
+import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,8 +13,13 @@ from torch import Tensor
 
 from sklaplace._core.progress import bar
 
+T = TypeVar("T")
+
 #: How many numbers the work on one batch may hold at once.
 BATCH_BUDGET = 2**22
+
+#: A CPU is quickest on batches that stay in its cache.
+_MOST_CPU_ROWS = 2048
 
 
 def batch_size(numbers_per_row: int) -> int:
@@ -51,17 +57,22 @@ class Rows:
         """Return a view of some of the rows."""
         return replace(self, index=positions if self.index is None else self.index[positions])
 
-    def tensor(self, part: slice = slice(None)) -> Tensor:
+    def array(self, part: slice = slice(None)) -> np.ndarray:
         """Return a copy of some rows, so that a module working in place harms nothing."""
         block = self.data[part if self.index is None else self.index[part]]
         kind = {torch.int64: np.int64, torch.float32: np.float32}.get(self.dtype, np.float64)
         with np.errstate(over="ignore"):  # The infinite outputs are reported, with their rows.
-            block = np.array(block.toarray() if sparse.issparse(block) else block, kind, order="C")
-        return torch.from_numpy(block).to(self.device, self.dtype)
+            return np.array(block.toarray() if sparse.issparse(block) else block, kind, order="C")
+
+    def tensor(self, part: slice = slice(None)) -> Tensor:
+        """Return ``array`` on the device."""
+        return torch.from_numpy(self.array(part)).to(self.device, self.dtype)
 
     def batches(self, numbers_per_row: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield each batch with its place among the rows."""
-        long = len(self) > batch_size(numbers_per_row)
+        if self.device.type == "cpu":
+            numbers_per_row = max(numbers_per_row, BATCH_BUDGET // _MOST_CPU_ROWS)
+        long = len(self) > 2 * batch_size(numbers_per_row)
         with bar(len(self), "Passing over rows", "row", wanted=long) as done:
             for part in slices(len(self), numbers_per_row):
                 yield part, self.tensor(part)
@@ -98,7 +109,7 @@ def weighted_median(values: Tensor, weights: Tensor) -> Tensor:
 
 def all_finite(values: Tensor) -> bool:
     """Tell whether all values are finite, in one cheap pass where they are."""
-    return bool(values.sum().isfinite()) or bool(values.isfinite().all())
+    return math.isfinite(values.sum()) or bool(values.isfinite().all())
 
 
 @dataclass(frozen=True)
@@ -116,6 +127,14 @@ class Examples:
         """Return some of the examples."""
         index = torch.tensor(positions, device=self.weights.device)
         return Examples(self.rows.take(positions), self.targets[index], self.weights[index])
+
+    def reduce(self, function: Callable[["Examples"], T], combine: Callable[[T, T], T]) -> T:
+        """Return ``function(self)``, which ``combine`` could join from consecutive parts.
+
+        Rows that are spread over a cluster are then worked on where they are.
+        """
+        spread_out = getattr(self.rows.data, "reduce_examples", None)
+        return function(self) if spread_out is None else spread_out(self, function, combine)
 
     def average(self, values: Tensor) -> Tensor:
         """Return the weighted mean over the examples, which are the first axis."""

@@ -31,11 +31,17 @@ MOST_DIRECTIONS = 4
 
 
 def left_out_outputs(
-    network: Network, layout: Layout, examples: Examples, *, classifier: bool, share: float = 1.0
+    network: Network,
+    layout: Layout,
+    examples: Examples,
+    left_out: Tensor,
+    *,
+    classifier: bool,
+    share: float = 1.0,
 ) -> Tensor:
     """Return ``(n, k)`` estimates. ``share`` is the examples' part of all the training weight.
 
-    A row of weight above 1 stands for several rows, of which one is left out.
+    ``left_out`` is how much of each example's weight is taken out.
     """
     outputs, weights = network.outputs(examples.rows), examples.weights
     if classifier:
@@ -52,7 +58,7 @@ def left_out_outputs(
         kernel = _tangent_kernel(model, layout, examples.rows, _directions(outputs, classifier))
         if not all_finite(kernel) or not bool(kernel.any()):
             continue
-        fitted, shift = _ridge(kernel, targets, weights, misfits, share)
+        fitted, shift = _ridge(kernel, targets, weights, left_out, misfits, share)
         if classifier:  # From the smoother's scores to logits, by the size of their margins.
             shift *= _margin(logits, truth, weights) / max(_margin(fitted, truth, weights), 1e-3)
             shift = shift.diff(dim=1) if outputs.shape[1] == 1 else shift
@@ -104,7 +110,12 @@ def _tangent_kernel(network: Network, layout: Layout, rows: Rows, directions: Te
 
 
 def _ridge(
-    kernel: Tensor, targets: Tensor, weights: Tensor, misfits: Tensor, share: float
+    kernel: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    left_out: Tensor,
+    misfits: Tensor,
+    share: float,
 ) -> tuple[Tensor, Tensor]:
     """Return the fitted values, and how each moves when its row is left out.
 
@@ -122,7 +133,7 @@ def _ridge(
     ]
     unfitted = 1 / (1 + eigenvalues[:, None] / kernel.new_tensor(penalties))
     residuals = basis @ (unfitted * projected) / root
-    leverage = (1 - basis.square() @ unfitted) / weights.clamp_min(1)[:, None]
+    leverage = (1 - basis.square() @ unfitted) * (left_out / weights)[:, None]
     # Among more rows, each counts for less: in proportion where the fit is loose, and much more
     # slowly where it interpolates.
     thinning = share ** (1 - 0.75 * (weights @ leverage / weights.sum()))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._core.network import Network
-from sklaplace._core.rows import Examples, Rows
+from sklaplace._core.rows import Examples, Rows, all_finite
 
 #: A standard deviation is floored at this share of the median one in its layer.
 _FLOOR = 0.1
@@ -48,13 +48,28 @@ class SplineFeatures:
     def variances(self, network: Network, rows: Rows) -> Tensor:
         """Return ``(rows, layers)``: what each layer adds at unit kernel variance."""
         results = []
-        for part, layers in _layers(network, rows, self.taps, self.numeric):
-            terms = zip(layers, self.means, self.scales, strict=True)
-            results.append(
-                torch.stack([spline_variance(z.sub_(m).div_(s)) for z, m, s in terms], 1)
-            )
-            rows.require_finite(results[-1], part)
+        for part, x in rows.batches(2 * network.numbers_per_row):
+            result = self._of_batch(network, x, torch.promote_types(x.dtype, torch.float32))
+            if not all_finite(result):  # Cubes overflow single precision early.
+                result = self._of_batch(network, rows.tensor(part), torch.float64)
+                rows.require_finite(result, part)
+            results.append(result)
         return torch.cat(results)
+
+    @torch.no_grad()
+    def _of_batch(self, network: Network, x: Tensor, least: torch.dtype) -> Tensor:
+        flat = x.reshape(len(x), -1).double()[:, self._columns]
+        columns = [spline_variance((flat - self.means[0]).div_(self.scales[0]))]
+        if self.taps:
+            hidden = network.activations(x, self.taps, least)[1]
+            for z, mean, scale in zip(hidden, self.means[1:], self.scales[1:], strict=True):
+                z.sub_(mean.to(z.dtype)).mul_(scale.reciprocal().to(z.dtype))
+                columns.append(spline_variance(z).double())
+        return torch.stack(columns, 1)
+
+    @property
+    def _columns(self) -> Tensor | slice:
+        return slice(None) if len(self.means[0]) == len(self.numeric) else self.numeric
 
 
 def _layers(

@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ class OutOfSample:
     """Examples with the outputs of a network that did not train on them.
 
     ``trained_on`` tells that the network at hand did, so that they are in its curvature.
+    ``left_out`` is then the weight to take out of it for each, if that is not the example's own.
     ``log_variance`` is the other network's estimate of the noise, if it made one.
     """
 
@@ -35,6 +36,13 @@ class OutOfSample:
     outputs: Tensor
     trained_on: bool
     log_variance: Tensor | None = None
+    left_out: Tensor | None = None
+
+    def take(self, positions: np.ndarray) -> "OutOfSample":
+        """Return some of the sample."""
+        index = torch.tensor(positions, device=self.outputs.device)
+        tensors = {k: v[index] for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, examples=self.examples.take(positions), **tensors)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,10 @@ def variance_path(
     largest = float(eigenvalues.max()) if len(eigenvalues) else 0.0
     priors = (largest * np.logspace(-12, 2, 43)).tolist() if largest > 1e-200 else [1e-6, 1.0]
     if sample.trained_on:
-        batches = left_out_spreads(network, curvature, sample.examples, likelihood, priors, view)
+        examples = sample.examples
+        if sample.left_out is not None:
+            examples = replace(examples, weights=sample.left_out)
+        batches = left_out_spreads(network, curvature, examples, likelihood, priors, view)
     else:
         batches = spreads(network, curvature.structure, sample.examples.rows, priors, view)
     return VariancePath(priors, torch.cat([spread for _, _, spread in batches], 1), view)
@@ -99,9 +110,11 @@ def tune(
     def loss(at: Hyperparameters) -> float:
         latent = path.latent(sample.outputs, curvature, at)
         value = float(examples.weights @ likelihood.scaled(at.noise).loss(latent, examples.targets))
-        if anchor is not None:
-            value += 0.5 * (math.log(at.prior / anchor) / _ANCHOR_WIDTH) ** 2
-        return value / count
+        if anchor is None:
+            return value / count
+        # However small its weight, a row is one observation.
+        doubt = 0.5 * (math.log(at.prior / anchor) / _ANCHOR_WIDTH) ** 2
+        return value / count + doubt / max(count, len(examples))
 
     # The noise that would explain all the error by itself: the best one is not much above it.
     whole = 1.0

@@ -1,16 +1,14 @@
 """Choose the weights and the structure of a Laplace approximation, and compute its curvature."""
 
-import os
 from dataclasses import dataclass
 from typing import cast
-
-import torch
 
 from sklaplace._core.anatomy import NoLastLayerError
 from sklaplace._core.curvature import Curvature, fit_curvature, vectors_per_row
 from sklaplace._core.jacobians import Layout
 from sklaplace._core.layout import Subset, find_layout
 from sklaplace._core.likelihoods import LikelihoodModel
+from sklaplace._core.memory import TooLargeError, total_memory
 from sklaplace._core.noise import Noise
 from sklaplace._core.output_curvature import CurvatureKind
 from sklaplace._core.structures import STRUCTURES, cheapest
@@ -21,10 +19,7 @@ _MOST_NUMBERS = 3e7  # Held by a structure.
 _MOST_WORK = 2e11  # Multiplications in the pass over the training rows.
 _MOST_ROW_WORK = 5e6  # Outputs times weights.
 _LARGEST_FULL = 2000  # The side of the matrix that "full" decomposes.
-
-
-class TooLargeError(MemoryError, ValueError):
-    """The curvature asked for would not fit in memory."""
+_MOST_FULL_OUTPUTS = 32  # Leaving a row out of it takes the covariance of all the outputs.
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,10 @@ def choose(
         subset = _choose_subset(problem, "kron" if structure == "auto" else structure, n_vectors)
     layout = _layout(problem, cast(Subset, subset))
     if structure == "auto":
-        cheap = (name for name in STRUCTURES if _is_cheap(name, layout, n_vectors))
+        names = [
+            n for n in STRUCTURES if n != "full" or problem.network.n_outputs <= _MOST_FULL_OUTPUTS
+        ]
+        cheap = (name for name in names if _is_cheap(name, layout, n_vectors))
         structure = next(cheap, "diag")
     _require_memory(problem, subset, structure, layout, n_vectors)
     return Approximation(cast(Subset, subset), structure, kind)
@@ -120,7 +118,7 @@ def _require_memory(
     def needed(name: str) -> int:
         return 4 * 8 * _numbers(name, layout, n_vectors)  # A decomposition holds four copies.
 
-    available = _memory(problem.training.rows.device)
+    available = total_memory(problem.training.rows.device)
     if needed(structure) > available / 2:
         remedies = [f"hessian_structure={n!r}" for n in STRUCTURES if needed(n) <= available / 2]
         remedies += ["subset_of_weights='last_layer'"] * (subset == "all")
@@ -129,11 +127,3 @@ def _require_memory(
             f"{needed(structure) / 1e9:,.1f} GB, more than half of this device's "
             f"{available / 1e9:,.1f} GB. Use {' or '.join(remedies) or 'a smaller network'}."
         )
-
-
-def _memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return 16 * 10**9  # Windows has no sysconf.

@@ -157,7 +157,7 @@ class GaussianEstimator(DurableEstimator):
             examples = data.examples(adapter.rows(data.X), targets)
             half = examples.take(np.arange((len(examples) + 1) // 2))
             self._inspect(Problem(adapter.network, classifier, half))
-            adapter.network.keep_outputs(n_outputs)
+            adapter.network.keep_outputs(range(n_outputs))
 
         if frozen:
             trained = Trained(net, Split())
@@ -173,6 +173,10 @@ class GaussianEstimator(DurableEstimator):
                 cache=cache if repeatable else None,
                 inspect=inspect,
             )
+            if (
+                isinstance(targets, Labels) and not builtin
+            ):  # So that it can be frozen and used again.
+                trained.net.trained_labels_ = targets.classes
         self.net_ = trained.net
         self.estimator_ = self.estimator if frozen else trained.net
         numbers = self.net_._encode(data.X) if builtin else data.X
@@ -187,7 +191,9 @@ class GaussianEstimator(DurableEstimator):
             if not frozen and self.net_.out_of_fold_ is not None:
                 problem.out_of_fold = *self.net_.out_of_fold_, self.net_.out_of_fold_log_variance_
         if frozen or trained.key is not None:
-            identity = [problem.network, numbers, data.weights] if frozen else trained.key
+            # Training is not always repeatable, so the recipe alone does not identify the weights.
+            identity = [numbers, data.weights] if frozen else trained.key
+            identity = [identity, problem.network if frozen else self.net_.module_.state_dict()]
             scope = [identity, data.kept, problem.training.targets, self._adapter.device]
             problem.memo = Memo(cache, [*scope, data.X_val is not None and problem.held_out])
         return problem
@@ -236,7 +242,7 @@ class GaussianEstimator(DurableEstimator):
 
     def _rows(self, X: Any, name: str = "X") -> Rows:
         """Validate rows against those of ``fit``, and wrap them for the network."""
-        check_is_fitted(self)
+        self._require_fitted()
         if isinstance(self.net_, BuiltinNet):
             return self._adapter.rows(self.net_._encode(X))
         numbers = numeric_rows(self, X, reset=False, name=name)
@@ -275,6 +281,10 @@ class GaussianEstimator(DurableEstimator):
     def __sklearn_clone__(self) -> Self:
         warn_if_trained(self.estimator)  # After cloning, nothing would show that it was.
         return super().__sklearn_clone__()
+
+    def _require_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():  # scikit-learn's check takes longer than a prediction.
+            check_is_fitted(self)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_targets" in vars(self)

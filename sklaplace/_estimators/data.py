@@ -1,5 +1,6 @@
 """The arguments of ``fit``, checked."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,4 +78,11 @@ def check_data(
     if not weights.all():
         kept = np.flatnonzero(weights)
         y, weights = y[kept], weights[kept]
+    if weights.mean() < 0.1:
+        warnings.warn(
+            f"sample_weight averages {weights.mean():.2g}. A weight counts rows, so the model "
+            f"takes its data for {weights.sum():.2g} row(s), and its uncertainty will be wrong. "
+            "If the weights are only relative, divide them by their mean.",
+            stacklevel=2,
+        )
     return Data(X, y, None if (weights == 1).all() else weights, kept, X_val, y_val)

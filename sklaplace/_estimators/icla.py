@@ -115,7 +115,7 @@ class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
             at = maximize_evidence(fisher)
         else:
             at = Hyperparameters(identity_prior(layout.size, layout.squared_norm))
-        self._settle(at)
+        self._settle(at, problem)
         self.log_marginal_likelihood_ = (
             log_evidence(fisher, at)
             if fisher is not None

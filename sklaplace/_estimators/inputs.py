@@ -1,5 +1,6 @@
 """Checks of the rows that reach a user's own network, and of sample weights."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,9 @@ from sklaplace._core.rows import Rows, batch_size, slices
 
 def numeric_rows(estimator: BaseEstimator, X: Any, *, reset: bool, name: str = "X") -> Any:
     """Return finite numbers, as an array or a CSR matrix. A clean array is not copied."""
+    if not reset and _is_as_fitted(estimator, X):
+        _require_finite(X, [], name)
+        return X
     if isinstance(X, Mapping | torch.utils.data.Dataset):
         raise TypeError(
             f"{name} must be an array, a data frame or a sparse matrix; got {type(X).__name__}. "
@@ -27,6 +31,7 @@ def numeric_rows(estimator: BaseEstimator, X: Any, *, reset: bool, name: str = "
     for column, dtype in zip(columns, getattr(X, "dtypes", ()), strict=False):
         if str(dtype).lower().startswith(("date", "time", "duration", "period")):
             raise _not_numeric(name, column)
+    _check_labels(estimator, columns, reset=reset, name=name)
     options = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": False}
     try:
         rows = validate_data(estimator, X, reset=reset, dtype="numeric", **options)
@@ -41,6 +46,26 @@ def numeric_rows(estimator: BaseEstimator, X: Any, *, reset: bool, name: str = "
     if rows.dtype.kind == "f":
         _require_finite(rows, columns, name)
     return rows
+
+
+def _is_as_fitted(estimator: Any, X: Any) -> bool:
+    """Tell, much sooner than it could, that scikit-learn would pass ``X`` as it is."""
+    plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim > 1 and X.size > 0
+    fitted = vars(estimator)
+    return plain and "feature_names_in_" not in fitted and X.shape[1] == fitted["n_features_in_"]
+
+
+def _check_labels(estimator: Any, columns: list[Any], *, reset: bool, name: str) -> None:
+    """Refuse columns that have moved. scikit-learn does so only if their labels are strings."""
+    labels = [] if all(isinstance(c, str) for c in columns) else list(map(str, columns))
+    if reset:
+        estimator._labels = labels
+    elif labels and len(labels) == len(estimator._labels) and labels != estimator._labels:
+        found, wanted = next(p for p in zip(labels, estimator._labels, strict=True) if p[0] != p[1])
+        raise ValueError(
+            f"Column {found} of {name} is where {wanted} was in fit. Pass the same columns, in the "
+            "same order."
+        )
 
 
 def _not_numeric(name: str, column: Any) -> ValueError:
@@ -63,7 +88,7 @@ def _text_column(X: Any, columns: list[Any]) -> Any:
 
 
 def _require_finite(rows: Any, columns: list[Any], name: str) -> None:
-    for part in slices(rows.shape[0], int(np.prod(rows.shape[1:]))):
+    for part in slices(rows.shape[0], math.prod(rows.shape[1:])):
         block = rows[part]
         if np.isfinite(block.data if sparse.issparse(block) else block).all():
             continue

@@ -58,7 +58,7 @@ class _Laplace(LinearizedEstimator):
             at = self._tune(
                 problem, likelihood=likelihood, prior=prior, fit_noise=fit_noise, anchor=anchor
             )
-        self._settle(at)
+        self._settle(at, problem)
         self.subset_of_weights_ = approximation.subset
         self.hessian_structure_ = approximation.structure
         self.log_marginal_likelihood_ = log_evidence(curvature, at)
@@ -173,6 +173,8 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         The fitted form of ``estimator``, and the skorch net in it.
     noise_ : ndarray of shape (n_targets,)
         The noise's standard deviation; its root mean square over the training rows, if it varies.
+    noise_model_ : {"constant", "heteroscedastic"}
+        Whether it does.
     prior_precision_, log_marginal_likelihood_ : float
         The prior precision arrived at, and the log evidence there, in the target's units.
     subset_of_weights_, hessian_structure_ : str

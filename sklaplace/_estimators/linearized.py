@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._core.curvature import Curvature
 from sklaplace._core.evidence import Hyperparameters
-from sklaplace._core.gaussian import Gaussian, View
+from sklaplace._core.gaussian import Gaussian, View, concatenate
 from sklaplace._core.likelihoods import Likelihood, LikelihoodModel
 from sklaplace._core.posterior import latents
 from sklaplace._core.rows import Rows
+from sklaplace._core.surprise import Surprise
 from sklaplace._core.tuning import tune
 from sklaplace._estimators.base import GaussianEstimator, Unseen
 from sklaplace._estimators.out_of_sample import tuning_set
@@ -19,6 +23,7 @@ class LinearizedEstimator(GaussianEstimator):
     """Predicts with the linearised network, and tunes its prior out of sample."""
 
     prior_precision: Any
+    _surprise: Surprise | None
 
     def _hold(self, curvature: Curvature, key: object, model: LikelihoodModel) -> None:
         """Take a curvature, known to the memo by ``key``, and the likelihood that it is under."""
@@ -39,12 +44,19 @@ class LinearizedEstimator(GaussianEstimator):
 
         return problem.memo(("tuned", self._key, self._folded, options), search)
 
-    def _settle(self, at: Hyperparameters) -> None:
-        self._hyperparameters = at
+    def _settle(self, at: Hyperparameters, problem: Problem) -> None:
+        self._hyperparameters, self._surprise = at, None
         self.prior_precision_ = at.prior
+        if isinstance(self.net_, BuiltinNet):
+            training = problem.training
+            few = training.take(np.unique(np.linspace(0, len(training) - 1, 64).astype(int)))
+            latent = concatenate(latent for _, latent in self._latents(few.rows, "marginal"))
+            self._surprise = Surprise.of(latent, few.weights, self.n_features_in_)
 
     def _latents(self, rows: Rows, view: View) -> Iterator[tuple[slice, Gaussian]]:
-        return latents(self._adapter.network, self._curvature, self._hyperparameters, rows, view)
+        network, surprise = self._adapter.network, self._surprise
+        for part, latent in latents(network, self._curvature, self._hyperparameters, rows, view):
+            yield part, latent if surprise is None else surprise.widen(latent, rows, part)
 
     def _unseen(self, problem: Problem) -> Unseen:
         found = tuning_set(problem, self._curvature, self._key, self._folded)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
+from sklaplace._core.copies import Copies
 from sklaplace._core.curvature import Curvature
 from sklaplace._core.likelihoods import Categorical, Likelihood, LikelihoodModel
 from sklaplace._core.smoother import MOST_DIRECTIONS, left_out_outputs
@@ -32,26 +32,34 @@ def out_of_sample(problem: Problem) -> OutOfSample:
     if problem.held_out is not None:
         examples = problem.held_out.take(_subsample(len(problem.held_out), k))
         return OutOfSample(examples, network.outputs(examples.rows), trained_on=False)
+    return problem.memo_here("out of sample", lambda: _left_out(problem))
+
+
+def _left_out(problem: Problem) -> OutOfSample:
+    network, k, training = problem.network, problem.network.n_outputs, problem.training
+    copies, tensor = Copies.among(training), training.weights.new_tensor
+    weights, left_out = copies.weights(training.weights.cpu().numpy())
     if problem.out_of_fold is not None:
         positions, outputs, log_variance = problem.out_of_fold
-        picked = _subsample(len(positions), k)
-        examples = problem.training.take(positions[picked])
-        tensor = examples.weights.new_tensor
-        noise = None if log_variance is None else tensor(log_variance[picked])
-        return OutOfSample(examples, tensor(outputs[picked]), trained_on=True, log_variance=noise)
+        noise = None if log_variance is None else tensor(log_variance)
+        own = tensor(left_out[copies.group[positions]])
+        sample = OutOfSample(training.take(positions), tensor(outputs), True, noise, own)
+        return sample.take(_subsample(len(positions), k))
 
-    training, n_directions = problem.training, min(k, MOST_DIRECTIONS)
-    layout = affordable_layout(problem, min(len(training), _MOST_SMOOTHED) * n_directions)
-    most = int(np.clip(6e7 / (n_directions * layout.numbers_per_vector), 100, _MOST_SMOOTHED))
-    examples = training.take(_subsample(len(training), k, most))
+    n_directions = min(k, MOST_DIRECTIONS)
+    layout = affordable_layout(problem, min(len(weights), _MOST_SMOOTHED) * n_directions)
+    stored = layout.numbers_per_row(network, n_directions) - network.numbers_per_row
+    picked = _subsample(len(weights), k, int(np.clip(3e7 / stored, 100, _MOST_SMOOTHED)))
+    examples = replace(training.take(copies.first[picked]), weights=tensor(weights[picked]))
+    own = tensor(left_out[picked])
     share = float(examples.weights.sum() / training.weights.sum())
     estimates = problem.memo(
         "left-out outputs",
         lambda: left_out_outputs(
-            network, layout, examples, classifier=problem.classifier, share=share
+            network, layout, examples, own, classifier=problem.classifier, share=share
         ),
     )
-    return OutOfSample(examples, estimates, trained_on=True)
+    return OutOfSample(examples, estimates, trained_on=True, left_out=own)
 
 
 @dataclass(frozen=True)
@@ -72,9 +80,7 @@ def tuning_set(
         if k > _MOST_SAMPLED_CLASSES:  # Too costly to sample, and the centred probit is close.
             model = replace(model, link="centered_probit")
         else:
-            picked = _subsample(len(sample.examples), k * k, 1000)
-            outputs = sample.outputs[torch.tensor(picked, device=sample.outputs.device)]
-            sample = OutOfSample(sample.examples.take(picked), outputs, sample.trained_on)
+            sample = sample.take(_subsample(len(sample.examples), k * k, 1000))
     likelihood = model.at(problem.network, sample.examples.rows)
     path = problem.memo(
         ("path", key, likelihood.view),

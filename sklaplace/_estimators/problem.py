@@ -32,6 +32,8 @@ class Problem:
         Marks the units of a row that are the data's own, where a method has appended others.
     memo
         Results that later fits on the same network and rows can reuse.
+    memo_here
+        Results for this fit alone, such as those that hold rows.
     """
 
     network: Network
@@ -42,6 +44,7 @@ class Problem:
     noise_head: nn.Module | None = None
     inputs: Tensor | None = None
     memo: Memo = field(default_factory=Memo)
+    memo_here: Memo = field(default_factory=Memo)
     seed: int = 0
 
     @cached_property

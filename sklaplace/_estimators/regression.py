@@ -39,6 +39,7 @@ class GaussianRegressor(RegressorMixin, GaussianEstimator):
 
     def _set_noise(self, noise: Noise, problem: Problem) -> None:
         self._likelihood = noise
+        self.noise_model_ = "constant" if noise.shape is None else "heteroscedastic"
         variance = noise.at(problem.network, problem.training.rows).variance
         self.noise_ = problem.training.average(variance).sqrt().cpu().numpy() * self._targets.scale
 

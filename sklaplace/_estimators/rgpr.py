@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
-from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 from torch import Tensor
 
 from sklaplace._bridge.adapter import sample_of
+from sklaplace._bridge.tables import take_rows
 from sklaplace._core.anatomy import code_columns, hidden_layers
 from sklaplace._core.gaussian import Gaussian, View, concatenate
 from sklaplace._core.kernel_tuning import Term, tune_kernel_variance
@@ -32,6 +32,7 @@ _INHERITED = (
     "classes_",
     "link_",
     "noise_",
+    "noise_model_",
     "prior_precision_",
     "log_marginal_likelihood_",
     "_adapter",
@@ -140,7 +141,7 @@ class _RGPR(GaussianEstimator):
             size, unit = 1 + len(self.layers_), f"the input, and one for each of {self.layers_}"
             self.kernel_variance_ = broadcast("kernel_variance", self.kernel_variance, size, unit)
         else:
-            self.kernel_variance_ = self._tune(problem, X)
+            self.kernel_variance_ = self._tune(problem, X, sample_weight)
         return problem
 
     def _fit_features(self, problem: Problem) -> SplineFeatures:
@@ -158,7 +159,7 @@ class _RGPR(GaussianEstimator):
         numeric = ~code_columns(network, sample) if problem.inputs is None else problem.inputs
         return fit_spline_features(network, problem.training, tuple(taps), numeric)
 
-    def _tune(self, problem: Problem, X: Any) -> np.ndarray:
+    def _tune(self, problem: Problem, X: Any, sample_weight: Any) -> np.ndarray:
         base, network = thaw(self.estimator_), problem.network
         unseen = base._unseen(problem)
         examples, likelihood = unseen.examples, unseen.likelihood
@@ -171,7 +172,10 @@ class _RGPR(GaussianEstimator):
             )
         ]
         if self._objective() == "ood":
-            outliers = self.outliers(X) if callable(self.outliers) else self.outliers
+            outliers = self.outliers
+            if callable(outliers):
+                dropped = sample_weight is not None and not np.all(sample_weight)
+                outliers = outliers(take_rows(X, np.flatnonzero(sample_weight)) if dropped else X)
             rows = self._rows(outliers, "outliers")
             rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:_MOST_OUTLIERS])
             far = likelihood if problem.classifier else self._likelihood.at(network, rows)
@@ -180,7 +184,7 @@ class _RGPR(GaussianEstimator):
                     concatenate(latent for _, latent in base._latents(rows, unseen.latent.view)),
                     self._features.variances(network, rows),
                     examples.weights.new_full((len(rows),), _OUTLIER_WEIGHT / len(rows)),
-                    lambda latent: far.outlier_loss(latent, problem.training.targets),
+                    lambda latent: far.outlier_loss(latent, problem.training),
                 )
             )
         return tune_kernel_variance(
@@ -191,7 +195,7 @@ class _RGPR(GaussianEstimator):
         return bool(thaw(self.estimator_)._takes_raw())
 
     def _rows(self, X: Any, name: str = "X") -> Rows:
-        check_is_fitted(self)
+        self._require_fitted()
         return thaw(self.estimator_)._rows(X, name)
 
     def _means(self, rows: Rows) -> Tensor:
@@ -292,7 +296,7 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
         The hidden layers in use.
     estimator_, net_ : object
         The fitted base, and the skorch net in it.
-    noise_, prior_precision_, log_marginal_likelihood_
+    noise_, noise_model_, prior_precision_, log_marginal_likelihood_
         The base's.
 
     Examples

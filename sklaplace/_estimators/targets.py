@@ -47,21 +47,33 @@ class Labels:
         """Fit the classes to a net's outputs."""
         size = max(network.n_outputs, 2)
         if frozen:
-            return Labels(self._frozen_classes(net, size))
+            classes = self._frozen_classes(net, size)
+            order = classes.argsort()  # scikit-learn's tools take classes_ to be sorted.
+            if network.n_outputs > 1:
+                network.keep_outputs(order)
+            elif order[0]:
+                raise ValueError(
+                    f"The frozen net has one logit and the classes {_few(classes)}, which are not "
+                    "in sorted order. Encode y as 0 and 1."
+                )
+            return Labels(classes[order])
         if len(self.classes) > size:
             raise ValueError(
                 f"y has {len(self.classes)} classes, but the module has only {network.n_outputs} "
                 "output(s). Give it one output for each class."
             )
         if len(self.classes) < size:  # A fold that lacks a rare class.
-            network.keep_outputs(len(self.classes))
+            network.keep_outputs(range(len(self.classes)))
         return self
 
     def _frozen_classes(self, net: Any, size: int) -> np.ndarray:
         # skorch's binary classifier says [0, 1] whatever the labels were.
         own = None if isinstance(net, NeuralNetBinaryClassifier) else getattr(net, "classes_", None)
         seen = self.classes
-        if own is not None and len(own) == size:
+        trained = getattr(net, "trained_labels_", seen[:0])
+        if set(seen.tolist()) <= set(trained.tolist()) and len(trained) <= size:
+            classes = trained
+        elif own is not None and len(own) == size:
             classes = np.array(own)
         elif seen.dtype.kind in "iuf" and seen.min() >= 0 and seen.max() < size:
             classes = np.arange(size)

@@ -13,6 +13,7 @@ MIN_IDENTIFIERS = 10
 UNSEEN = -1
 
 _DECIMAL = re.compile(r"\s*[-+]?\d*\.\d+([eE][-+]?\d+)?\s*")
+_WHOLE = re.compile(r"\s*[-+]?\d+\s*")
 
 
 def learn_vocabulary(
@@ -49,9 +50,11 @@ def look_up(keys: list[Key], common: list[Key], rare: np.ndarray | None) -> np.n
 
 
 def look_like_measurements(keys: list[Key]) -> bool:
-    """Tell whether most of the values are fractional numbers, or text that spells one."""
+    """Tell whether most of the values are numbers, or text that spells one, and not codes."""
     sample = keys[:1000]
-    return 2 * sum(bool(_DECIMAL.fullmatch(str(key))) for key in sample) > len(sample)
+    decimals, whole = (sum(bool(p.fullmatch(str(k))) for k in sample) for p in (_DECIMAL, _WHOLE))
+    # Whole numbers alone may be codes, but with a stray "?" among them they seldom are.
+    return 2 * decimals > len(sample) or 0 < len(sample) - decimals - whole <= min(3, whole // 10)
 
 
 def _order(key: Key) -> tuple[str, Key]:

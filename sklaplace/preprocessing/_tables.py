@@ -7,6 +7,8 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
+from sklaplace._core.memory import TooLargeError, total_memory
+
 
 class Column(NamedTuple):
     """One column, out of its container."""
@@ -68,7 +70,16 @@ def _as_array(X: Any, reader: str) -> np.ndarray:
     elif np.ma.is_masked(X):
         X = np.where(X.mask, np.array("NaT", X.dtype) if X.dtype.kind in "mM" else None, X.data)
     X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False, estimator=reader)
-    return X.toarray() if sparse.issparse(X) else X
+    if not sparse.issparse(X):
+        return X
+    needed = 6 * 8 * X.shape[0] * X.shape[1]  # Encoding holds several copies.
+    if needed > total_memory():
+        raise TooLargeError(
+            f"{reader} makes sparse rows dense, and {X.shape[0]:,} × {X.shape[1]:,} needs about "
+            f"{needed / 1e9:,.0f} GB. Reduce the columns first, with TruncatedSVD for instance, or "
+            "wrap a skorch net of your own, which gets sparse rows a batch at a time."
+        )
+    return X.toarray()
 
 
 def _from_pandas(name: Any, series: Any) -> Column:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._core.blocks import Block, Head
+from sklaplace._core.head_form import HeadForm
 from sklaplace._core.jacobians import Layout
 from sklaplace._core.rows import all_finite
 
@@ -47,6 +48,13 @@ class Structure(ABC):
     @abstractmethod
     def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         """Return J (H + λI)⁻¹ Jᵀ, or its diagonal, for each λ: ``(len(priors), n, K[, K])``."""
+
+    def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
+        """For the output layer alone, return a quicker way to ``spread``'s diagonal, if any.
+
+        ``vectors`` are the ``(K, k)`` combinations of the outputs.
+        """
+        return None
 
 
 def total(terms: Sequence[Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._core.blocks import Block, Head
+from sklaplace._core.head_form import HeadForm
 from sklaplace._core.jacobians import Layout
 from sklaplace._core.structures.base import (
     Structure,
@@ -32,6 +33,10 @@ class Diagonal(Structure):
     def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         return diagonal_spread(blocks, self.eigenvalues, self.layout.sizes, priors, joint)
 
+    def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
+        variances = 1 / (self.eigenvalues.reshape(vectors.shape[1], -1) + prior)
+        return HeadForm.of(None, (vectors.square() @ variances).T, has_bias)
+
 
 class Flat(Structure):
     """H = 0: the posterior's covariance is the prior's, whatever the data."""
@@ -52,3 +57,6 @@ class Flat(Structure):
 
     def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         return prior_spread(blocks, priors, joint)
+
+    def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
+        return HeadForm.of(None, vectors.square().sum(1)[None] / prior, has_bias)

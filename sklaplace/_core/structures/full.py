@@ -1,11 +1,13 @@
 """The whole curvature, as a matrix over the weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from sklaplace._core.blocks import Block, Dense, Factored, Head
+from sklaplace._core.head_form import HeadForm
 from sklaplace._core.jacobians import Layout
 from sklaplace._core.rows import slices
 from sklaplace._core.structures.base import Structure, decompose
@@ -59,15 +61,20 @@ class Full(Structure):
             rotated = (_dense(blocks, part) @ self.basis for part in parts)
             return torch.cat([Dense(J).spread(variances, joint) for J in rotated], 1)
 
-        inputs, vectors = blocks[0].inputs, blocks[0].grads[0]
-        width = inputs.shape[1]
-        basis = (vectors @ self.basis.reshape(vectors.shape[1], -1)).reshape(n_vectors, width, -1)
-        if len(priors) == 1 and not joint and n_rows > width:
-            # An output's variance needs only its own (width, width) block of the covariance.
-            roots = torch.linalg.qr((basis * variances.sqrt()).mT, mode="r").R
-            return torch.stack([(inputs @ root.T).square().sum(1) for root in roots], 1)[None]
+        inputs, basis = blocks[0].inputs, self._by_output(blocks[0].grads[0])
         rotated = ((inputs[part] @ basis).transpose(0, 1) for part in parts)
         return torch.cat([Dense(J).spread(variances, joint) for J in rotated], 1)
+
+    def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
+        # An output's variance needs only its own block of the covariance: take that one's root.
+        scaled = self._by_output(vectors) * (self.eigenvalues + prior).rsqrt()
+        roots = torch.linalg.qr(scaled.mT, mode="r").R.flatten(0, 1).T
+        return replace(HeadForm.of(roots, vectors, has_bias), mixing=None)
+
+    def _by_output(self, vectors: Tensor) -> Tensor:
+        """Return the output layer's basis, ``(K, inputs, P)``, for combinations of the outputs."""
+        combined = vectors @ self.basis.reshape(vectors.shape[1], -1)
+        return combined.reshape(len(vectors), -1, self.layout.size)
 
 
 def _dense(blocks: Sequence[Block], part: slice) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._core.blocks import Block, Dense, Head
+from sklaplace._core.head_form import HeadForm
 from sklaplace._core.jacobians import Layout
 from sklaplace._core.structures.base import Structure, decompose, diagonal_spread, require_finite
 
@@ -50,3 +51,8 @@ class Kronecker(Structure):
             for i, block in enumerate(blocks)
         ]
         return diagonal_spread(rotated, self.eigenvalues, self.layout.sizes, priors, joint)
+
+    def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
+        input_basis, output_basis = self.bases[0]
+        variances = 1 / (self.eigenvalues.reshape(len(output_basis), -1) + prior)
+        return HeadForm.of(input_basis, ((vectors @ output_basis).square() @ variances).T, has_bias)

@@ -1,0 +1,26 @@
+"""How much memory there is, so that work which cannot fit is refused before it starts."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import torch
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class TooLargeError(MemoryError, ValueError):
+    """The work asked for would not fit in memory."""
+
+
+def total_memory(device: torch.device | str = "cpu") -> int:
+    """Return the bytes of a GPU, or of the machine or the container that this runs in."""
+    if torch.device(device).type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    if not hasattr(os, "sysconf"):  # Windows.
+        return 16 * 10**9
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # There is no such file, or it says "max".
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
