@@ -34,7 +34,7 @@ def perceptron(*widths: int) -> nn.Module:
 
 
 def measure(model: str, path: Path, widths: tuple[int, ...]) -> dict[str, float]:
-    """Fit on a memory map and predict it. Memory leaves out the imports, the data and the results."""
+    """Fit on a memory map and predict it. Imports, data and results do not count as memory."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     net = NeuralNetClassifier(

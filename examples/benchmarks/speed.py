@@ -84,7 +84,7 @@ class Bench:
 
 
 def peer_seconds(bench: Bench, subset: str, structure: str) -> tuple[float, float]:
-    """Return laplace-torch's time to fit, tune and predict, and how far its variances are from ours.
+    """Return laplace-torch's time to fit, tune and predict, and its variances' gap from ours.
 
     It gets its best case: a loader that slices tensors, and the faster setting of
     ``diagonal_output``. Over all weights it is slow enough to be timed on some rows, and scaled.

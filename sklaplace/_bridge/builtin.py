@@ -17,20 +17,20 @@ class BuiltinNet:
     ----------
     target_offset_, target_scale_ : ndarray of shape (k,)
         Regressors only: the target is ``target_offset_ + target_scale_ * output``.
-    out_of_fold_ : tuple of ndarray, or None
+    _out_of_fold : tuple of ndarray, or None
         Positions ``(m,)`` among the rows given to ``fit``, and outputs ``(m, k)`` for those rows,
         in the units of ``module_``, from companion networks that did not train on them.
     noise_module_ : torch.nn.Module or None
         Regressors only: from encoded rows to bounded log noise variances, in the same units.
-    out_of_fold_log_variance_ : ndarray of shape (m, k), or None
-        The companions' values of those, for the rows of ``out_of_fold_``.
+    _out_of_fold_log_variance : ndarray of shape (m, k), or None
+        The companions' values of those, for the rows of ``_out_of_fold``.
     """
 
     target_offset_: np.ndarray
     target_scale_: np.ndarray
-    out_of_fold_: tuple[np.ndarray, np.ndarray] | None
+    _out_of_fold: tuple[np.ndarray, np.ndarray] | None
     noise_module_: nn.Module | None = None
-    out_of_fold_log_variance_: np.ndarray | None = None
+    _out_of_fold_log_variance: np.ndarray | None = None
 
     def _encode(self, X: Any) -> np.ndarray:
         """Return raw rows as the float64 matrix that ``module_`` takes."""

@@ -188,8 +188,8 @@ class GaussianEstimator(DurableEstimator):
         if builtin:
             problem.noise_head = self.net_.noise_module_
             # A frozen net's positions may not be those of these rows.
-            if not frozen and self.net_.out_of_fold_ is not None:
-                problem.out_of_fold = *self.net_.out_of_fold_, self.net_.out_of_fold_log_variance_
+            if not frozen and self.net_._out_of_fold is not None:
+                problem.out_of_fold = *self.net_._out_of_fold, self.net_._out_of_fold_log_variance
         if frozen or trained.key is not None:
             # Training is not always repeatable, so the recipe alone does not identify the weights.
             identity = [numbers, data.weights] if frozen else trained.key

@@ -88,7 +88,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             )
         encoder, (module, _, folds) = self._train(X, indices, weights, CrossEntropy(len(classes)))
         self.classes_, self.encoder_, self.module_ = classes, encoder, module
-        self.out_of_fold_ = None if folds is None else (folds.rows, _TEMPERING * folds.held_out)
+        self._out_of_fold = None if folds is None else (folds.rows, _TEMPERING * folds.held_out)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -81,7 +81,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         offset, scale = _location_and_scale(targets[weights > 0], weights[weights > 0])
         targets = (targets - offset) / scale
         encoder, trained = self._train(X, targets, weights, GaussianLoss(targets.shape[1]))
-        self.out_of_fold_, self.out_of_fold_log_variance_, self.noise_module_ = calibrate(
+        self._out_of_fold, self._out_of_fold_log_variance, self.noise_module_ = calibrate(
             trained, targets, weights
         )
         self.encoder_, self.module_ = encoder, trained.module

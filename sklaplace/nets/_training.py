@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sklaplace._core.copies import Copies, content_keys
 from sklaplace._core.progress import bar, showing
 from sklaplace.nets._arithmetic import steady_arithmetic
 from sklaplace.nets._embedding import RampEmbedding, principal_axes
+from sklaplace.nets._folds import deal_folds
 from sklaplace.nets._losses import Loss
 from sklaplace.nets._members import Members
 from sklaplace.nets._module import AveragedMembers, Layer
@@ -86,7 +88,8 @@ def train(
     n_folds = max(recipe.n_members, _MIN_FOLDS)
     live = embedded[:, :d].any(dim=0)
     members = Members(n_folds, recipe.width, loss.n_outputs, live, embedding.column, is_fine)
-    out_of_fold = _fit(members, rows, loss, recipe, verbose)
+    copies = Copies.find(content_keys(inputs), targets)
+    out_of_fold = _fit(members, rows, copies, loss, recipe, verbose)
     if not members.parameters.isfinite().all():
         raise ValueError(
             "Training diverged: the weights are no longer finite. Look for extreme values in X, "
@@ -104,7 +107,7 @@ def train(
 
 
 def _fit(
-    members: Members, rows: Rows, loss: Loss, recipe: Recipe, verbose: bool
+    members: Members, rows: Rows, copies: Copies, loss: Loss, recipe: Recipe, verbose: bool
 ) -> OutOfFold | None:
     trainer, n_folds = Trainer(members, rows, loss, recipe), len(members.parameters)
     with showing(verbose), bar(recipe.n_steps, "Training", "step") as done:
@@ -116,7 +119,7 @@ def _fit(
         if len(rows.inputs) < n_folds or recipe.n_steps == 1:
             run(recipe.n_steps, 1, None)
             return None
-        folds = _deal_folds(rows.targets, n_folds)
+        folds = deal_folds(rows.targets, copies, n_folds)
         n_refit = math.ceil(recipe.refit_share * recipe.n_steps)
         run(recipe.n_steps - n_refit, 1, folds)
         folds = folds[:, : math.ceil(_MAX_OUT_OF_FOLD / n_folds)]
@@ -127,15 +130,6 @@ def _fit(
         average = torch.cat([members(rows.inputs[f])[: recipe.n_members].mean(0) for f in folds])
     positions = folds.flatten().cpu().numpy()
     return OutOfFold(positions, held_out, trained_on, final, average.double().cpu().numpy())
-
-
-def _deal_folds(targets: Tensor, n_folds: int) -> Tensor:
-    """Return disjoint random folds of one size, ``(n_folds, size)``, stratified by any classes."""
-    size = len(targets) // n_folds
-    order = torch.randperm(len(targets), device=targets.device)[: size * n_folds]
-    if not targets.is_floating_point():
-        order = order[targets[order].argsort(stable=True)]
-    return order.view(size, n_folds)[torch.randperm(size, device=targets.device)].T.contiguous()
 
 
 @torch.no_grad()

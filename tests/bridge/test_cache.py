@@ -1,6 +1,10 @@
 """A hit must give what training would have given, and anything that matters must miss."""
 
+import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -175,3 +179,47 @@ def test_the_process_cache_is_bounded_and_drops_networks_last():
         cache.put(key, [torch.zeros(2000)])
     cache.put("huge", np.zeros(10_000))
     assert [key for key in ["net", *"abcd", "huge"] if cache.get(key) is not None] == ["net", *"cd"]
+
+
+def test_a_counter_hides_no_setting_beside_it(trainings):
+    state = {"calls": 0, "rate": 0.1}
+
+    class Module(MLP):
+        def forward(self, x):
+            state["calls"] += 1
+            return super().forward(torch.nn.functional.dropout(x, state["rate"], self.training))
+
+    for rate in (0.1, 0.1, 0.5):
+        state["rate"] = rate
+        probabilities(make_net(module=Module))
+    assert len(trainings) == 2
+
+
+def test_a_hit_uses_the_classes_of_a_cell_that_was_run_again(trainings):
+    LaplaceClassifier(notebook_net()).fit(X, y)
+    net = notebook_net()
+    assert type(LaplaceClassifier(net).fit(X, y).net_.module_) is net.module
+    assert len(trainings) == 1
+
+
+SCRIPT = """
+from sklearn.model_selection import cross_val_score
+from tests.support import MLP, make_data, make_net
+from sklaplace import LaplaceClassifier
+
+def score(memory):
+    model = LaplaceClassifier(make_net(module=Module), memory=memory, prior_precision=1.0)
+    return list(cross_val_score(model, *make_data(), cv=2, n_jobs=2, scoring="neg_log_loss"))
+
+for gain in (1, 5):
+    exec(f"class Module(MLP):\\n def forward(self, x):\\n"
+         f"  return super().forward(x * {gain} if self.training else x)")
+    assert score(FOLDER) == score(None)
+"""
+
+
+def test_a_worker_process_sees_an_edit_to_a_scripts_class(tmp_path):
+    (tmp_path / "script.py").write_text(f"FOLDER = {str(tmp_path)!r}" + SCRIPT)
+    root = str(Path(__file__).parents[2])
+    command = [sys.executable, tmp_path / "script.py"]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": root})

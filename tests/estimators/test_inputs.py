@@ -247,3 +247,27 @@ def test_a_raw_table_with_novel_values_gets_a_wider_prediction():
     new = pd.DataFrame({"size": [0.0, 0.0, np.nan], "kind": ["a", "unseen", "a"]})
     usual, unseen, gap = model.predict(new, return_std=True)[1]
     assert min(unseen, gap) > 2 * usual
+
+
+@pytest.mark.parametrize("subset", ["all", "last_layer"])
+@pytest.mark.parametrize("novel", ["unseen", None])
+def test_a_novel_value_raises_a_classifiers_variance_above_any_known_ones(subset, novel):
+    table = FRAME.assign(d=np.where(X[:, 3] > 0, "u", "v"))
+    model = LaplaceClassifier(quick_builtin(True), subset_of_weights=subset).fit(table, y)
+    u, v, new = (model.predict_latent(table.assign(d=d)).variance.mean() for d in ("u", "v", novel))
+    assert new > max(u, v)
+
+
+def test_columns_with_integer_labels_are_not_misread():
+    model = regressor().fit(pd.DataFrame(X), Y)
+    with pytest.raises(ValueError, match="Column 1 of X is where 0 was"):
+        model.predict(pd.DataFrame(X)[[1, 0, 2, 3]])
+
+
+def test_a_net_trained_here_keeps_its_labels_when_frozen():
+    labels = np.array([5, 1, 2])[y]
+    model = LaplaceClassifier(make_net(), prior_precision=1.0).fit(X, labels)
+    some = labels != 5
+    again = LaplaceClassifier(FrozenEstimator(model.net_), prior_precision=1e12)
+    assert_array_equal(again.fit(X[some], labels[some]).classes_, [1, 2, 5])
+    assert_array_equal(again.predict(X), model.classes_[model.net_.predict(X)])

@@ -366,4 +366,4 @@ def test_a_frozen_nets_outputs_map_to_labels(classes, labels, expected):
     else:
         predicted = model.fit(X, np.array(labels)[y]).predict(X)
         assert_array_equal(predicted, np.array(expected)[net.predict(X)])
-        assert_array_equal(model.classes_, expected)
+        assert_array_equal(model.classes_, sorted(expected))

@@ -169,3 +169,21 @@ def test_varying_noise_weights_the_curvature():
     assert np.ptp(noise, axis=0).min() > 0
     assert_allclose(model.predict_latent(X).variance, diagonals(dense.latent(X)[1]), rtol=1e-7)
     assert_allclose(model.log_marginal_likelihood_, dense.evidence)
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_weights_and_copies_are_left_out_whole(copies):
+    X, y = make_data("one_target", 40)
+    net = frozen_net("one_target", X, y, **OVERFIT)
+    plain = LaplaceRegressor(net, noise="constant").fit(X, y)
+    rows = np.repeat(np.arange(40), copies)
+    heavier = LaplaceRegressor(net, noise="constant").fit(X[rows], y[rows], np.full(len(rows), 1.1))
+    fresh = make_data("one_target", 200, seed=1)[0]
+    deviations = [model.predict(fresh, return_std=True)[1].mean() for model in (plain, heavier)]
+    assert_allclose(*deviations, rtol=0.15)
+
+
+def test_weights_that_count_too_few_rows_get_a_warning(overfit_classifier):
+    X, y, net = overfit_classifier
+    with pytest.warns(UserWarning, match="divide them by their mean"):
+        LaplaceClassifier(net).fit(X, y, np.full(len(y), 1 / len(y)))

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 import torch
 
+from sklaplace._core.copies import Copies, content_keys
 from sklaplace.nets._adam import Adam
 from sklaplace.nets._decay import WeightDecay
 from sklaplace.nets._embedding import RampEmbedding
+from sklaplace.nets._folds import deal_folds
 from sklaplace.nets._losses import GaussianLoss
 from sklaplace.nets._members import Members
 from sklaplace.nets._module import AveragedMembers
-from sklaplace.nets._training import _deal_folds
 
 
 def test_adam_matches_torch():
@@ -63,7 +64,9 @@ def test_exported_module_is_the_mean_of_the_members():
 
 def test_folds_are_disjoint_and_stratified():
     labels = torch.tensor([0] * 10 + [1] * 40)
-    folds = _deal_folds(labels, 5)
+    folds = deal_folds(
+        labels, Copies.find(np.arange(len(labels), dtype=np.uint64), labels.numpy()), 5
+    )
     assert folds.flatten().sort().values.tolist() == list(range(50))
     assert (labels[folds] == 0).sum(dim=1).tolist() == [2] * 5
 
@@ -105,3 +108,12 @@ def test_decay_finds_the_evidence_maximiser_of_a_linear_model():
             gap[fold, :d] = torch.tensor(gradients[held].mean(0) - gradients[~held].mean(0))
         decay.update(gap / n_folds)
     assert decay.precision[0].item() == pytest.approx(best, rel=0.35)
+
+
+def test_a_resampled_rows_copies_share_its_fold():
+    source = np.random.default_rng(0).permutation(np.repeat(np.arange(100), 3))
+    labels = source % 2
+    folds = deal_folds(torch.tensor(labels), Copies.find(content_keys(source), labels), 5)
+    assert sorted(folds.flatten().tolist()) == list(range(300))
+    assert [len(set(source[fold])) for fold in folds.numpy()] == [20] * 5
+    assert [labels[fold].sum() for fold in folds.numpy()] == [30] * 5

@@ -76,7 +76,7 @@ def test_random_labels_are_not_learnt():
     X, y = rng.normal(size=(1300, 10)), rng.integers(2, size=1300)
     net = fit(TabularNetClassifier(), X[:300], y[:300])
     assert np.abs(net.predict_proba(X[300:]) - 0.5).mean() < 0.06
-    rows, logits = net.out_of_fold_
+    rows, logits = net._out_of_fold
     loss = -log_softmax(logits, axis=1)[np.arange(len(rows)), y[rows]].mean()
     assert loss == pytest.approx(np.log(2), abs=0.03)
 
@@ -92,10 +92,10 @@ def test_mean_and_noise_approach_the_true_ones():
     found = np.exp(log_variance / 2) * net.target_scale_
     assert np.median(np.abs(np.log(found / deviation))) < 0.2
 
-    rows, outputs = net.out_of_fold_
+    rows, outputs = net._out_of_fold
     errors = net.target_offset_ + net.target_scale_ * outputs[:, 0] - y[rows]
     assert errors.std() == pytest.approx((net.predict(X[1000:]) - y[1000:]).std(), rel=0.15)
-    squares = (errors / net.target_scale_) ** 2 / np.exp(net.out_of_fold_log_variance_[:, 0])
+    squares = (errors / net.target_scale_) ** 2 / np.exp(net._out_of_fold_log_variance[:, 0])
     assert squares.mean() == pytest.approx(1)
 
 
@@ -115,7 +115,7 @@ def test_rows_of_weight_zero_are_dropped(case):
     weighted = fit(clone(net), spoilt, y, sample_weight=kept)
     dropped = fit(net, X[kept], y[kept])
     torch.testing.assert_close(weighted.forward(X), dropped.forward(X))
-    assert np.array_equal(weighted.out_of_fold_[0], np.flatnonzero(kept)[dropped.out_of_fold_[0]])
+    assert np.array_equal(weighted._out_of_fold[0], np.flatnonzero(kept)[dropped._out_of_fold[0]])
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(1e6, 1), (0, 1e-6), (0, 1e200)])
