@@ -10,6 +10,7 @@ from skorch import NeuralNet, NeuralNetClassifier
 from torch import Tensor, nn
 
 from sklaplace._bridge.builtin import BuiltinNet
+from sklaplace._bridge.partitions import Partitioned, applied
 from sklaplace._bridge.seeding import seeded
 from sklaplace._core.links import log_softmax
 from sklaplace._core.network import ForwardError, Network, first_tensor
@@ -28,8 +29,7 @@ class Adapter:
 
     def rows(self, X: Any) -> Rows:
         """Wrap a numeric array or a CSR matrix."""
-        if not self.dtype.is_floating_point and not _is_whole(X):
-            raise ValueError("The module takes integer codes, but X has fractional values.")
+        X = X if self.dtype.is_floating_point else applied(_require_whole, X)
         return Rows(X, self.dtype, self.device)
 
 
@@ -45,8 +45,9 @@ def adapt(net: NeuralNet, X: Any, *, classifier: bool) -> Adapter:
         raise ValueError("The net's module has no weights to put a posterior on.")
     dtypes = [weight.dtype]
     embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in net.module_.modules())
-    if embeds and _is_whole(X):
-        dtypes.insert(0 if X.dtype.kind in "iu" else 1, torch.int64)
+    head = X.head if isinstance(X, Partitioned) else X
+    if embeds and _is_whole(head):
+        dtypes.insert(0 if head.dtype.kind in "iu" else 1, torch.int64)
 
     with seeded(0, weight.device):  # A module that is wrongly random must not disturb others.
         for dtype in dtypes:
@@ -69,6 +70,12 @@ def adapt(net: NeuralNet, X: Any, *, classifier: bool) -> Adapter:
 def _is_whole(X: Any) -> bool:
     values = X.data if sparse.issparse(X) else X
     return bool(values.dtype.kind in "iub" or (values == np.rint(values)).all())
+
+
+def _require_whole(X: Any) -> Any:
+    if not _is_whole(X):
+        raise ValueError("The module takes integer codes, but X has fractional values.")
+    return X
 
 
 def _check_criterion(net: NeuralNet, network: Network) -> None:

@@ -1,13 +1,12 @@
 """One pass over the training rows: the curvature, and what the evidence needs beside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
-import torch
-from torch import Tensor
-
-from sklaplace._core.jacobians import Linearization
-from sklaplace._core.likelihoods import Likelihood, Normal
+from sklaplace._core.jacobians import Layout, Linearization
+from sklaplace._core.likelihoods import LikelihoodModel, Normal
 from sklaplace._core.network import Network
+from sklaplace._core.noise import Noise
 from sklaplace._core.output_curvature import CurvatureKind
 from sklaplace._core.rows import Examples
 from sklaplace._core.structures import Kronecker, Structure
@@ -54,10 +53,36 @@ def fit_curvature(
     structure: Structure,
     kind: CurvatureKind,
     examples: Examples,
-    likelihood: Likelihood,
+    model: LikelihoodModel,
+    earlier: Curvature | None = None,
 ) -> Curvature:
-    """Fill an empty structure with Σ w JᵀΛJ over the examples."""
+    """Return Σ w JᵀΛJ over the examples, in a structure like the given one.
+
+    ``earlier`` is the curvature of other rows, to be added. Its structure is the given one, open.
+    """
     layout = structure.layout
+    work = partial(_open_curvature, network, type(structure), layout, kind, model)
+    curvature = examples.reduce(work, _joined)
+    if earlier is not None:
+        curvature = _joined(replace(earlier, structure=structure), curvature)
+    curvature.structure.finish()
+
+    exact = structure.exact
+    if isinstance(structure, Kronecker) and isinstance(model, Noise) and kind == "ggn":
+        # Σ w (Λ ⊗ aaᵀ) is a Kronecker product if the rows' Λ differ only by a factor.
+        exact = layout.output_only and (model.shape is None or network.n_outputs == 1)
+    return replace(curvature, exact=exact)
+
+
+def _open_curvature(
+    network: Network,
+    holder: type[Structure],
+    layout: Layout,
+    kind: CurvatureKind,
+    model: LikelihoodModel,
+    examples: Examples,
+) -> Curvature:
+    structure, likelihood = holder(layout), model.at(network, examples.rows)
     n_vectors = vectors_per_row(network.n_outputs, kind, not isinstance(likelihood, Normal))
     cost = layout.numbers_per_row(network, 4 if layout.output_only else n_vectors)
     log_likelihood = misfit = examples.weights.new_zeros(())
@@ -74,17 +99,18 @@ def fit_curvature(
         log_likelihood = log_likelihood + weights @ local.log_likelihood(outputs, targets)
         if isinstance(local, Normal):
             misfit = misfit + weights @ ((targets - outputs).square() / local.variance)
-    structure.finish()
-
-    exact = structure.exact
-    if isinstance(structure, Kronecker) and isinstance(likelihood, Normal) and kind == "ggn":
-        # Σ w (Λ ⊗ aaᵀ) is a Kronecker product if the rows' Λ differ only by a factor.
-        exact = layout.output_only and _proportional(likelihood.variance)
     misfits = tuple(misfit.tolist()) if isinstance(likelihood, Normal) else ()
     count = float(examples.weights.sum())
-    return Curvature(structure, kind, exact, float(log_likelihood), count, misfits)
+    return Curvature(structure, kind, False, float(log_likelihood), count, misfits)
 
 
-def _proportional(rows: Tensor) -> bool:
-    ratios = rows / rows[:, :1]
-    return torch.allclose(ratios, ratios[0], rtol=1e-9, atol=0)
+def _joined(first: Curvature, second: Curvature) -> Curvature:
+    structure = first.structure.reopened(type(first.structure))
+    structure.absorb(second.structure)
+    return replace(
+        first,
+        structure=structure,
+        log_likelihood=first.log_likelihood + second.log_likelihood,
+        count=first.count + second.count,
+        misfit=tuple(a + b for a, b in zip(first.misfit, second.misfit, strict=True)),
+    )

@@ -21,6 +21,9 @@ BATCH_BUDGET = 2**22
 #: A CPU is quickest on batches that stay in its cache.
 _MOST_CPU_ROWS = 2048
 
+#: The most rows that are fetched from a cluster: as many as tuning takes.
+MOST_GATHERED = 5000
+
 
 def batch_size(numbers_per_row: int) -> int:
     """Return how many rows of this cost make a batch."""
@@ -54,8 +57,11 @@ class Rows:
         return int(self.data.shape[0]) if self.index is None else len(self.index)
 
     def take(self, positions: np.ndarray) -> "Rows":
-        """Return a view of some of the rows."""
-        return replace(self, index=positions if self.index is None else self.index[positions])
+        """Return a view of some of the rows; or a copy of a few, if they are on a cluster."""
+        index = positions if self.index is None else self.index[positions]
+        if hasattr(self.data, "reduce_examples") and len(index) <= MOST_GATHERED:
+            return Rows(self.data[index], self.dtype, self.device)
+        return replace(self, index=index)
 
     def array(self, part: slice = slice(None)) -> np.ndarray:
         """Return a copy of some rows, so that a module working in place harms nothing."""
@@ -135,6 +141,10 @@ class Examples:
         """
         spread_out = getattr(self.rows.data, "reduce_examples", None)
         return function(self) if spread_out is None else spread_out(self, function, combine)
+
+    def sum(self, function: Callable[["Examples"], Tensor]) -> Tensor:
+        """Return the weighted sum of what a function gives for each example."""
+        return self.reduce(lambda part: torch.tensordot(part.weights, function(part), 1), torch.add)
 
     def average(self, values: Tensor) -> Tensor:
         """Return the weighted mean over the examples, which are the first axis."""

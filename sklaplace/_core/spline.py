@@ -1,11 +1,13 @@
 """The double-sided cubic spline kernel, and the variance that RGPR takes from it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
+from sklaplace._core.moments import Extremes, Moments
 from sklaplace._core.network import Network
 from sklaplace._core.rows import Examples, Rows, all_finite
 
@@ -33,6 +35,19 @@ def spline_variance(z: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Summary:
+    """What standardising needs of some rows: each layer's moments, and the input's extremes."""
+
+    moments: tuple[Moments, ...]
+    extremes: Extremes
+
+    def joined(self, other: "Summary") -> "Summary":
+        """Return the summary of both sets of rows."""
+        moments = tuple(map(Moments.joined, self.moments, other.moments))
+        return Summary(moments, self.extremes.joined(other.extremes))
+
+
+@dataclass(frozen=True)
 class SplineFeatures:
     """The standardised input and hidden layers, on which RGPR puts its kernels.
 
@@ -44,6 +59,7 @@ class SplineFeatures:
     numeric: Tensor
     means: tuple[Tensor, ...]
     scales: tuple[Tensor, ...]
+    summary: Summary
 
     def variances(self, network: Network, rows: Rows) -> Tensor:
         """Return ``(rows, layers)``: what each layer adds at unit kernel variance."""
@@ -72,69 +88,44 @@ class SplineFeatures:
         return slice(None) if len(self.means[0]) == len(self.numeric) else self.numeric
 
 
-def _layers(
-    network: Network, rows: Rows, taps: tuple[str, ...], numeric: Tensor
-) -> Iterator[tuple[slice, list[Tensor]]]:
-    everything = bool(numeric.all())
-    for part, x in rows.batches(4 * network.numbers_per_row):
-        flat = x.reshape(len(x), -1).to(torch.float64, copy=True)
-        hidden = network.activations(x, taps)[1] if taps else []
-        yield part, [flat if everything else flat[:, numeric], *hidden]
-
-
 def fit_spline_features(
-    network: Network, examples: Examples, taps: tuple[str, ...], numeric: Tensor
+    network: Network,
+    examples: Examples,
+    taps: tuple[str, ...],
+    numeric: Tensor,
+    earlier: SplineFeatures | None = None,
 ) -> SplineFeatures:
-    """Measure each unit's mean and population standard deviation on the training rows."""
-    moments, extremes = [_Moments() for _ in range(1 + len(taps))], [_Minimum(), _Minimum()]
-    for part, layers in _layers(network, examples.rows, taps, numeric):
-        weights = examples.weights[part]
-        for moment, z in zip(moments, layers, strict=True):
-            moment.add(z, weights)
-        extremes[0].add(layers[0], weights)
-        extremes[1].add(-layers[0], weights)
+    """Measure each unit's mean and population standard deviation, ``earlier``'s rows included."""
+    summary = examples.reduce(partial(_summarize, network, taps, numeric), Summary.joined)
+    if earlier is not None:
+        summary = earlier.summary.joined(summary)
+    inputs, *hidden = summary.moments
     # Input columns have units of their own, so a small deviation alone says nothing about them.
-    resting = torch.maximum(extremes[0].weight, extremes[1].weight)
-    quiet = resting >= _QUIET * examples.weights.sum()
-    scales = [moments[0].scale(quiet), *(moment.scale(None) for moment in moments[1:])]
-    return SplineFeatures(taps, numeric, tuple(m.mean for m in moments), tuple(scales))
+    quiet = summary.extremes.weight.amax(0) >= _QUIET * inputs.count
+    scales = _scale(inputs, quiet), *(_scale(moments, None) for moments in hidden)
+    return SplineFeatures(taps, numeric, tuple(m.mean for m in summary.moments), scales, summary)
 
 
-class _Moments:
-    """A running weighted mean and variance of each unit."""
+def _summarize(
+    network: Network, taps: tuple[str, ...], numeric: Tensor, examples: Examples
+) -> Summary:
+    everything = bool(numeric.all())
 
-    def __init__(self) -> None:
-        self.count = 0.0
+    def of_batch(part: slice, x: Tensor) -> Summary:
+        flat, weights = x.reshape(len(x), -1).to(torch.float64, copy=True), examples.weights[part]
+        flat = flat if everything else flat[:, numeric]
+        hidden = network.activations(x, taps)[1] if taps else []
+        moments = tuple(Moments.of(z, weights) for z in (flat, *hidden))
+        return Summary(moments, Extremes.of(flat, weights))
 
-    def add(self, z: Tensor, weights: Tensor) -> None:
-        count = float(weights.sum())
-        mean = z[0] + weights @ (z - z[0]) / count  # Exact for a constant unit.
-        squares = weights @ (z - mean).square()
-        if self.count:
-            gap, share = mean - self.mean, count / (self.count + count)
-            squares += self.squares + gap.square() * self.count * share
-            mean = self.mean + gap * share
-        self.mean: Tensor = mean
-        self.squares: Tensor = squares
-        self.count += count
-
-    def scale(self, floored: Tensor | None) -> Tensor:
-        """Return the deviations, with a floor under the marked units, or under all of them."""
-        deviation = (self.squares / self.count).sqrt()
-        alive = deviation > 1e-12 * self.mean.abs()
-        floor = _FLOOR * float(deviation[alive].median()) if bool(alive.any()) else 1.0
-        raised = deviation.clamp_min(floor)
-        return raised if floored is None else raised.where(floored | ~alive, deviation)
+    batches = examples.rows.batches(4 * network.numbers_per_row)
+    return reduce(Summary.joined, starmap(of_batch, batches))
 
 
-class _Minimum:
-    """Each unit's running minimum, and the weight of the rows that are at it."""
-
-    def add(self, z: Tensor, weights: Tensor) -> None:
-        value = z.amin(0)
-        earlier: Tensor | float = 0.0
-        if hasattr(self, "value"):
-            value = value.minimum(self.value)
-            earlier = self.weight * (value == self.value)
-        self.value: Tensor = value
-        self.weight: Tensor = weights @ (z == value).double() + earlier
+def _scale(moments: Moments, floored: Tensor | None) -> Tensor:
+    """Return the deviations, with a floor under the marked units, or under all of them."""
+    deviation = moments.deviation
+    alive = deviation > 1e-12 * moments.mean.abs()
+    floor = _FLOOR * float(deviation[alive].median()) if bool(alive.any()) else 1.0
+    raised = deviation.clamp_min(floor)
+    return raised if floored is None else raised.where(floored | ~alive, deviation)

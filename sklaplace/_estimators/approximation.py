@@ -1,6 +1,6 @@
 """Choose the weights and the structure of a Laplace approximation, and compute its curvature."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from sklaplace._core.anatomy import NoLastLayerError
@@ -46,7 +46,35 @@ class Approximation:
         """Return its curvature under a likelihood, by a pass over the training rows."""
         network, training, layout = problem.network, problem.training, self.layout(problem)
         empty = cheapest(self.structure, layout, _n_vectors(problem, self.kind))(layout)
-        return fit_curvature(network, empty, self.kind, training, model.at(network, training.rows))
+        return fit_curvature(network, empty, self.kind, training, model)
+
+    def extend(
+        self,
+        problem: Problem,
+        model: LikelihoodModel,
+        earlier: Curvature,
+        n_rows: int | None = None,
+        auto: bool = False,
+    ) -> tuple["Approximation", Curvature]:
+        """Add the training rows to an earlier curvature, so that there are ``n_rows`` in all.
+
+        A structure that grows with the rows turns into the one that so many would have got.
+        """
+        layout, name = earlier.structure.layout, self.structure
+        n_vectors = _n_vectors(problem, self.kind, n_rows)
+        if auto and earlier.structure.keeps_rows:
+            name = _choose_structure(problem, layout, n_vectors)
+        holder = cheapest(name, layout, n_vectors)
+        if not earlier.structure.can_become(holder):
+            name, holder = self.structure, cheapest(self.structure, layout, n_vectors)
+        _require_memory(problem, self.subset, name, layout, n_vectors)
+        network, training, opened = (
+            problem.network,
+            problem.training,
+            earlier.structure.reopened(holder),
+        )
+        curvature = fit_curvature(network, opened, self.kind, training, model, earlier)
+        return replace(self, structure=name), curvature
 
 
 def choose(
@@ -58,11 +86,7 @@ def choose(
         subset = _choose_subset(problem, "kron" if structure == "auto" else structure, n_vectors)
     layout = _layout(problem, cast(Subset, subset))
     if structure == "auto":
-        names = [
-            n for n in STRUCTURES if n != "full" or problem.network.n_outputs <= _MOST_FULL_OUTPUTS
-        ]
-        cheap = (name for name in names if _is_cheap(name, layout, n_vectors))
-        structure = next(cheap, "diag")
+        structure = _choose_structure(problem, layout, n_vectors)
     _require_memory(problem, subset, structure, layout, n_vectors)
     return Approximation(cast(Subset, subset), structure, kind)
 
@@ -77,9 +101,15 @@ def _layout(problem: Problem, subset: Subset) -> Layout:
     return problem.memo(("layout", subset), lambda: find_layout(network, subset, problem.sample))
 
 
-def _n_vectors(problem: Problem, kind: CurvatureKind) -> int:
+def _n_vectors(problem: Problem, kind: CurvatureKind, n_rows: int | None = None) -> int:
     per_row = vectors_per_row(problem.network.n_outputs, kind, problem.classifier)
-    return len(problem.training) * per_row
+    return (n_rows or len(problem.training)) * per_row
+
+
+def _choose_structure(problem: Problem, layout: Layout, n_vectors: int) -> str:
+    few_outputs = problem.network.n_outputs <= _MOST_FULL_OUTPUTS
+    names = [name for name in STRUCTURES if name != "full" or few_outputs]
+    return next((name for name in names if _is_cheap(name, layout, n_vectors)), "diag")
 
 
 def _choose_subset(problem: Problem, structure: str, n_vectors: int) -> Subset:

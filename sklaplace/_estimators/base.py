@@ -1,7 +1,7 @@
 """The skeleton that every estimator shares: validate, get a trained network, fit a method to it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from sklaplace._bridge.adapter import Adapter, adapt
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.cache import Cache, Memo, open_cache
 from sklaplace._bridge.fitting import train, warn_if_trained
+from sklaplace._bridge.partitions import Partitioned, applied, computed, is_dask
 from sklaplace._bridge.reuse import Trained
 from sklaplace._bridge.supervision import Split
 from sklaplace._core.gaussian import Gaussian, View
@@ -128,18 +129,29 @@ class GaussianEstimator(DurableEstimator):
         """Tell whether ``X`` may be a raw table, which ``_build`` and ``_rows`` then encode."""
         return isinstance(self._net(), BuiltinNet)
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Problem:
+    def _sums_rows(self) -> bool:
+        """Tell whether fitting only sums over the rows, which then need not be in one place."""
+        return False
+
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any, classes: Any = None
+    ) -> Problem:
         self._check_parameters()
         seed, repeatable = resolve_seed(self.random_state)
         cache = open_cache(self.memory)
-        data = check_data(
-            self, X, y, sample_weight, X_val, y_val, raw=self._takes_raw(), reset=True
-        )
+        X, raw = self._reachable(X), self._takes_raw()
+        data = check_data(self, X, y, sample_weight, X_val, y_val, raw=raw, reset=True)
+        if classes is not None:
+            data = replace(data, classes=Labels.check(classes, "classes"))
         problem = self._build(data, seed, cache, repeatable)
         problem.seed = seed
         self._start(problem)
         self._infer(problem)
         return problem
+
+    def _reachable(self, X: Any) -> Any:
+        """Leave Dask rows where they are if the method can work on them there."""
+        return Partitioned.of(X) if is_dask(X) and self._sums_rows() else computed(X)
 
     def _build(self, data: Data, seed: int, cache: Cache | None, repeatable: bool) -> Problem:
         """Get the trained network, set ``_adapter`` and ``_targets``, and pose the problem.
@@ -148,7 +160,9 @@ class GaussianEstimator(DurableEstimator):
         """
         net, frozen = self._net(), isinstance(self.estimator, FrozenEstimator)
         builtin, classifier = isinstance(net, BuiltinNet), is_classifier(self)
-        targets = self._target_type.of(data.y, data.weights)
+        targets = self._target_type.of(
+            data.y if data.classes is None else data.classes, data.weights
+        )
 
         def inspect(adapter: Adapter) -> None:
             n_outputs = adapter.network.n_outputs
@@ -179,7 +193,7 @@ class GaussianEstimator(DurableEstimator):
                 trained.net.trained_labels_ = targets.classes
         self.net_ = trained.net
         self.estimator_ = self.estimator if frozen else trained.net
-        numbers = self.net_._encode(data.X) if builtin else data.X
+        numbers = applied(self.net_._encode, data.X) if builtin else data.X
         self._adapter = adapt(self.net_, numbers, classifier=classifier)
         self._row_shape = numbers.shape[1:]
         self._targets = targets.matched(self.net_, self._adapter.network, frozen=frozen)
@@ -190,7 +204,7 @@ class GaussianEstimator(DurableEstimator):
             # A frozen net's positions may not be those of these rows.
             if not frozen and self.net_._out_of_fold is not None:
                 problem.out_of_fold = *self.net_._out_of_fold, self.net_._out_of_fold_log_variance
-        if frozen or trained.key is not None:
+        if (frozen and not isinstance(numbers, Partitioned)) or trained.key is not None:
             # Training is not always repeatable, so the recipe alone does not identify the weights.
             identity = [numbers, data.weights] if frozen else trained.key
             identity = [identity, problem.network if frozen else self.net_.module_.state_dict()]
@@ -200,7 +214,7 @@ class GaussianEstimator(DurableEstimator):
 
     def _revisit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Problem:
         """Pose a problem to this fitted estimator, taking ``X`` to be its training rows."""
-        raw = self._takes_raw()
+        X, raw = self._reachable(X), self._takes_raw()
         data = check_data(self, X, y, sample_weight, X_val, y_val, raw=raw, reset=False)
         return self._pose(data, self._rows(X), Split())
 
@@ -244,7 +258,7 @@ class GaussianEstimator(DurableEstimator):
         """Validate rows against those of ``fit``, and wrap them for the network."""
         self._require_fitted()
         if isinstance(self.net_, BuiltinNet):
-            return self._adapter.rows(self.net_._encode(X))
+            return self._adapter.rows(applied(self.net_._encode, X))
         numbers = numeric_rows(self, X, reset=False, name=name)
         if numbers.shape[1:] != self._row_shape:
             raise ValueError(

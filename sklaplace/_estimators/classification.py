@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassifierMixin
 
+from sklaplace._bridge.partitions import by_partition
 from sklaplace._core.likelihoods import Categorical, Link
 from sklaplace._core.links import entropy, normal_draws
 from sklaplace._core.rows import Rows
@@ -45,25 +46,30 @@ class GaussianClassifier(ClassifierMixin, GaussianEstimator):
     def _score_name(self) -> str:
         return self.ood_score
 
+    @by_partition
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Return the logarithms of ``predict_proba``, which stay finite where it underflows."""
         rows = self._rows(X)
         return self._collect(rows, self._likelihood.view, self._likelihood.log_probabilities)
 
+    @by_partition
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return class probabilities, ``(n_samples, n_classes)``, in the order of ``classes_``."""
         logs = self.predict_log_proba(X)
         return np.exp(logs, out=logs)
 
+    @by_partition
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's most probable class."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
+    @by_partition
     def predict_latent(self, X: Any) -> Latent:
         """Return the ``mean`` and ``variance`` of the logits, each ``(n_samples, n_logits)``."""
         return self._moments(self._rows(X))
 
+    @by_partition
     def predict_uncertainty(self, X: Any) -> Uncertainty:
         """Split each row's predictive entropy, in nats, into its two sources.
 
@@ -83,6 +89,7 @@ class GaussianClassifier(ClassifierMixin, GaussianEstimator):
         epistemic = total * self._collect(rows, "joint", self._likelihood.epistemic_share)
         return Uncertainty(total, total - epistemic, epistemic)
 
+    @by_partition
     def score_samples(self, X: Any) -> np.ndarray:
         """Return how much each row is like the training data; higher is more alike.
 

@@ -9,6 +9,7 @@ import torch
 from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import validate_data
 
+from sklaplace._bridge.partitions import Partitioned, computed
 from sklaplace._bridge.tables import check_weights, take_rows
 from sklaplace._core.rows import Examples, Rows
 from sklaplace._estimators.inputs import numeric_rows
@@ -28,6 +29,7 @@ class Data:
     kept: np.ndarray | None = None
     X_val: Any = None
     y_val: Any = None
+    classes: np.ndarray | None = None
 
     def kept_rows(self) -> Any:
         """Return the rows of positive weight."""
@@ -61,11 +63,12 @@ def check_data(
         )
     if (X_val is None) != (y_val is None):
         raise ValueError("X_val and y_val go together: pass both, or neither.")
+    y, sample_weight, X_val, y_val = map(computed, (y, sample_weight, X_val, y_val))
     if not raw:
         X = numeric_rows(estimator, X, reset=reset)
     elif reset:
         X = X if hasattr(X, "shape") or isinstance(X, list | tuple) else np.asarray(X)
-        validate_data(estimator, X, skip_check_array=True)
+        validate_data(estimator, X.head if isinstance(X, Partitioned) else X, skip_check_array=True)
     y = estimator._target_type.check(y, "y")
     check_consistent_length(X, y)
     if y_val is not None:

@@ -19,6 +19,8 @@ from sklaplace._estimators.linearized import LinearizedEstimator
 from sklaplace._estimators.parameters import check_option, check_positive_or
 from sklaplace._estimators.problem import Problem
 
+_FISHER = Approximation("last_layer", "diag", "ef")
+
 
 class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
     """A last-layer Laplace approximation that keeps the prior's covariance, I/λ.
@@ -66,6 +68,7 @@ class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
     """
 
     _default_link: Link = "probit"
+    _fisher: Curvature | None
 
     def __init__(
         self,
@@ -99,25 +102,40 @@ class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
         find_layout(problem.network, "last_layer", problem.sample)
 
     def _infer(self, problem: Problem) -> None:
-        fisher = None
+        self._fisher = None
         if self.tuning_curvature == "ef":
-            fisher = Approximation("last_layer", "diag", "ef").curvature(problem, self._likelihood)
-            layout = fisher.structure.layout
+            self._fisher = _FISHER.curvature(problem, self._likelihood)
+            layout = self._fisher.structure.layout
         else:  # The memo is left alone here, since its key would read all the rows.
             layout = find_layout(problem.network, "last_layer", problem.sample)
         self._hold(Curvature(Flat(layout, self._adapter.device)), "flat", self._likelihood)
+        self._adopt(self._tune(problem) if self.prior_precision == "nll" else self._by_evidence())
+        self._measure_surprise(problem)
 
-        if (prior := self._fixed_prior()) is not None:
-            at = Hyperparameters(prior)
-        elif self.prior_precision == "nll":
-            at = self._tune(problem)
-        elif fisher is not None:
-            at = maximize_evidence(fisher)
+    def _extend(self, problem: Problem) -> None:
+        if self._fisher is not None:
+            self._fisher = _FISHER.extend(problem, self._likelihood, self._fisher)[1]
+        if self.prior_precision != "nll":
+            self._adopt(self._by_evidence())
+        elif problem.held_out is not None:
+            self._adopt(self._tune(problem))
         else:
-            at = Hyperparameters(identity_prior(layout.size, layout.squared_norm))
-        self._settle(at, problem)
+            self._note_kept("the prior precision")
+            self._adopt(self._hyperparameters)
+
+    def _by_evidence(self) -> Hyperparameters:
+        if self._fisher is not None:
+            return maximize_evidence(self._fisher, prior=self._fixed_prior())
+        layout = self._curvature.structure.layout
+        return Hyperparameters(
+            self._fixed_prior() or identity_prior(layout.size, layout.squared_norm)
+        )
+
+    def _adopt(self, at: Hyperparameters) -> None:
+        self._settle(at)
+        layout = self._curvature.structure.layout
         self.log_marginal_likelihood_ = (
-            log_evidence(fisher, at)
-            if fisher is not None
+            log_evidence(self._fisher, at)
+            if self._fisher is not None
             else -0.5 * (at.prior * layout.squared_norm + layout.size * math.log1p(1 / at.prior))
         )

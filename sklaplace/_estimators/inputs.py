@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from sklaplace._bridge.adapter import sample_of
+from sklaplace._bridge.partitions import Partitioned
 from sklaplace._core.rows import Rows, batch_size, slices
 
 
@@ -20,6 +22,9 @@ def numeric_rows(estimator: BaseEstimator, X: Any, *, reset: bool, name: str = "
     if not reset and _is_as_fitted(estimator, X):
         _require_finite(X, [], name)
         return X
+    if isinstance(X, Partitioned):
+        numeric_rows(estimator, X.head, reset=reset, name=name)
+        return X.mapped(partial(numeric_rows, _Columns(estimator), reset=False, name=name))
     if isinstance(X, Mapping | torch.utils.data.Dataset):
         raise TypeError(
             f"{name} must be an array, a data frame or a sparse matrix; got {type(X).__name__}. "
@@ -46,6 +51,16 @@ def numeric_rows(estimator: BaseEstimator, X: Any, *, reset: bool, name: str = "
     if rows.dtype.kind == "f":
         _require_finite(rows, columns, name)
     return rows
+
+
+class _Columns(BaseEstimator):
+    """What an estimator knows of its columns, light enough to send with each block of rows."""
+
+    def __init__(self, estimator: BaseEstimator) -> None:
+        known = ("n_features_in_", "feature_names_in_", "_labels")
+        self.__dict__.update(
+            {name: value for name, value in vars(estimator).items() if name in known}
+        )
 
 
 def _is_as_fitted(estimator: Any, X: Any) -> bool:

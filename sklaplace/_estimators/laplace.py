@@ -1,6 +1,7 @@
 """The Laplace approximation."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -46,23 +47,50 @@ class _Laplace(LinearizedEstimator):
         likelihood: Likelihood | None = None,
     ) -> Hyperparameters:
         """Fit the posterior under ``model``, whose noise may still have its size to be found."""
-        curvature = approximation.curvature(problem, model)
-        self._hold(curvature, approximation.key(model), model)
-        prior = self._fixed_prior()
-        if self.prior_precision == "marglik" or (prior is not None and not fit_noise):
-            at = maximize_evidence(curvature, prior=prior, fit_noise=fit_noise)
+        self._n_rows = len(problem.training)
+        self._hold(approximation.curvature(problem, model), approximation.key(model), model)
+        at = self._find_hyperparameters(problem, fit_noise, likelihood)
+        self._adopt(approximation, at)
+        self._measure_surprise(problem)
+        return at
+
+    def _add_curvature(self, problem: Problem, *, fit_noise: bool = False) -> Hyperparameters:
+        """Add rows under the likelihood that the curvature already holds."""
+        self._n_rows += len(problem.training)
+        approximation = Approximation(
+            self.subset_of_weights_, self.hessian_structure_, self.curvature
+        )
+        approximation, self._curvature = approximation.extend(
+            problem, self._folded, self._curvature, self._n_rows, self.hessian_structure == "auto"
+        )
+        if problem.held_out is None and not self._by_evidence(fit_noise):
+            self._note_kept("the noise" if self._fixed_prior() else "the prior precision")
+            at = replace(self._hyperparameters, prior=self._fixed_prior() or self.prior_precision_)
         else:
-            anchor = None
-            if self.prior_precision == "auto":
-                anchor = maximize_evidence(curvature, fit_noise=fit_noise).prior
-            at = self._tune(
-                problem, likelihood=likelihood, prior=prior, fit_noise=fit_noise, anchor=anchor
-            )
-        self._settle(at, problem)
+            at = self._find_hyperparameters(problem, fit_noise, None)
+        self._adopt(approximation, at)
+        return at
+
+    def _by_evidence(self, fit_noise: bool) -> bool:
+        return self.prior_precision == "marglik" or bool(self._fixed_prior() and not fit_noise)
+
+    def _find_hyperparameters(
+        self, problem: Problem, fit_noise: bool, likelihood: Likelihood | None
+    ) -> Hyperparameters:
+        prior, anchor = self._fixed_prior(), None
+        if self._by_evidence(fit_noise):
+            return maximize_evidence(self._curvature, prior=prior, fit_noise=fit_noise)
+        if self.prior_precision == "auto":
+            anchor = maximize_evidence(self._curvature, fit_noise=fit_noise).prior
+        return self._tune(
+            problem, likelihood=likelihood, prior=prior, fit_noise=fit_noise, anchor=anchor
+        )
+
+    def _adopt(self, approximation: Approximation, at: Hyperparameters) -> None:
+        self._settle(at)
         self.subset_of_weights_ = approximation.subset
         self.hessian_structure_ = approximation.structure
-        self.log_marginal_likelihood_ = log_evidence(curvature, at)
-        return at
+        self.log_marginal_likelihood_ = log_evidence(self._curvature, at)
 
 
 class LaplaceClassifier(_Laplace, GaussianClassifier):
@@ -149,6 +177,9 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
     def _infer(self, problem: Problem) -> None:
         self._approximate(problem, self._choose(problem), self._likelihood)
 
+    def _extend(self, problem: Problem) -> None:
+        self._add_curvature(problem)
+
 
 class LaplaceRegressor(_Laplace, GaussianRegressor):
     """A neural network regressor with a Gaussian posterior around its trained weights.
@@ -228,4 +259,16 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
             problem, approximation, noise, fit_noise=estimated, likelihood=likelihood
         )
         self._set_noise(noise.scaled(at.noise), problem)
-        self.log_marginal_likelihood_ -= self._curvature.count * float(np.log(scale).sum())
+        self._evidence_to_target_units()
+
+    def _extend(self, problem: Problem) -> None:
+        count, earlier = self._curvature.count, self.noise_**2 / self._hyperparameters.noise
+        at = self._add_curvature(problem, fit_noise=isinstance(self.noise, str))
+        self._set_noise(cast(Noise, self._folded).scaled(at.noise), problem)
+        share = count / self._curvature.count
+        self.noise_ = np.sqrt(share * at.noise * earlier + (1 - share) * self.noise_**2)
+        self._evidence_to_target_units()
+
+    def _evidence_to_target_units(self) -> None:
+        logs = float(np.log(self._targets.scale).sum())
+        self.log_marginal_likelihood_ -= self._curvature.count * logs

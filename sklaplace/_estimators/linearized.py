@@ -14,12 +14,13 @@ from sklaplace._core.posterior import latents
 from sklaplace._core.rows import Rows
 from sklaplace._core.surprise import Surprise
 from sklaplace._core.tuning import tune
-from sklaplace._estimators.base import GaussianEstimator, Unseen
+from sklaplace._estimators.base import Unseen
+from sklaplace._estimators.incremental import IncrementalEstimator
 from sklaplace._estimators.out_of_sample import tuning_set
 from sklaplace._estimators.problem import Problem
 
 
-class LinearizedEstimator(GaussianEstimator):
+class LinearizedEstimator(IncrementalEstimator):
     """Predicts with the linearised network, and tunes its prior out of sample."""
 
     prior_precision: Any
@@ -42,11 +43,14 @@ class LinearizedEstimator(GaussianEstimator):
             local = likelihood or found.likelihood
             return tune(self._curvature, found.path, found.sample, local, **options)
 
+        self._note_tuning(problem)
         return problem.memo(("tuned", self._key, self._folded, options), search)
 
-    def _settle(self, at: Hyperparameters, problem: Problem) -> None:
-        self._hyperparameters, self._surprise = at, None
-        self.prior_precision_ = at.prior
+    def _settle(self, at: Hyperparameters) -> None:
+        self._hyperparameters, self.prior_precision_ = at, at.prior
+
+    def _measure_surprise(self, problem: Problem) -> None:
+        self._surprise = None
         if isinstance(self.net_, BuiltinNet):
             training = problem.training
             few = training.take(np.unique(np.linspace(0, len(training) - 1, 64).astype(int)))

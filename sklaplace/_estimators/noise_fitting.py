@@ -16,6 +16,7 @@ from sklaplace._core.likelihoods import Normal
 from sklaplace._core.network import INPUT_SUFFIX
 from sklaplace._core.noise import Noise, NoiseFeatures
 from sklaplace._core.posterior import latents
+from sklaplace._core.rows import Examples
 from sklaplace._core.varying_noise import fit_varying_noise
 from sklaplace._estimators.approximation import Approximation
 from sklaplace._estimators.out_of_sample import out_of_sample
@@ -25,10 +26,14 @@ from sklaplace._estimators.problem import Problem
 def training_noise(problem: Problem) -> Noise:
     """Return the training residuals' mean square."""
     network, training = problem.network, problem.training
-    return problem.memo(
-        "training noise",
-        lambda: Noise(problem.mean_square(training, network.outputs(training.rows))),
-    )
+
+    def measure() -> Noise:
+        outputs = training.reduce(
+            lambda part: network.outputs(part.rows), lambda a, b: torch.cat([a, b])
+        )
+        return Noise(problem.mean_square(training, outputs))
+
+    return problem.memo("training noise", measure)
 
 
 def out_of_sample_noise(problem: Problem, setting: str) -> tuple[Noise, Normal | None]:
@@ -86,15 +91,20 @@ def evidence_noise(problem: Problem, approximation: Approximation) -> Noise:
 
 def _em_step(problem: Problem, curvature: Curvature, noise: Noise, at: Hyperparameters) -> Noise:
     """Charge each target its share of the effective number of weights, γ."""
-    network, training = problem.network, problem.training
-    likelihood = noise.scaled(at.noise).at(network, training.rows)
-    shares = torch.zeros_like(noise.level)
-    for part, latent in latents(network, curvature, at, training.rows, "joint"):
-        matrix, factor = likelihood[part].curvature(
-            latent.mean, training.targets[part], curvature.kind
-        )
-        S = matrix.vectors()
-        shares += (training.weights[part] * factor) @ (S * (S @ latent.spread)).sum(1)
+    network = problem.network
+
+    def leverages(examples: Examples) -> torch.Tensor:
+        likelihood = noise.scaled(at.noise).at(network, examples.rows)
+        total = torch.zeros_like(noise.level)
+        for part, latent in latents(network, curvature, at, examples.rows, "joint"):
+            matrix, factor = likelihood[part].curvature(
+                latent.mean, examples.targets[part], curvature.kind
+            )
+            S = matrix.vectors()
+            total += (examples.weights[part] * factor) @ (S * (S @ latent.spread)).sum(1)
+        return total
+
+    shares = problem.training.reduce(leverages, torch.add)
     gamma = effective_weights(curvature.structure.eigenvalues, at.prior * at.scale(curvature))
     shares = (shares * gamma / shares.sum()).nan_to_num(0.0).clamp_min(0)
     misfit = shares.new_tensor(curvature.misfit) / at.noise

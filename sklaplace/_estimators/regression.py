@@ -7,6 +7,7 @@ from scipy.special import ndtri
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
+from sklaplace._bridge.partitions import by_partition
 from sklaplace._core.noise import Noise
 from sklaplace._estimators.base import GaussianEstimator, Latent, Uncertainty
 from sklaplace._estimators.parameters import check_coverage, check_numbers_or
@@ -40,8 +41,11 @@ class GaussianRegressor(RegressorMixin, GaussianEstimator):
     def _set_noise(self, noise: Noise, problem: Problem) -> None:
         self._likelihood = noise
         self.noise_model_ = "constant" if noise.shape is None else "heteroscedastic"
-        variance = noise.at(problem.network, problem.training.rows).variance
-        self.noise_ = problem.training.average(variance).sqrt().cpu().numpy() * self._targets.scale
+        network, training, variance = problem.network, problem.training, noise.level
+        if noise.shape is not None:
+            total = training.sum(lambda part: noise.at(network, part.rows).variance)
+            variance = total / training.weights.sum()
+        self.noise_ = variance.sqrt().cpu().numpy() * self._targets.scale
 
     def _parts(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the mean, the noise variance and the latent variance, in the outputs' units."""
@@ -53,6 +57,7 @@ class GaussianRegressor(RegressorMixin, GaussianEstimator):
     def _in_target_units(self, outputs: np.ndarray) -> np.ndarray:
         return outputs * self._targets.scale + self._targets.offset
 
+    @by_partition
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the predictive mean and, with ``return_std``, its standard deviation.
 
@@ -66,6 +71,7 @@ class GaussianRegressor(RegressorMixin, GaussianEstimator):
         deviation = np.sqrt(noise + variance) * self._targets.scale
         return _shaped(self._in_target_units(mean)), _shaped(deviation)
 
+    @by_partition
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
         """Return the central interval that holds the target with probability ``coverage``.
 
@@ -76,17 +82,20 @@ class GaussianRegressor(RegressorMixin, GaussianEstimator):
         half = -ndtri((1 - coverage) / 2) * deviation
         return np.stack([mean - half, mean + half], axis=-1)
 
+    @by_partition
     def predict_latent(self, X: Any) -> Latent:
         """Return the noise-free target's ``mean`` and ``variance``: ``(n_samples, n_targets)``."""
         mean, variance = self._moments(self._rows(X))
         return Latent(self._in_target_units(mean), variance * self._targets.scale**2)
 
+    @by_partition
     def predict_uncertainty(self, X: Any) -> Uncertainty:
         """Split the predictive variance into noise (``aleatoric``) and the rest (``epistemic``)."""
         _, noise, variance = self._parts(X)
         aleatoric, epistemic = (_shaped(v * self._targets.scale**2) for v in (noise, variance))
         return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 
+    @by_partition
     def score_samples(self, X: Any) -> np.ndarray:
         """Return how much each row is like the training data; higher is more alike.
 

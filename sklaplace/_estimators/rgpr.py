@@ -10,6 +10,7 @@ from skorch import NeuralNet
 from torch import Tensor
 
 from sklaplace._bridge.adapter import sample_of
+from sklaplace._bridge.partitions import Partitioned, computed, is_dask
 from sklaplace._bridge.tables import take_rows
 from sklaplace._core.anatomy import code_columns, hidden_layers
 from sklaplace._core.gaussian import Gaussian, View, concatenate
@@ -20,6 +21,7 @@ from sklaplace._core.spline import SplineFeatures, fit_spline_features
 from sklaplace._estimators.base import GaussianEstimator, Unseen, thaw
 from sklaplace._estimators.classification import GaussianClassifier
 from sklaplace._estimators.defaults import DEFAULT_CLASSIFIER, DEFAULT_REGRESSOR
+from sklaplace._estimators.incremental import IncrementalEstimator
 from sklaplace._estimators.parameters import broadcast, check_numbers_or
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor
@@ -43,7 +45,7 @@ _OUTLIER_WEIGHT = 0.5
 _MOST_OUTLIERS = 5000
 
 
-class _RGPR(GaussianEstimator):
+class _RGPR(IncrementalEstimator):
     _default_base: ClassVar[type[GaussianEstimator]]
 
     def __init__(
@@ -123,26 +125,56 @@ class _RGPR(GaussianEstimator):
             base.set_params(prior_precision=self.prior_precision)
         return base
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Problem:
+    def _sums_rows(self) -> bool:
+        base = self.estimator
+        return base._sums_rows() if isinstance(base, GaussianEstimator) else super()._sums_rows()
+
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any, classes: Any = None
+    ) -> Problem:
         self._check_parameters()
         base = self._make_base()
         if base.__sklearn_is_fitted__():
             base = base._copy()
             problem = base._revisit(X, y, sample_weight, X_val, y_val)
-            self.estimator_ = FrozenEstimator(base)
+            self._inherit(FrozenEstimator(base))
         else:
-            problem = base._fit(X, y, sample_weight, X_val, y_val)
-            self.estimator_ = base
-        self.__dict__.update({name: vars(base)[name] for name in _INHERITED if name in vars(base)})
-
+            declared = {} if classes is None else {"classes": classes}
+            problem = base._fit(X, y, sample_weight, X_val, y_val, **declared)
+            self._inherit(base)
         self._features = problem.memo(("spline", self.layers), lambda: self._fit_features(problem))
         self.layers_ = list(self._features.taps)
+        self._set_kernel_variance(problem, X, sample_weight)
+        self._remember_settings()
+        return problem
+
+    def _add(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Problem:
+        self._check_parameters()
+        base = self.estimator_._copy()
+        base.prior_precision = self._make_base().get_params()["prior_precision"]
+        problem = base._add(X, y, sample_weight, X_val, y_val)
+        self._inherit(base)
+        earlier = self._features
+        self._features = fit_spline_features(
+            problem.network, problem.training, earlier.taps, earlier.numeric, earlier
+        )
+        if problem.held_out is None and self._objective() is not None:
+            self._note_kept("the kernel variance")
+        else:
+            self._set_kernel_variance(problem, X, sample_weight)
+        return problem
+
+    def _inherit(self, base: Any) -> None:
+        self.estimator_, fitted = base, vars(thaw(base))
+        self.__dict__.update({name: fitted[name] for name in _INHERITED if name in fitted})
+
+    def _set_kernel_variance(self, problem: Problem, X: Any, sample_weight: Any) -> None:
         if self._objective() is None:
             size, unit = 1 + len(self.layers_), f"the input, and one for each of {self.layers_}"
             self.kernel_variance_ = broadcast("kernel_variance", self.kernel_variance, size, unit)
         else:
             self.kernel_variance_ = self._tune(problem, X, sample_weight)
-        return problem
+            self._note_tuning(problem)
 
     def _fit_features(self, problem: Problem) -> SplineFeatures:
         network, rows = problem.network, problem.training.rows
@@ -174,9 +206,8 @@ class _RGPR(GaussianEstimator):
         if self._objective() == "ood":
             outliers = self.outliers
             if callable(outliers):
-                dropped = sample_weight is not None and not np.all(sample_weight)
-                outliers = outliers(take_rows(X, np.flatnonzero(sample_weight)) if dropped else X)
-            rows = self._rows(outliers, "outliers")
+                outliers = outliers(_training_rows(X, sample_weight))
+            rows = self._rows(computed(outliers), "outliers")
             rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:_MOST_OUTLIERS])
             far = likelihood if problem.classifier else self._likelihood.at(network, rows)
             terms.append(
@@ -216,6 +247,14 @@ class _RGPR(GaussianEstimator):
         unseen = thaw(self.estimator_)._unseen(problem)
         latent = unseen.latent.widened(self._added(unseen.examples.rows))
         return Unseen(unseen.examples, latent, unseen.likelihood)
+
+
+def _training_rows(X: Any, sample_weight: Any) -> Any:
+    """Return the rows of positive weight; of Dask data, the first partition."""
+    if is_dask(X):
+        return Partitioned.of(X).head
+    dropped = sample_weight is not None and not np.all(sample_weight)
+    return take_rows(X, np.flatnonzero(sample_weight)) if dropped else X
 
 
 class RGPRClassifier(_RGPR, GaussianClassifier):

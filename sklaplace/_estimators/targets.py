@@ -10,6 +10,7 @@ from skorch import NeuralNetBinaryClassifier
 
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._core.network import Network
+from sklaplace._core.rows import Examples
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,10 @@ class Labels:
         same = set(seen.tolist()) == set(classes.tolist())
         return classes.astype(seen.dtype) if same else classes
 
+    def joined(self, examples: Examples) -> "Labels":
+        """Return the same classes: further rows add none."""
+        return self
+
     def encode(self, y: np.ndarray, name: str = "y") -> np.ndarray:
         """Return each label's output."""
         values, inverse = np.unique(y, return_inverse=True)
@@ -112,11 +117,18 @@ def _few(labels: Any) -> str:
 
 @dataclass(frozen=True)
 class Values:
-    """Each target is ``offset + scale * output``. ``deviation`` is its spread in training."""
+    """Each target is ``offset + scale * output``. The rest describes it in training."""
 
     offset: np.ndarray
     scale: np.ndarray
-    deviation: np.ndarray
+    count: float
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @property
+    def deviation(self) -> np.ndarray:
+        """Each target's standard deviation, or 1 if it is constant."""
+        return np.where(self.variance > 0, np.sqrt(self.variance), 1.0)
 
     @staticmethod
     def check(y: Any, name: str) -> np.ndarray:
@@ -133,10 +145,19 @@ class Values:
     def of(cls, y: np.ndarray, weights: np.ndarray | None) -> "Values":
         """Measure the training targets."""
         shifted = y - y[0]
-        centred = shifted - np.average(shifted, axis=0, weights=weights)
-        deviation = np.sqrt(np.average(centred**2, axis=0, weights=weights))
-        size = y.shape[1]
-        return cls(np.zeros(size), np.ones(size), np.where(deviation > 0, deviation, 1.0))
+        mean = np.average(shifted, axis=0, weights=weights)
+        variance = np.average((shifted - mean) ** 2, axis=0, weights=weights)
+        count, size = float(len(y) if weights is None else weights.sum()), y.shape[1]
+        return cls(np.zeros(size), np.ones(size), count, y[0] + mean, variance)
+
+    def joined(self, examples: Examples) -> "Values":
+        """Measure further training rows too."""
+        y = self.offset + self.scale * examples.targets.cpu().numpy()
+        new = self.of(y, examples.weights.cpu().numpy())
+        count = self.count + new.count
+        gap, share = new.mean - self.mean, new.count / count
+        variance = (1 - share) * (self.variance + share * gap**2) + share * new.variance
+        return replace(self, count=count, mean=self.mean + share * gap, variance=variance)
 
     def require_trainable(self) -> None:
         """Do nothing: any finite targets can be learnt."""

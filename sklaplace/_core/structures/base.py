@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from sklaplace._core.rows import all_finite
 class Structure(ABC):
     """An approximation of H = Σ w JᵀΛJ, as a basis and eigenvalues.
 
-    Call ``add`` for each batch and then ``finish``. After that it never changes, so many
-    posteriors, each with its own prior, can share it.
+    It is open at first: call ``add`` for each batch and then ``finish``. After that it never
+    changes, so many posteriors, each with its own prior, can share it.
 
     Attributes
     ----------
@@ -24,10 +25,13 @@ class Structure(ABC):
         Not negative. Zeros may be left out.
     exact
         Whether this is H itself, so that one row's term can be taken out again.
+    keeps_rows
+        Whether it holds something of each row, and so grows with them.
     """
 
     eigenvalues: Tensor
     exact = False
+    keeps_rows = False
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -42,8 +46,22 @@ class Structure(ABC):
         """Add a batch's term to the sum."""
 
     @abstractmethod
+    def absorb(self, other: Self) -> None:
+        """Add the sum of another, open or finished, and leave that one as it is."""
+
+    @abstractmethod
     def finish(self) -> None:
         """Decompose the sum."""
+
+    def can_become(self, kind: type["Structure"]) -> bool:
+        """Tell whether it holds all that a structure of this kind would."""
+        return kind is type(self)
+
+    def reopened(self, kind: type["Structure"]) -> "Structure":
+        """Return an open copy, of a kind that it can become."""
+        copy = kind(self.layout)
+        copy.absorb(self)
+        return copy
 
     @abstractmethod
     def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
@@ -84,6 +102,11 @@ def require_finite(curvature: Tensor) -> Tensor:
             "rows are too large, or NaN. Scale the inputs and the targets."
         )
     return curvature
+
+
+def recompose(eigenvalues: Tensor, basis: Tensor) -> Tensor:
+    """Undo ``decompose``."""
+    return (basis * eigenvalues) @ basis.T
 
 
 def decompose(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """The diagonal of the curvature, and no curvature at all."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -27,6 +28,9 @@ class Diagonal(Structure):
         term = torch.cat([block.squares(weights) for block in blocks])
         self.eigenvalues = term + getattr(self, "eigenvalues", 0)
 
+    def absorb(self, other: Self) -> None:
+        self.eigenvalues = other.eigenvalues + getattr(self, "eigenvalues", 0)
+
     def finish(self) -> None:
         require_finite(self.eigenvalues)
 
@@ -51,6 +55,9 @@ class Flat(Structure):
 
     def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
         """Ignore the batch."""
+
+    def absorb(self, other: Self) -> None:
+        """Do nothing: there is no sum."""
 
     def finish(self) -> None:
         """Do nothing: there is no sum."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from sklaplace._core.blocks import Block, Dense, Factored, Head
 from sklaplace._core.head_form import HeadForm
 from sklaplace._core.jacobians import Layout
 from sklaplace._core.rows import slices
-from sklaplace._core.structures.base import Structure, decompose
+from sklaplace._core.structures.base import Structure, decompose, recompose
 
 _STRIP = 256
 
@@ -48,6 +49,11 @@ class Full(Structure):
             for start in range(0, size, _STRIP):
                 stop = start + _STRIP
                 self._sum[start:stop, :stop].addmm_(J[:, start:stop].T, J[:, :stop], alpha=sign)
+
+    def absorb(self, other: Self) -> None:
+        is_open = hasattr(other, "_sum")
+        term = other._sum if is_open else recompose(other.eigenvalues, other.basis)
+        self._sum = term + getattr(self, "_sum", 0)
 
     def finish(self) -> None:
         self.eigenvalues, self.basis = decompose(self._sum)

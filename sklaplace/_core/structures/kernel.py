@@ -1,6 +1,7 @@
 """The whole curvature, as a kernel over the training rows: cheaper where they are few."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -20,11 +21,13 @@ class FunctionSpace(Structure):
     the first layer's inputs, so this structure keeps the training rows.
     """
 
-    exact = True
+    exact = keeps_rows = True
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._batches: list[list[Stored]] = []
+        self._weights: list[Tensor] = []
+        self.blocks: list[Stored] = []
 
     @staticmethod
     def numbers(layout: Layout, n_vectors: int) -> int:
@@ -32,19 +35,28 @@ class FunctionSpace(Structure):
         return n_vectors * (n_vectors + inputs + layout.numbers_per_vector)
 
     def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
-        root = weights.sqrt()[:, None, None]
-        self._batches.append(
-            [
-                Factored(b.inputs, b.grads * root)
-                if isinstance(b, Factored)
-                else Dense(b.jacobian * root)
-                for b in map(_stored, blocks)
-            ]
-        )
+        self._weights.append(weights)
+        self._batches.append([_scaled(_stored(block), weights.sqrt()) for block in blocks])
+
+    def absorb(self, other: Self) -> None:
+        self._weights += other._weights
+        self._batches += other._batches or [other.blocks]
+
+    def can_become(self, kind: type[Structure]) -> bool:
+        # A convolution is held as a dense Jacobian, which has lost its Kronecker factors.
+        layers = self.blocks[: len(self.layout.layers)]
+        return kind.exact or all(isinstance(block, Factored) for block in layers)
+
+    def reopened(self, kind: type[Structure]) -> Structure:
+        if kind is FunctionSpace:
+            return super().reopened(kind)
+        copy, weights = kind(self.layout), torch.cat(self._weights)
+        copy.add([_scaled(block, weights.rsqrt()) for block in self.blocks], weights)
+        return copy
 
     def finish(self) -> None:
         self.blocks = [_concatenate(parts) for parts in zip(*self._batches, strict=True)]
-        self._batches = []
+        self._batches, self._weights = [], [torch.cat(self._weights)]
         kernel = torch.cat([self._against(self.blocks, part) for part in self._parts(self.blocks)])
         self.eigenvalues, self.basis = decompose(kernel.flatten(0, 1))
 
@@ -74,6 +86,12 @@ def _stored(block: Block | Head) -> Stored:
     if isinstance(block, Head):
         return Factored(block.inputs, block.curvature.vectors())
     return block if isinstance(block, Factored) else Dense(block.dense())
+
+
+def _scaled(block: Stored, factors: Tensor) -> Stored:
+    if isinstance(block, Factored):
+        return Factored(block.inputs, block.grads * factors[:, None, None])
+    return Dense(block.jacobian * factors[:, None, None])
 
 
 def _concatenate(parts: Sequence[Stored]) -> Stored:

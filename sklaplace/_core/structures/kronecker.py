@@ -1,6 +1,7 @@
 """K-FAC: a Kronecker product for each layer."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -8,7 +9,13 @@ from torch import Tensor
 from sklaplace._core.blocks import Block, Dense, Head
 from sklaplace._core.head_form import HeadForm
 from sklaplace._core.jacobians import Layout
-from sklaplace._core.structures.base import Structure, decompose, diagonal_spread, require_finite
+from sklaplace._core.structures.base import (
+    Structure,
+    decompose,
+    diagonal_spread,
+    recompose,
+    require_finite,
+)
 
 
 class Kronecker(Structure):
@@ -17,9 +24,13 @@ class Kronecker(Structure):
     Weights outside linear and convolutional layers have no such factors, and keep their diagonal.
     """
 
+    total_weight: Tensor
+
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._sums: list[Tensor] = []
+        self.spectra: list[tuple[Tensor, Tensor]] = []
+        self.bases: list[tuple[Tensor, Tensor]] = []
 
     @staticmethod
     def numbers(layout: Layout, n_vectors: int) -> int:
@@ -31,15 +42,28 @@ class Kronecker(Structure):
             terms += (
                 [block.squares(weights)] if isinstance(block, Dense) else block.factors(weights)
             )
+        self._add(terms)
+
+    def absorb(self, other: Self) -> None:
+        self._add(other._sums or other._recomposed())
+
+    def _add(self, terms: list[Tensor]) -> None:
         self._sums = list(map(torch.add, self._sums, terms)) if self._sums else terms
+
+    def _recomposed(self) -> list[Tensor]:
+        sums = [self.total_weight]
+        for (inputs, outputs), bases in zip(self.spectra, self.bases, strict=True):
+            sums += [recompose(inputs, bases[0]), recompose(outputs * self.total_weight, bases[1])]
+        return sums + [self.eigenvalues[-self.layout.n_others :]] * bool(self.layout.others)
 
     def finish(self) -> None:
         sums = iter(self._sums)
-        total_weight = next(sums)
-        self.bases, eigenvalues = [], []
+        self.total_weight = next(sums)
+        eigenvalues = []
         for _ in self.layout.layers:
             input_values, input_basis = decompose(next(sums))
-            output_values, output_basis = decompose(next(sums) / total_weight)
+            output_values, output_basis = decompose(next(sums) / self.total_weight)
+            self.spectra.append((input_values, output_values))
             self.bases.append((input_basis, output_basis))
             eigenvalues.append(torch.outer(output_values, input_values).flatten())
         self.eigenvalues = require_finite(torch.cat([*eigenvalues, *sums]))
