@@ -27,17 +27,22 @@ array([-5.4, -5.5, -5.4])
 """
 
 from collections.abc import Callable
-from copy import copy, deepcopy
+from copy import copy
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import is_regressor
-from sklearn.compose import TransformedTargetRegressor
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from . import metrics
+from ._predictions import (
+    aligned_probabilities,
+    count_rows,
+    gives_probabilities,
+    mean_and_std,
+    outlier_rows,
+    row_scores,
+)
 from ._unwrap import unwrap
-from .metrics._validation import check_labels
 
 __all__ = ["neg_brier", "neg_crps", "neg_ece", "neg_fpr95", "neg_nll", "ood_auprc", "ood_auroc"]
 
@@ -92,10 +97,10 @@ class _LossScorer(_Scorer):
             raise ValueError(f"{self} needs the true targets, but y is None.")
         estimator, X = unwrap(model, X)
         name = type(estimator).__name__
-        if _gives_probabilities(estimator):
+        if gives_probabilities(estimator):
             if self._classifier_loss is None:
                 raise TypeError(f"{self} is for regressors, not {name}. Use neg_brier or neg_nll.")
-            columns, proba = _aligned_probabilities(estimator, X, y)
+            columns, proba = aligned_probabilities(estimator, X, y)
             labels = np.arange(proba.shape[1])
             return -self._classifier_loss(
                 columns, proba, labels=labels, sample_weight=sample_weight
@@ -106,7 +111,7 @@ class _LossScorer(_Scorer):
                 "classifier in CalibratedClassifierCV; score a regressor with neg_nll or neg_crps."
             )
         needs = "predict_proba or " if self._classifier_loss else ""
-        mean, std = _mean_and_std(estimator, X, f"{self} needs {needs}")
+        mean, std = mean_and_std(estimator, X, f"{self} needs {needs}")
         return -self._regressor_loss(y, mean, std, sample_weight=sample_weight)
 
 
@@ -114,7 +119,7 @@ class _OutlierScorer(_Scorer):
     """How well a model tells the rows that it is scored on from outliers."""
 
     def __init__(self, name: str, metric: Callable, outliers: Any, *, sign: int = 1) -> None:
-        if not callable(outliers) and not _count_rows(outliers):
+        if not callable(outliers) and not count_rows(outliers):
             raise ValueError(
                 f"{name} takes outlier rows (an array or data frame, not empty) or a function "
                 f"that makes them from a fold's rows; got {type(outliers).__name__}. "
@@ -128,26 +133,12 @@ class _OutlierScorer(_Scorer):
     def __repr__(self) -> str:
         if callable(self._outliers):
             return f"{self._name}({getattr(self._outliers, '__name__', self._outliers)})"
-        return f"{self._name}(<{_count_rows(self._outliers)} rows>)"
+        return f"{self._name}(<{count_rows(self._outliers)} rows>)"
 
     def __call__(self, model: Any, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        # Copies, because a generator or a step with copy=False may write to the rows it is given.
-        if callable(self._outliers):
-            outliers = self._outliers(deepcopy(X))
-            if not _count_rows(outliers):
-                raise ValueError(f"The generator of {self} returned no rows.")
-        else:
-            outliers = deepcopy(self._outliers)
-        scores = [self._score_rows(*unwrap(model, rows)) for rows in (X, outliers)]
+        outliers = outlier_rows(self._outliers, X, str(self))
+        scores = [row_scores(*unwrap(model, rows), str(self)) for rows in (X, outliers)]
         return self._sign * self._metric(*scores, inlier_weight=sample_weight)
-
-    def _score_rows(self, estimator: Any, X: Any) -> np.ndarray:
-        if hasattr(estimator, "score_samples"):
-            return estimator.score_samples(X)
-        if _gives_probabilities(estimator):
-            return _probabilities(estimator, X).max(axis=1)
-        _, std = _mean_and_std(estimator, X, f"{self} needs score_samples, predict_proba or ")
-        return -np.reshape(std, (len(std), -1)).mean(axis=1)
 
 
 neg_ece = _LossScorer("neg_ece", classifier=metrics.expected_calibration_error)
@@ -227,79 +218,3 @@ def neg_fpr95(outliers: Any) -> _OutlierScorer:
     -0.5
     """
     return _OutlierScorer("neg_fpr95", metrics.fpr_at_tpr, outliers, sign=-1)
-
-
-def _count_rows(rows: Any) -> int:
-    """Count the rows of any input that an estimator may take; anything else has none."""
-    if isinstance(rows, dict):  # skorch's named inputs
-        return _count_rows(next(iter(rows.values()), None))
-    if hasattr(rows, "shape"):
-        return rows.shape[0] if len(rows.shape) else 0
-    return len(rows) if hasattr(rows, "__len__") and not isinstance(rows, str | bytes) else 0
-
-
-def _gives_probabilities(estimator: Any) -> bool:
-    # skorch's regressors have a predict_proba too, which returns their predictions.
-    regressor = hasattr(estimator, "__sklearn_tags__") and is_regressor(estimator)
-    return hasattr(estimator, "predict_proba") and not regressor
-
-
-def _probabilities(estimator: Any, X: Any) -> np.ndarray:
-    """Return ``predict_proba``, having checked that it gives one distribution a row."""
-    proba = estimator.predict_proba(X)
-    if isinstance(proba, list) or np.ndim(proba) != 2:
-        raise ValueError(
-            f"{type(estimator).__name__}.predict_proba must return shape (n, n_classes). "
-            "Classifiers with several targets cannot be scored; score one target at a time."
-        )
-    metrics.mean_confidence(proba)  # refuses logits, which skorch can pass off as probabilities
-    return np.asarray(proba)
-
-
-def _aligned_probabilities(estimator: Any, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's true column, and probabilities with zeros for classes never seen."""
-    proba = _probabilities(estimator, X)
-    name = type(estimator).__name__
-    if not hasattr(estimator, "classes_"):
-        raise TypeError(f"{name} has no classes_, so its probabilities cannot be matched to y.")
-    classes, truth = check_labels(estimator.classes_, "classes_"), check_labels(y, "y")
-    if len(classes) != proba.shape[1]:
-        raise ValueError(
-            f"{name} has {len(classes)} classes_, but its predict_proba has {proba.shape[1]} "
-            "columns, so they cannot be matched."
-        )
-    unseen = sorted(set(truth) - set(classes))
-    for label in unseen:
-        fractional = isinstance(label, float) and not label.is_integer()
-        if fractional or isinstance(label, str) != isinstance(classes[0], str):
-            raise ValueError(
-                f"y holds {label!r}, but the classes_ of {name} are like {classes[0]!r}. "
-                "Pass labels of the type that it was trained on."
-            )
-    column = {label: index for index, label in enumerate(classes + unseen)}
-    # At least two columns: the metrics would read a lone one as the second of two classes.
-    padding = max(len(column), 2) - len(classes)
-    return np.array([column[label] for label in truth]), np.pad(proba, [(0, 0), (0, padding)])
-
-
-def _mean_and_std(estimator: Any, X: Any, needs: str) -> tuple[np.ndarray, np.ndarray]:
-    """Call ``predict(X, return_std=True)``. ``needs`` begins the error if that cannot be done."""
-    needs += "predict(X, return_std=True)"
-    if isinstance(estimator, TransformedTargetRegressor):
-        raise TypeError(
-            f"{needs}, which TransformedTargetRegressor cannot carry. Remove it: sklaplace's "
-            "built-in networks scale the target themselves, and any other transform can be "
-            "applied to y before fit and scoring."
-        )
-    lacking = TypeError(f"{needs}, which {type(estimator).__name__} does not offer.")
-    if not hasattr(estimator, "predict"):
-        raise lacking
-    try:
-        result = estimator.predict(X, return_std=True)
-    except TypeError as error:
-        if "return_std" in str(error):
-            raise lacking from error
-        raise
-    if not isinstance(result, tuple) or len(result) != 2:  # it swallowed the keyword
-        raise lacking
-    return result
