@@ -1,0 +1,26 @@
+"""Pictures of uncertainty, as scikit-learn style displays. Drawing them needs matplotlib.
+
+Each display is made by ``from_estimator`` or ``from_predictions``, which compute and draw. It keeps
+its numbers as attributes, and ``plot`` draws them again. To compare models, pass the first
+display's ``ax_`` as the next one's ``ax``.
+"""
+
+from ._bands import BandDisplay
+from ._coverage import CoverageDisplay
+from ._detection import DetectionDisplay
+from ._embedding import EmbeddingDisplay
+from ._ray import RayDisplay
+from ._rejection import RejectionDisplay
+from ._reliability import ReliabilityDisplay
+from ._search import SearchDisplay
+
+__all__ = [
+    "BandDisplay",
+    "CoverageDisplay",
+    "DetectionDisplay",
+    "EmbeddingDisplay",
+    "RayDisplay",
+    "RejectionDisplay",
+    "ReliabilityDisplay",
+    "SearchDisplay",
+]

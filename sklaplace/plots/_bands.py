@@ -1,0 +1,247 @@
+"""A regressor's mean and intervals along one column."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from sklaplace._predictions import mean_and_std
+from sklaplace._unwrap import unwrap
+from sklaplace.datasets._tables import Table, as_table
+from sklaplace.metrics import gaussian_interval
+from sklaplace.plots._canvas import GREY, draw_line, finish, has_label, one_panel
+from sklaplace.plots._inputs import name_of, one_target, vector
+
+
+class BandDisplay:
+    """A regressor's mean along one column, inside the interval where it expects new targets.
+
+    A darker band, for a model with ``predict_latent``, leaves out the noise. Make one with
+    :meth:`from_estimator` or :meth:`from_predictions`.
+
+    Parameters
+    ----------
+    grid, mean : ndarray of shape (n_points,)
+        The column's values, ascending, and the predictions there.
+    interval : ndarray of shape (n_points, 2)
+        The central Gaussian interval of the target.
+    coverage : float
+        The probability inside the intervals.
+    latent_interval : ndarray of shape (n_points, 2), default=None
+        The interval of the noise-free target.
+    data_x, data_y : ndarray of shape (n_rows,), default=None
+        Observed rows: points, or without ``data_y``, ticks along the bottom.
+    xlabel, ylabel : str, default="x" and "Target"
+        The axes' labels.
+    name : str, default=None
+        The model's name in the legend.
+
+    Attributes
+    ----------
+    ax_, figure_, line_
+        The axes, their figure, and the mean's line.
+
+    Examples
+    --------
+    >>> BandDisplay.from_predictions([0, 1], [5, 6], [1, 2], coverage=0.95).interval.round(2)
+    array([[3.04, 6.96],
+           [2.08, 9.92]])
+    """
+
+    def __init__(
+        self,
+        *,
+        grid: np.ndarray,
+        mean: np.ndarray,
+        interval: np.ndarray,
+        coverage: float,
+        latent_interval: np.ndarray | None = None,
+        data_x: np.ndarray | None = None,
+        data_y: np.ndarray | None = None,
+        xlabel: str = "x",
+        ylabel: str = "Target",
+        name: str | None = None,
+    ) -> None:
+        self.grid = grid
+        self.mean = mean
+        self.interval = interval
+        self.coverage = coverage
+        self.latent_interval = latent_interval
+        self.data_x = data_x
+        self.data_y = data_y
+        self.xlabel = xlabel
+        self.ylabel = ylabel
+        self.name = name
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: Any,
+        X: Any,
+        y: Any = None,
+        *,
+        column: Any = None,
+        grid: Any = None,
+        row: int | None = None,
+        coverage: float = 0.9,
+        target: int | None = None,
+        name: str | None = None,
+        ax: Any = None,
+        **style: Any,
+    ) -> Self:
+        """Vary one column, and draw what a fitted regressor predicts.
+
+        Parameters
+        ----------
+        estimator : regressor, pipeline or fitted search
+            Anything whose ``predict`` takes ``return_std``.
+        X : array-like or data frame
+            Raw rows, usually those it was trained on.
+        y : array-like, default=None
+            Their targets, drawn as points if ``X`` has one column. With more, the band is not about
+            those rows, so ticks show only where the column has values.
+        column : name or position, default=None
+            The numeric column to vary, if ``X`` has several columns.
+        grid : array-like, default=None
+            Its values. By default, 200 over its range and a quarter more on each side.
+        row : int, default=None
+            The position of the row that gives the other columns their values. By default, the one
+            nearest to the numeric columns' medians.
+        coverage, target, name, ax, **style
+            As for :meth:`from_predictions`. The name is the estimator's by default.
+        """
+        table = as_table(X)
+        position, observed = _column(table, column)
+        known = np.isfinite(observed)
+        grid = _around(observed[known]) if grid is None else vector(grid, "grid")
+        row = _central_row(table, position) if row is None else _check_row(row, table.n_rows)
+        rows = table.rewrite(np.full(len(grid), row), [position], grid[:, None])
+        final, rows = unwrap(estimator, rows)
+        mean, std = mean_and_std(final, rows, f"{cls.__name__} needs ")
+        latent = final.predict_latent(rows) if hasattr(final, "predict_latent") else None
+        latent_std = None if latent is None else np.sqrt(latent.variance)
+
+        alone = table.n_columns == 1
+        xlabel = str(table.names[position]) if table.names else "x" if alone else f"x[{position}]"
+        points = vector(one_target(target, y=y)[0], "y", len(known)) if y is not None else None
+        return cls(
+            **_bands(grid, mean, std, latent_std, coverage, target),
+            data_x=observed[known],
+            data_y=points[known] if alone and points is not None else None,
+            xlabel=xlabel if alone else f"{xlabel} (other columns as in row {row})",
+            ylabel=str(getattr(y, "name", None) or "Target"),
+            name=name_of(final, name),
+        ).plot(ax, **style)
+
+    @classmethod
+    def from_predictions(
+        cls,
+        grid: Any,
+        y_mean: Any,
+        y_std: Any,
+        *,
+        latent_std: Any = None,
+        coverage: float = 0.9,
+        target: int | None = None,
+        name: str | None = None,
+        ax: Any = None,
+        **style: Any,
+    ) -> Self:
+        """Draw given means and standard deviations.
+
+        Parameters
+        ----------
+        grid : array-like of shape (n,)
+            Where they were predicted, in any order.
+        y_mean, y_std, coverage
+            As for :func:`~sklaplace.metrics.gaussian_interval`.
+        latent_std : array-like of the same shape, default=None
+            The standard deviations without the noise.
+        target : int, default=None
+            The position of the target to show, if there are several.
+        name : str, default=None
+            The model's name in the legend.
+        ax, **style
+            As for :meth:`plot`.
+        """
+        bands = _bands(grid, y_mean, y_std, latent_std, coverage, target)
+        return cls(**bands, name=name).plot(ax, **style)
+
+    def plot(self, ax: Any = None, **style: Any) -> Self:
+        """Draw the display on ``ax``, or on a new figure. ``style`` goes to the mean's line."""
+        self.ax_ = ax = one_panel(ax)
+        self.figure_ = ax.figure
+        self.line_ = draw_line(ax, self.grid, self.mean, self.name or "Mean", style)
+        bands = [
+            (self.interval, f"{100 * self.coverage:g}% interval", 0.2),
+            (self.latent_interval, "Without the noise", 0.36),
+        ]
+        for interval, label, shade in bands:
+            if interval is None:
+                continue
+            ax.fill_between(self.grid, *interval.T, color=self.line_.get_color(), alpha=0.2, lw=0)
+            if not has_label(ax, label):
+                ax.fill_between([], [], color=GREY, alpha=shade, lw=0, label=label)
+        self._draw_data(ax)
+        finish(ax, self.xlabel, self.ylabel)
+        return self
+
+    def _draw_data(self, ax: Any) -> None:
+        if self.data_x is None:
+            return
+        look = {"color": "0.15", "label": None if has_label(ax, "Data") else "Data", "zorder": 1.5}
+        if self.data_y is not None:
+            ax.scatter(self.data_x, self.data_y, s=7, linewidths=0, **look)
+        else:
+            ticks, place = np.unique(self.data_x), ax.get_xaxis_transform()
+            ax.plot(ticks, np.full(len(ticks), 0.02), "|", alpha=0.4, transform=place, **look)
+
+
+def _bands(
+    grid: Any, y_mean: Any, y_std: Any, latent_std: Any, coverage: float, target: int | None
+) -> dict[str, Any]:
+    """Return the display's numbers, in the order of the grid."""
+    mean, std = one_target(target, y_mean=y_mean, y_std=y_std)
+    grid = vector(grid, "grid", len(mean))
+    order, inner = np.argsort(grid), None
+    if latent_std is not None:
+        _, latent_std = one_target(target, y_mean=y_mean, latent_std=latent_std)
+        inner = gaussian_interval(mean, latent_std, coverage=coverage)[order]
+    return {
+        "grid": grid[order],
+        "mean": mean[order],
+        "interval": gaussian_interval(mean, std, coverage=coverage)[order],
+        "latent_interval": inner,
+        "coverage": coverage,
+    }
+
+
+def _column(table: Table, column: Any) -> tuple[int, np.ndarray]:
+    if column is None and table.n_columns > 1:
+        raise ValueError(f"X has {table.n_columns} columns. Name the one to vary with column=.")
+    positions, values = table.numbers(None if column is None else [column])
+    if len(positions) > 1:
+        raise ValueError(f"X has several columns named {column!r}. Pass a position.")
+    return positions[0], values[:, 0]
+
+
+def _around(values: np.ndarray) -> np.ndarray:
+    low, high = values.min(), values.max()
+    if low == high:
+        raise ValueError("The column has one value in X, so it has no range to show. Pass grid.")
+    return np.linspace(low - (high - low) / 4, high + (high - low) / 4, 200)
+
+
+def _check_row(row: Any, n_rows: int) -> int:
+    if isinstance(row, bool) or not isinstance(row, int | np.integer) or not 0 <= row < n_rows:
+        raise ValueError(f"row must be a position in X, from 0 to {n_rows - 1}; got {row!r}.")
+    return int(row)
+
+
+def _central_row(table: Table, varied: int) -> int:
+    """Return the row nearest to the other numeric columns' medians; a gap counts as far."""
+    positions, values = table.numbers(None)
+    values = np.where(np.isfinite(values), values, np.nan)
+    gaps = np.abs(values - np.nanmedian(values, axis=0))
+    spread = np.nanmean(gaps, axis=0)
+    distances = np.nan_to_num(gaps / np.where(spread > 0, spread, 1), nan=10)
+    return int(distances[:, np.not_equal(positions, varied)].sum(axis=1).argmin())

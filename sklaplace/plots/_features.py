@@ -1,0 +1,68 @@
+"""A network's representation of rows."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, is_classifier
+from skorch import NeuralNet
+
+from sklaplace._bridge.adapter import adapt, sample_of
+from sklaplace._bridge.builtin import BuiltinNet
+from sklaplace._core.anatomy import NoLastLayerError, last_layers
+from sklaplace._core.network import INPUT_SUFFIX, Network
+from sklaplace._core.rows import Rows
+from sklaplace._estimators.base import GaussianEstimator
+from sklaplace._estimators.durable import DurableEstimator
+from sklaplace._estimators.inputs import numeric_rows
+from sklaplace._unwrap import unwrap
+
+
+def features(estimator: Any, X: Any, layer: str | None) -> np.ndarray:
+    """Return the ``(n, units)`` activations at a layer: by default, the last layer's input."""
+    with torch.inference_mode(False):
+        network, rows = _network(estimator, X)
+        taps = _taps(network, rows, layer)
+        batches = []
+        for part, x in rows.batches(network.numbers_per_row):
+            values = torch.cat(network.activations(x, taps)[1], 1)
+            rows.require_finite(values, part)
+            batches.append(values.cpu().numpy())
+    return np.concatenate(batches)
+
+
+def _network(estimator: Any, X: Any) -> tuple[Network, Rows]:
+    if isinstance(estimator, NeuralNet):
+        estimator.check_is_fitted()
+        if isinstance(estimator, BuiltinNet):
+            X = estimator._encode(X)
+        else:
+            X = numeric_rows(BaseEstimator(), X, reset=True)
+        adapter = adapt(estimator, X, classifier=is_classifier(estimator))
+        return adapter.network, adapter.rows(X)
+    if isinstance(estimator, GaussianEstimator):
+        rows = estimator._rows(X)
+        if isinstance(getattr(estimator, "net_", None), NeuralNet):
+            return estimator._adapter.network, rows
+    elif isinstance(estimator, DurableEstimator) and hasattr(estimator, "estimator_"):
+        return _network(*unwrap(estimator.estimator_, X))
+    raise TypeError(
+        f"{type(estimator).__name__} has no single fitted network with a last layer to read. Pass "
+        "a fitted skorch net or an estimator over one, or give your own features to "
+        "EmbeddingDisplay.from_predictions."
+    )
+
+
+def _taps(network: Network, rows: Rows, layer: str | None) -> list[str]:
+    known = [name for name, _ in network.module.named_modules() if name][:40]
+    if layer is None:
+        try:
+            return [name + INPUT_SUFFIX for name in last_layers(network, sample_of(rows))]
+        except NoLastLayerError as error:
+            raise ValueError(
+                "The network's outputs do not come from an nn.Linear or a convolution, so it has "
+                f"no last layer. Name a submodule with layer=; it has {known}."
+            ) from error
+    if str(layer).removesuffix(INPUT_SUFFIX) not in dict(network.module.named_modules()):
+        raise ValueError(f"The module has no layer {layer!r}. Its submodules include {known}.")
+    return [layer]

@@ -1,0 +1,52 @@
+"""What the displays take from a model or from its predictions."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from sklaplace._predictions import count_rows, outlier_rows
+from sklaplace.metrics._regression import _as_targets, _check_same_shape, _check_std
+from sklaplace.metrics._validation import as_floats, as_vector
+
+
+def name_of(estimator: Any, name: str | None) -> str:
+    """Return the name that was given, or else that of the estimator's class."""
+    return type(estimator).__name__ if name is None else name
+
+
+def vector(values: Any, name: str, size: int | None = None, *, infinite: bool = False) -> Any:
+    """Return one float a row, for ``size`` rows if that is given."""
+    result = as_vector(as_floats(values, name, allow_infinity=infinite), name)
+    if size is not None and len(result) != size:
+        raise ValueError(f"{name} has {len(result)} values for {size} rows.")
+    return result
+
+
+def one_target(target: Any, **arrays: Any) -> list[np.ndarray]:
+    """Return one target's column of each array. ``y_std`` may be one number, and is not first."""
+    (first_name, first), *others = arrays.items()
+    columns = [_as_targets(first, first_name)]
+    for name, values in others:
+        is_std = name == "y_std"
+        columns.append(_check_std(values, columns[0]) if is_std else _as_targets(values, name))
+        _check_same_shape(columns[-1], name, columns[0], first_name)
+    count = columns[0].shape[1]
+    if target is None and count == 1:
+        target = 0
+    if isinstance(target, bool) or not isinstance(target, Integral) or not 0 <= int(target) < count:
+        raise ValueError(
+            f"There are {count} target(s), and a plot shows one. Pass its position as target, "
+            f"from 0 to {count - 1}; got {target!r}."
+        )
+    return [values[:, int(target)] for values in columns]
+
+
+def given_outliers(outliers: Any, X: Any, asker: str) -> Any:
+    """Return outlier rows, from rows or from a generator."""
+    if not callable(outliers) and not count_rows(outliers):
+        raise ValueError(
+            "outliers must be rows (an array or data frame, not empty), or a function that makes "
+            f"them from X; got {type(outliers).__name__}."
+        )
+    return outlier_rows(outliers, X, asker)
