@@ -1,6 +1,6 @@
 """Honest uncertainty for neural networks, behind scikit-learn's interface."""
 
-from sklaplace import datasets, metrics, nets, scorers
+from sklaplace import datasets, metrics, nets, plots, scorers
 from sklaplace._estimators.icla import ICLAClassifier
 from sklaplace._estimators.laplace import LaplaceClassifier, LaplaceRegressor
 from sklaplace._estimators.rgpr import RGPRClassifier, RGPRRegressor
@@ -19,6 +19,7 @@ __all__ = [
     "datasets",
     "metrics",
     "nets",
+    "plots",
     "scorers",
     "unwrap",
 ]
