@@ -44,8 +44,9 @@ def _network(estimator: Any, X: Any) -> tuple[Network, Rows]:
         rows = estimator._rows(X)
         if isinstance(getattr(estimator, "net_", None), NeuralNet):
             return estimator._adapter.network, rows
-    elif isinstance(estimator, DurableEstimator) and hasattr(estimator, "estimator_"):
-        return _network(*unwrap(estimator.estimator_, X))
+    elif isinstance(estimator, DurableEstimator):
+        if (inner := getattr(estimator, "estimator_", None)) is not None:
+            return _network(*unwrap(inner, X))
     raise TypeError(
         f"{type(estimator).__name__} has no single fitted network with a last layer to read. Pass "
         "a fitted skorch net or an estimator over one, or give your own features to "
