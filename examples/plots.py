@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib import pyplot as plt
-from PIL import Image
 from sklearn.datasets import load_diabetes, load_digits
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, train_test_split
@@ -61,16 +60,19 @@ def digits(quick: bool) -> dict[str, Drawing]:
     both = {"Plain network": net, "RGPR": rgpr}
 
     def ray(ax: Any) -> Any:
-        ax = compared(plots.RayDisplay.from_estimator, both, X_test[:100])(ax).ax_
-        return plots.RayDisplay.from_estimator(
+        draw, rows = plots.RayDisplay.from_estimator, X_test[:100]
+        ax = draw(net, rows, name="Plain network", ax=ax).ax_
+        draw(
             laplace,
-            X_test[:100],
+            rows,
             name="Laplace alone",
             ax=ax,
-            dashes=(1, 1),
-            linewidth=4,
-            zorder=1.9,
+            color="#009E73",
+            ls=":",
+            marker="^",
+            markevery=3,
         )
+        return draw(rgpr, rows, name="RGPR", ax=ax)
 
     return {
         "reliability": compared(plots.ReliabilityDisplay.from_estimator, both, X_test, y_test),
@@ -101,10 +103,10 @@ def diabetes(quick: bool) -> dict[str, Drawing]:
     ).fit(X_train, y_train)
 
     def coverage(ax: Any) -> Any:
-        # A plain network has no error bars. The usual stand-in is its error in training.
+        # A plain network has no error bars. The usual stand-in is its RMSE in training.
         spread = np.sqrt(np.mean((search.predict(X_train) - y_train) ** 2))
         plain = plots.CoverageDisplay.from_predictions(
-            y_test, search.predict(X_test), spread, name="Plain network", ax=ax
+            y_test, search.predict(X_test), spread, name="Training RMSE", ax=ax
         )
         return plots.CoverageDisplay.from_estimator(
             search, X_test, y_test, name="RGPR", ax=plain.ax_
@@ -134,14 +136,20 @@ def sine(quick: bool) -> dict[str, Drawing]:
 
 
 def readme(drawings: dict[str, Drawing]) -> Any:
-    figure, (left, right) = plt.subplots(1, 2, figsize=(9.6, 3.7), layout="constrained")
+    figure, (left, right) = plt.subplots(1, 2, figsize=(8.6, 3.2), layout="constrained")
     figure.get_layout_engine().set(wspace=0.06)
-    rgpr = drawings["bands"](left)
-    left.plot(rgpr.grid, np.sin(rgpr.grid), "k--", linewidth=0.8, label="Truth")
+    bands = drawings["bands"](None)
+    plt.close(bands.figure_)
+    bands.latent_interval = None  # One band is enough for a first look.
+    bands.plot(left, color="#D55E00")
+    left.plot(bands.grid, np.sin(bands.grid), "k--", linewidth=0.8, label="Truth")
     left.legend(fontsize="small", ncols=2, loc="lower center", frameon=False)
-    left.set(title="Error bars widen where there are no data", xlim=(-6, 6), ylim=(-5.5, 5))
+    left.set(title="Error bars widen where there are no data", xlim=bands.grid[[0, -1]])
     drawings["ray"](right)
-    right.set(title="With RGPR, confidence falls far from the data", ylabel="Confidence on digits")
+    right.set(title="Far away, RGPR stops being sure", ylabel="Confidence of a digit classifier")
+    right.set_xticks([1, 1e2, 1e4, 1e6], ["1", "100", "10,000", "a million"])
+    right.minorticks_off()
+    right.get_legend().set_frame_on(False)
     return figure
 
 
@@ -161,17 +169,13 @@ def gallery(drawings: dict[str, Drawing]) -> Any:
 
 
 def save(figure: Any, path: Path, dpi: int = 120) -> None:
-    """Write a PNG with a palette, which makes it a third of the size."""
     figure.savefig(path, dpi=dpi)
     plt.close(figure)
-    with Image.open(path) as image:
-        small = image.convert("RGB").quantize(256, Image.Quantize.FASTOCTREE)
-    small.save(path, optimize=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", nargs="?", type=Path, default=Path("plots"))
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("build/plots"))
     parser.add_argument("--quick", action="store_true", help="smaller networks, and no gallery")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from sklaplace._predictions import mean_and_std
 from sklaplace._unwrap import unwrap
 from sklaplace.datasets._tables import Table, as_table
 from sklaplace.metrics import gaussian_interval
-from sklaplace.plots._canvas import GREY, draw_line, finish, has_label, one_panel
+from sklaplace.plots._canvas import INK, draw_band, draw_line, finish, has_label, one_panel
 from sklaplace.plots._inputs import name_of, one_target, vector
 
 
@@ -171,16 +171,12 @@ class BandDisplay:
         self.ax_ = ax = one_panel(ax)
         self.figure_ = ax.figure
         self.line_ = draw_line(ax, self.grid, self.mean, self.name or "Mean", style)
-        bands = [
-            (self.interval, f"{100 * self.coverage:g}% interval", 0.2),
-            (self.latent_interval, "Without the noise", 0.36),
-        ]
-        for interval, label, shade in bands:
-            if interval is None:
-                continue
-            ax.fill_between(self.grid, *interval.T, color=self.line_.get_color(), alpha=0.2, lw=0)
-            if not has_label(ax, label):
-                ax.fill_between([], [], color=GREY, alpha=shade, lw=0, label=label)
+        label = f"{100 * self.coverage:g}% interval"
+        low, high = self.interval.T
+        draw_band(self.line_, low, high, label)
+        if self.latent_interval is not None:
+            low, high = self.latent_interval.T
+            draw_band(self.line_, low, high, f"{label}, without noise", layers=2)
         self._draw_data(ax)
         finish(ax, self.xlabel, self.ylabel)
         return self
@@ -188,7 +184,7 @@ class BandDisplay:
     def _draw_data(self, ax: Any) -> None:
         if self.data_x is None:
             return
-        look = {"color": "0.15", "label": None if has_label(ax, "Data") else "Data", "zorder": 1.5}
+        look = {"color": INK, "label": None if has_label(ax, "Data") else "Data", "zorder": 1.5}
         if self.data_y is not None:
             ax.scatter(self.data_x, self.data_y, s=7, linewidths=0, **look)
         else:

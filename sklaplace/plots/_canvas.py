@@ -7,8 +7,9 @@ import numpy as np
 #: Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P", "*", "<", ">", "p")
-GREY = "0.45"
+GREY, INK = "0.45", "0.15"
 
+_SHADE = 0.2
 _SECOND_PANEL = "_sklaplace_second_panel"
 
 
@@ -80,16 +81,34 @@ def draw_guide(ax: Any, x: Any, y: Any, label: str, linestyle: str = "--") -> No
         ax.plot(x, y, color=GREY, linestyle=linestyle, linewidth=1, label=label, zorder=1)
 
 
+def draw_band(line: Any, low: Any, high: Any, label: str, layers: int = 1) -> None:
+    """Shade around a line. The key, ``layers`` shades deep, turns grey once models share it."""
+    ax, color = line.axes, line.get_color()
+    ax.fill_between(line.get_xdata(), low, high, color=color, alpha=_SHADE, lw=0)
+    if keys := [key for key in ax.collections if key.get_label() == label]:
+        keys[0].set_color(GREY)
+    else:
+        ax.fill_between([], [], color=color, alpha=1 - (1 - _SHADE) ** layers, lw=0, label=label)
+
+
+def draw_note(ax: Any, text: str, x: float = 0.97, y: float = 0.03) -> None:
+    """Write in a corner, unless an earlier display has."""
+    if text not in [note.get_text() for note in ax.texts]:
+        align = {"ha": "right" if x > 0.5 else "left", "va": "top" if y > 0.5 else "bottom"}
+        ax.text(x, y, text, transform=ax.transAxes, size="small", style="italic", **align)
+
+
 def has_label(ax: Any, label: str) -> bool:
     """Tell whether the legend has this entry already."""
     return label in ax.get_legend_handles_labels()[1]
 
 
 def finish(ax: Any, xlabel: str, ylabel: str, legend: str = "best") -> None:
-    """Label the axes, and list the models in the legend before the grey keys."""
+    """Label the axes, and list the models in the legend before the other keys."""
     ax.set(xlabel=xlabel, ylabel=ylabel)
     entries = list(zip(*ax.get_legend_handles_labels(), strict=True))
-    entries.sort(key=lambda entry: str(getattr(entry[0], "get_color", lambda: GREY)()) == GREY)
+    models = [line for line in ax.lines if str(line.get_color()) not in (GREY, INK)]
+    entries.sort(key=lambda entry: entry[0] not in models)
     if entries:
         ax.legend(*zip(*entries, strict=True), loc=legend, fontsize="small", framealpha=0.85)
 

@@ -7,7 +7,15 @@ import numpy as np
 from sklaplace import metrics
 from sklaplace._predictions import mean_and_std
 from sklaplace._unwrap import unwrap
-from sklaplace.plots._canvas import as_percent, captioned, draw_guide, draw_line, finish, one_panel
+from sklaplace.plots._canvas import (
+    as_percent,
+    captioned,
+    draw_guide,
+    draw_line,
+    draw_note,
+    finish,
+    one_panel,
+)
 from sklaplace.plots._inputs import name_of, one_target, vector
 
 
@@ -133,8 +141,7 @@ class CoverageDisplay:
         self.figure_ = ax.figure
         label = captioned(self.name, f"mean gap {self.calibration_error:.1%}")
         self.line_ = draw_line(ax, self.promised, self.observed, label, style, marked=True)
-        if not ax.texts:
-            ax.text(0.97, 0.03, "Below the diagonal: too narrow", ha="right", size="small")
+        draw_note(ax, "Below the diagonal: too narrow")
         draw_guide(ax, [0, 1], [0, 1], "Calibrated")
         ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
         as_percent(ax.xaxis, ax.yaxis)

@@ -14,13 +14,15 @@ from sklaplace.plots import _canvas as canvas
 from sklaplace.plots._inputs import given_outliers, name_of, vector
 
 _N_BINS = 25
+_SAMPLE = "_sklaplace_sample"
 
 
 class DetectionDisplay:
     """Histograms of the scores of inliers (upwards) and outliers (downwards), and the ROC curve.
 
     The scores' axis turns logarithmic where their sizes differ a hundredfold. Infinite scores are
-    counted in the end bins. Make one with :meth:`from_estimator` or :meth:`from_predictions`.
+    counted in the end bins, and models on the same axes share their bins. Make one with
+    :meth:`from_estimator` or :meth:`from_predictions`.
 
     Parameters
     ----------
@@ -160,22 +162,30 @@ class DetectionDisplay:
         canvas.finish(roc, "Outliers accepted", "Inliers accepted", "lower right")
         self._draw_histograms(ax, self.line_.get_color())
         canvas.as_percent(roc.xaxis, roc.yaxis, ax.yaxis)
-        shares = "Share of outliers (down), inliers (up)"
-        canvas.finish(ax, "Score (higher is more like the training data)", shares)
+        ax.set(xlabel="Score (higher is more like the training data)", ylabel="Share of the group")
         return self
 
     def _draw_histograms(self, ax: Any, color: Any) -> None:
-        edges = _bin_edges(ax, self.inlier_scores, self.outlier_scores)
+        """Add two histograms, and put all on the axes in the same bins, so that heights compare."""
+        from matplotlib.patches import StepPatch
+
+        look = {"facecolor": (color, 0.2), "edgecolor": color, "linewidth": 1.4, "fill": True}
         groups = [(1, self.inlier_scores, self.inlier_weight), (-1, self.outlier_scores, None)]
         for sign, scores, weights in groups:
             weights = check_weights(weights, len(scores))
-            counts = np.histogram(scores.clip(edges[0], edges[-1]), edges, weights=weights)[0]
-            look = {"facecolor": (color, 0.2), "edgecolor": color, "linewidth": 1.4, "fill": True}
-            label = self.name if sign > 0 else None
-            bars = ax.stairs(sign * counts / weights.sum(), edges, label=label, **look)
-            bars.sticky_edges.y.clear()
+            bars = ax.add_patch(StepPatch([0], [0, 0], **look))
+            setattr(bars, _SAMPLE, (scores, sign * weights / weights.sum()))
+        samples = {bars: getattr(bars, _SAMPLE) for bars in ax.patches if hasattr(bars, _SAMPLE)}
+        edges = _bin_edges(ax, *(scores for scores, _ in samples.values()))
+        for bars, (scores, shares) in samples.items():
+            heights = np.histogram(scores.clip(edges[0], edges[-1]), edges, weights=shares)[0]
+            bars.set_data(heights, edges)
         ax.axhline(0, color=canvas.GREY, linewidth=1)
+        ax.relim()
+        ax.set_ymargin(0.12)  # Room for the notes.
         ax.autoscale_view()
+        canvas.draw_note(ax, "Inliers, upwards", 0.03, 0.97)
+        canvas.draw_note(ax, "Outliers, downwards", 0.03, 0.03)
 
 
 def _bin_edges(ax: Any, *groups: np.ndarray) -> np.ndarray:

@@ -40,13 +40,13 @@ def _network(estimator: Any, X: Any) -> tuple[Network, Rows]:
             X = numeric_rows(BaseEstimator(), X, reset=True)
         adapter = adapt(estimator, X, classifier=is_classifier(estimator))
         return adapter.network, adapter.rows(X)
+    inner = getattr(estimator, "estimator_", None)
     if isinstance(estimator, GaussianEstimator):
         rows = estimator._rows(X)
         if isinstance(getattr(estimator, "net_", None), NeuralNet):
             return estimator._adapter.network, rows
-    elif isinstance(estimator, DurableEstimator):
-        if (inner := getattr(estimator, "estimator_", None)) is not None:
-            return _network(*unwrap(inner, X))
+    elif isinstance(estimator, DurableEstimator) and inner is not None:
+        return _network(*unwrap(inner, X))
     raise TypeError(
         f"{type(estimator).__name__} has no single fitted network with a last layer to read. Pass "
         "a fitted skorch net or an estimator over one, or give your own features to "

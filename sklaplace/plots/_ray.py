@@ -9,15 +9,7 @@ from sklaplace._predictions import gives_probabilities, mean_and_std, probabilit
 from sklaplace._unwrap import unwrap
 from sklaplace.datasets._tables import as_table
 from sklaplace.metrics._validation import as_floats, check_option
-from sklaplace.plots._canvas import (
-    GREY,
-    as_percent,
-    draw_guide,
-    draw_line,
-    finish,
-    has_label,
-    one_panel,
-)
+from sklaplace.plots._canvas import as_percent, draw_band, draw_guide, draw_line, finish, one_panel
 from sklaplace.plots._inputs import name_of, one_target, vector
 
 _QUANTITIES = {
@@ -25,7 +17,6 @@ _QUANTITIES = {
     "std": "Predictive standard deviation",
     "score": "Score (higher is more like the training data)",
 }
-_BAND = "Middle 80% of rows"
 
 
 class RayDisplay:
@@ -174,9 +165,7 @@ class RayDisplay:
         low, median, high = np.quantile(self.values, [0.1, 0.5, 0.9], axis=1)
         self.line_ = draw_line(ax, self.scales, median, self.name or "Median", style)
         if self.values.shape[1] > 1:
-            ax.fill_between(self.scales, low, high, color=self.line_.get_color(), alpha=0.18, lw=0)
-            if not has_label(ax, _BAND):
-                ax.fill_between([], [], color=GREY, alpha=0.25, lw=0, label=_BAND)
+            draw_band(self.line_, low, high, "Middle 80% of rows")
         ax.set_xscale("log")
         if self.n_classes:
             uniform = [1 / self.n_classes] * 2
@@ -191,7 +180,7 @@ class RayDisplay:
             else:
                 ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(sizes.min())))
         ax.autoscale_view()  # The margins were those of the linear scale.
-        finish(ax, "Distance, as a multiple of each row's own", _QUANTITIES[self.quantity])
+        finish(ax, "Times farther out than the original rows", _QUANTITIES[self.quantity])
         return self
 
 

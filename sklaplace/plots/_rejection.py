@@ -187,8 +187,8 @@ class RejectionDisplay:
         thin = {"color": self.line_.get_color(), "linewidth": 1}
         ax.plot(self.rejected[[0, -1]], self.error[[0, 0]], linestyle="--", alpha=0.6, **thin)
         ax.plot(self.rejected, self.best_error, linestyle=":", **thin)
-        draw_guide(ax, [], [], "At random")
-        draw_guide(ax, [], [], "Worst rows first", ":")
+        draw_guide(ax, [], [], "Rejecting at random")
+        draw_guide(ax, [], [], "Best possible", ":")
         ax.update_datalim([(0, 0), (1, 0)])
         ax.autoscale_view()
         as_percent(ax.xaxis, *([ax.yaxis] if self.metric == "error_rate" else []))

@@ -9,7 +9,15 @@ from sklaplace._unwrap import unwrap
 from sklaplace.metrics import expected_calibration_error
 from sklaplace.metrics._calibration import _equal_mass_bins, _equal_width_bins
 from sklaplace.metrics._validation import check_classification, check_weights, precision_of
-from sklaplace.plots._canvas import as_percent, captioned, draw_guide, draw_line, finish, two_panels
+from sklaplace.plots._canvas import (
+    as_percent,
+    captioned,
+    draw_guide,
+    draw_line,
+    draw_note,
+    finish,
+    two_panels,
+)
 from sklaplace.plots._inputs import name_of
 
 _Z95 = 1.959963984540054
@@ -175,6 +183,7 @@ class ReliabilityDisplay:
         color = self.line_.get_color()
         ax.vlines(self.confidence, *self.accuracy_interval.T, color=color, alpha=0.4, linewidth=1)
         draw_guide(ax, [0, 1], [0, 1], "Calibrated")
+        draw_note(ax, "Below the diagonal:\noverconfident")
         ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
         finish(ax, "", "Accuracy, with 95% interval", "upper left")
 

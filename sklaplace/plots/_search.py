@@ -161,6 +161,7 @@ class SearchDisplay:
         extend = "min" if finite.min() < colored.norm.vmin else "neither"
         self.colorbar_ = ax.figure.colorbar(colored, ax=ax, label=self.score_label, extend=extend)
         ax.set(xlabel=self.xlabel, ylabel=self.ylabel)
+        ax.set_title("The best is outlined", loc="right", size="small", style="italic")
         return self
 
     def _draw_cells(self, ax: Any, best: Any, style: dict[str, Any]) -> Any:

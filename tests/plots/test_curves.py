@@ -137,6 +137,17 @@ def test_every_score_is_in_a_bin(ax, inliers, outliers, scale):
     assert ax.get_xscale() == scale
 
 
+def test_models_on_one_axes_are_counted_in_the_same_bins(ax):
+    groups = [[5.1, 5.2, 5.9], [5.0, 5.5], [7.0, 9.0], [4.0, 5.15]]
+    DetectionDisplay.from_predictions(*groups[:2], ax=ax)
+    DetectionDisplay.from_predictions(*groups[2:], ax=ax)
+    for bars, scores in zip(ax.patches, groups, strict=True):
+        shares, edges, _ = bars.get_data()
+        close(edges, np.linspace(4, 9, 26))
+        close(np.abs(shares), np.histogram(scores, edges)[0] / len(scores))
+    close(ax.get_xlim(), [3.75, 9.25])
+
+
 def test_detection_agrees_with_the_scorer(ax, searched):
     search, frame, _ = searched
     weights = np.arange(150) % 3

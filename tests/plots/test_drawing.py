@@ -48,6 +48,16 @@ def test_models_on_one_axes_get_their_own_colours_and_share_the_keys(kind):
     first.figure_.savefig(io.BytesIO(), format="raw", dpi=20)
 
 
+def test_a_band_s_key_has_its_colour_until_models_share_it(ax):
+    def key():
+        return tuple(ax.get_legend().legend_handles[-1].get_facecolor()[:3])
+
+    draw(plots.BandDisplay, color="red", ax=ax)
+    assert key() == (1, 0, 0)
+    draw(plots.BandDisplay, color="blue", ax=ax)
+    assert len(set(key())) == 1
+
+
 def test_a_pair_of_axes_is_used_as_given_and_one_is_cut_within_its_cell():
     left, right, other = Figure().subplots(1, 3)
     display = draw(plots.DetectionDisplay, ax=(left, right))
