@@ -94,4 +94,4 @@ def everything(model, X):
     """Return all that a model says of each row, side by side."""
     main = [model.predict_proba(X)] if is_classifier(model) else model.predict(X, return_std=True)
     parts = [*main, *model.predict_latent(X), *model.predict_uncertainty(X), model.score_samples(X)]
-    return np.column_stack(parts)
+    return np.column_stack([np.asarray(part) for part in parts])

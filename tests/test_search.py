@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import sklearn
 import torch
-from joblib import parallel_config
+from joblib import cpu_count, parallel_config
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -14,7 +14,7 @@ from torch import nn
 from sklaplace import LaplaceClassifier, RGPRClassifier, RGPRRegressor, scorers, unwrap
 from sklaplace.datasets import far_away, load_uci
 from sklaplace.nets import TabularNetRegressor
-from tests.support import make_data, make_net, quick_builtin
+from tests.support import MLP, make_data, make_net, quick_builtin
 
 GRID = {"model__prior_precision": [0.1, 10, 1000], "model__kernel_variance": [1e-4, 1e-2, 1]}
 
@@ -118,3 +118,31 @@ def test_a_class_missing_from_a_fold_scores_finitely():
     )
     assert np.isfinite(values).all()
     assert values[0] < -5 < values[1:].min()
+
+
+class Noting(MLP):
+    """Leaves a line for each training, with the number of threads that torch may use."""
+
+    def __init__(self, notes):
+        super().__init__()
+        self.notes = notes
+
+    def forward(self, x):
+        if self.training and self.notes:
+            with open(self.notes, "a") as file:
+                file.write(f"{torch.get_num_threads()}\n")
+            self.notes = None
+        return super().forward(x)
+
+
+def test_workers_share_each_training_and_the_cores(tmp_path, monkeypatch):
+    for library in ("OMP", "MKL"):
+        monkeypatch.delenv(f"{library}_NUM_THREADS", raising=False)
+    net = make_net(module=Noting, module__notes=str(tmp_path / "notes"), max_epochs=100)
+    (X, y), model = make_data(), LaplaceClassifier(net, memory=tmp_path)
+    one_fold = [(np.arange(40), np.arange(40, 60))]
+    GridSearchCV(model, {"prior_precision": [1, 2, 3]}, cv=one_fold, n_jobs=2, refit=False).fit(
+        X, y
+    )
+    (threads,) = (tmp_path / "notes").read_text().split()
+    assert int(threads) <= max(1, cpu_count() // 2)

@@ -1,5 +1,6 @@
 """From a skorch net to a ``Network``: its dtype, its device and what its module returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.partitions import Partitioned, applied
 from sklaplace._bridge.seeding import seeded
+from sklaplace._core.fields import Fields
 from sklaplace._core.links import log_softmax
 from sklaplace._core.network import ForwardError, Network, first_tensor
 from sklaplace._core.rows import Rows, all_finite
@@ -38,7 +40,7 @@ def sample_of(rows: Rows, size: int = _SAMPLE_SIZE) -> Tensor:
     return rows.take(np.linspace(0, len(rows) - 1, size).round().astype(int)).tensor()
 
 
-def adapt(net: NeuralNet, X: Any, *, classifier: bool) -> Adapter:
+def adapt(net: NeuralNet, X: Any, *, classifier: bool, fields: Fields | None = None) -> Adapter:
     """Study an initialised net on a few rows of ``X``, and refuse one that would mislead."""
     weight = next((p for p in net.module_.parameters() if p.is_floating_point()), None)
     if weight is None:
@@ -46,14 +48,16 @@ def adapt(net: NeuralNet, X: Any, *, classifier: bool) -> Adapter:
     dtypes = [weight.dtype]
     embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in net.module_.modules())
     head = X.head if isinstance(X, Partitioned) else X
-    if embeds and _is_whole(head):
+    if fields is not None:
+        dtypes = [torch.float64]
+    elif embeds and _is_whole(head):
         dtypes.insert(0 if head.dtype.kind in "iu" else 1, torch.int64)
 
     with seeded(0, weight.device):  # A module that is wrongly random must not disturb others.
         for dtype in dtypes:
             sample = sample_of(Rows(X, dtype, weight.device))
             try:
-                network = Network(net.module_, sample, classifier=classifier)
+                network = Network(net.module_, sample, classifier=classifier, fields=fields)
                 break
             except ForwardError:
                 if dtype is dtypes[-1]:
@@ -65,6 +69,11 @@ def adapt(net: NeuralNet, X: Any, *, classifier: bool) -> Adapter:
                 _check_criterion(net, network)
             _check_agreement(net, network, sample, classifier)
     return Adapter(network, dtype, weight.device)
+
+
+def as_arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """Return named inputs as skorch takes them."""
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
 def _is_whole(X: Any) -> bool:
@@ -105,21 +114,27 @@ def _check_criterion(net: NeuralNet, network: Network) -> None:
 
 def _check_agreement(net: NeuralNet, network: Network, sample: Tensor, classifier: bool) -> None:
     """Refuse a net whose predictions are not its module's: the posterior is the module's alone."""
-    if sample.dtype == torch.bfloat16:  # skorch predicts through NumPy, which has no such type.
-        return
+    returned = network.run(sample.clone())
+    if isinstance(returned, Mapping) or torch.bfloat16 in (
+        sample.dtype,
+        first_tensor(returned).dtype,
+    ):
+        return  # skorch cannot predict with these.
     # A stand-in predicts, since skorch switches its module to evaluation mode.
     stand_in = object.__new__(type(net))
     skipped = tuple(f"iterator_valid__{name}" for name in ("shuffle", "drop_last", "num_workers"))
     vars(stand_in).update({k: v for k, v in vars(net).items() if k not in skipped})
     vars(stand_in).update(module_=network.module, _set_training=lambda training=True: None)
     predict = stand_in.predict_proba if classifier else stand_in.predict
+    rows = sample.cpu().clone()
+    X = rows.numpy() if network.fields is None else as_arrays(network.keywords(rows))
     with torch.device("cpu"):  # Where skorch's data loader expects to be.
-        theirs = np.asarray(predict(sample.cpu().numpy().copy()), float).reshape(len(sample), -1)
+        theirs = np.asarray(predict(X), float).reshape(len(sample), -1)
 
     outputs = network(sample.clone()).double()
     candidates = [outputs]
     if classifier:
-        candidates += [log_softmax(outputs).exp(), first_tensor(network.module(sample.clone()))]
+        candidates += [log_softmax(outputs).exp(), first_tensor(returned)]
     for candidate in candidates:
         ours = candidate.double().cpu().numpy().reshape(len(sample), -1)
         tolerance = 1e-2 * np.abs(ours).max() + 1e-6

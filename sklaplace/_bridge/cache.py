@@ -13,7 +13,8 @@ import tempfile
 import threading
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -33,6 +34,9 @@ class Cache(Protocol):
     def get(self, key: str, code: Mapping[str, Any] | None = None) -> Any | None: ...
 
     def put(self, key: str, value: Any, code: Mapping[str, Any] | None = None) -> None: ...
+
+    def turn(self, key: str) -> AbstractContextManager[None]:
+        """Wait while another process makes this value, and then keep the others waiting."""
 
 
 class ProcessCache:
@@ -66,6 +70,9 @@ class ProcessCache:
                     self._bytes -= self._entries.pop(old)[1]
                     if self._bytes <= self.max_bytes:
                         break
+
+    def turn(self, key: str) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def clear(self) -> None:
         with self._lock:
@@ -123,6 +130,18 @@ class DiskCache:
                 draft = Path(scratch, key)
                 draft.write_bytes(hashlib.sha256(buffer.getbuffer()).digest() + buffer.getvalue())
                 draft.replace(self.folder / key)
+
+    @contextlib.contextmanager
+    def turn(self, key: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            # The lock ends with its process. Where there are none, a value may be made twice.
+            with contextlib.suppress(OSError, ImportError):
+                import fcntl
+
+                self.folder.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context((self.folder / f".{key}.lock").open("w"))
+                fcntl.lockf(file, fcntl.LOCK_EX)
+            yield
 
 
 PROCESS_CACHE = ProcessCache(max_bytes=512 * 2**20)

@@ -12,12 +12,13 @@ from sklearn.base import clone
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 from torch import nn
 
-from sklaplace._bridge.adapter import Adapter, adapt, sample_of
+from sklaplace._bridge.adapter import Adapter, adapt, as_arrays, sample_of
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.cache import Cache
 from sklaplace._bridge.reuse import Trained, fit_once, is_self_contained
 from sklaplace._bridge.seeding import seeded
 from sklaplace._bridge.supervision import Split, fit_supervised
+from sklaplace._core.fields import Fields
 from sklaplace._core.network import ForwardError
 
 
@@ -42,11 +43,13 @@ def train(
     seed: int,
     cache: Cache | None,
     inspect: Callable[[Adapter], None],
+    fields: Fields | None = None,
 ) -> Trained:
     """Train a clone of ``template``.
 
     A built-in net takes ``X`` and ``y`` raw. A user's net takes a numeric array with class codes or
     ``(n, k)`` targets, and is first shown, untrained, to ``inspect``, which may refuse it.
+    With ``fields``, the array holds named inputs, and the net trains on those.
     """
     warn_if_trained(template)
     evidence: list[Any] = []
@@ -56,7 +59,7 @@ def train(
         with seeded(seed, template.device):
             fresh = clone(template).initialize()
             try:
-                adapter = adapt(fresh, X, classifier=classifier)
+                adapter = adapt(fresh, X, classifier=classifier, fields=fields)
             except ForwardError as error:  # A callback may yet size the module from the data.
                 adapter, failure = None, error
         if adapter is not None:
@@ -64,7 +67,7 @@ def train(
             network = adapter.network
             # The first weights and outputs catch whatever the code takes from elsewhere.
             evidence = [network.module.state_dict(), network(sample_of(adapter.rows(X)))]
-        X, y = _as_skorch_takes(fresh, adapter, X, y, classifier)
+        X, y = _as_skorch_takes(fresh, adapter, X, y, classifier, fields)
         if cache is not None and not all(is_self_contained(cb) for _, cb in fresh.callbacks_):
             cache = None
 
@@ -83,7 +86,7 @@ def train(
     if cache is None:
         return fit()
     # Frames go by joblib's hash, which is safe for data: at worst it tells equal ones apart.
-    rows = X if isinstance(X, np.ndarray) or sparse.issparse(X) else joblib.hash(X)
+    rows = X if isinstance(X, np.ndarray | dict) or sparse.issparse(X) else joblib.hash(X)
     return fit_once(template, [rows, y, weights, seed, evidence], cache, fit)
 
 
@@ -98,7 +101,12 @@ def _warn_if_instance(template: NeuralNet) -> None:
 
 
 def _as_skorch_takes(
-    net: NeuralNet, adapter: Adapter | None, X: Any, y: np.ndarray, classifier: bool
+    net: NeuralNet,
+    adapter: Adapter | None,
+    X: Any,
+    y: np.ndarray,
+    classifier: bool,
+    fields: Fields | None,
 ) -> tuple[Any, np.ndarray]:
     """Give rows and targets the dtype and shape that the module and its loss expect."""
     floats = np.float32
@@ -106,7 +114,11 @@ def _as_skorch_takes(
         floats = np.float64  # type: ignore[assignment]
     dtype = np.int64 if adapter is not None and adapter.dtype == torch.int64 else floats
     with np.errstate(over="ignore"):
-        if sparse.issparse(X):
+        if fields is not None:
+            X = as_arrays(
+                fields.unpack(torch.tensor(X, device="cpu"), getattr(torch, floats.__name__))
+            )
+        elif sparse.issparse(X):
             X = sparse.csr_matrix(X, dtype=dtype)
         else:
             X = np.array(X, dtype=dtype, order="C")

@@ -100,7 +100,7 @@ def fit_once(template: NeuralNet, data: Any, cache: Cache, fit: Callable[[], Tra
     except TypeError:
         return fit()
 
-    with LOCK:  # A second thread with the same fold waits here, and then finds it.
+    with LOCK, cache.turn(key):  # Whoever else has the same fold waits here, and then finds it.
         entry = cache.get(key, before.code)
         if entry is not None and entry["ambient"].items() <= before.ambient.items():
             # A notebook cell that is run again makes new classes, and only those will pickle.

@@ -1,5 +1,6 @@
 """Rows and weights as the caller gave them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,17 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     return weights
 
 
+def count_rows(X: Any) -> int:
+    """Return the number of rows in anything that ``take_rows`` takes."""
+    if isinstance(X, Mapping):
+        return count_rows(next(iter(X.values()), []))
+    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
+
+
 def take_rows(X: Any, positions: np.ndarray) -> Any:
-    """Select rows of an array, a list, a sparse matrix or a data frame."""
+    """Select rows of an array, a list, a sparse matrix, a data frame or a dict of these."""
+    if isinstance(X, Mapping):
+        return {name: take_rows(values, positions) for name, values in X.items()}
     if hasattr(X, "tocsr"):
         return X.tocsr()[positions]
     if hasattr(X, "iloc"):

@@ -11,6 +11,7 @@ from sklaplace._core.network import INPUT_SUFFIX, Network
 
 _WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _MAX_HIDDEN_LAYERS = 8
+_REMEDY = "Name it with last_layer_name, or use a Laplace estimator with subset_of_weights='all'."
 
 
 class NoLastLayerError(ValueError):
@@ -32,6 +33,8 @@ def tracked_weights(network: Network) -> dict[str, Tensor]:
 @torch.enable_grad()
 def last_layers(network: Network, sample: Tensor) -> list[str]:
     """Name the weight layers that reach the outputs through no other: one for each head."""
+    if network.last_layer is not None:
+        return [network.last_layer]
     producers: dict[Any, str] = {}
 
     def mark(name: str, received: Any, returned: Tensor) -> Tensor:
@@ -54,15 +57,14 @@ def last_layers(network: Network, sample: Tensor) -> list[str]:
         elif name := matrices.get(id(getattr(node, "variable", None))):
             raise NoLastLayerError(
                 f"The outputs come from the weights {name!r}, which are not applied by an "
-                "nn.Linear or a convolution, so there is no last layer to use. "
-                "Use a Laplace estimator with subset_of_weights='all'."
+                f"nn.Linear or a convolution, so there is no last layer to use. {_REMEDY}"
             )
         else:
             pending.extend(parent for parent, _ in node.next_functions)
     if not found:
         raise NoLastLayerError(
             "No nn.Linear or convolution feeds the module's outputs, so there is no last layer "
-            "to use. Use a Laplace estimator with subset_of_weights='all'."
+            f"to use. {_REMEDY}"
         )
     return [name for name in weight_layers(network) if name in found]
 
@@ -127,6 +129,8 @@ def code_columns(network: Network, sample: Tensor) -> Tensor:
 
     modules = network.module.named_modules()
     embeddings = [name for name, m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    if embeddings and network.fields is not None:
+        codes |= network.fields.integers(flat.device)
     if embeddings:
         with network.watching(embeddings, match):
             network(sample.clone())

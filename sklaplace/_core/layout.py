@@ -53,7 +53,9 @@ def find_layout(network: Network, subset: Subset, sample: Tensor) -> Layout:
 
 def _is_plain(module: nn.Module) -> bool:
     """Tell whether a layer is one matrix, and perhaps a bias, applied to patches of its input."""
-    if isinstance(module, nn.Conv3d) or getattr(module, "groups", 1) != 1:
+    if not isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d):
+        return False
+    if getattr(module, "groups", 1) != 1:
         return False
     if isinstance(module, nn.Conv1d | nn.Conv2d) and module.padding == "same":
         spans = zip(module.kernel_size, module.dilation, strict=True)

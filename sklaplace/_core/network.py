@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sklaplace._core.fields import Fields
 from sklaplace._core.logits import Readout, find_readout
 from sklaplace._core.rows import Rows
 
@@ -24,13 +25,15 @@ class ForwardError(ValueError):
 
 
 def first_tensor(value: Any) -> Tensor:
-    """Return a module's main output: by skorch's convention, the first of a tuple."""
+    """Return a module's main output: the first of a tuple, as in skorch, or a dict's logits."""
+    if isinstance(value, Mapping) and value:
+        value = value["logits"] if "logits" in value else next(iter(value.values()))
     while isinstance(value, tuple | list) and value:
         value = value[0]
     if not isinstance(value, Tensor):
         raise ValueError(
-            f"A module returned {type(value).__name__}. It must return a tensor, or a tuple "
-            "whose first item is the prediction."
+            f"A module returned {type(value).__name__}. It must return a tensor, a tuple "
+            "whose first item is the prediction, or a dict with 'logits'."
         )
     return value
 
@@ -60,9 +63,18 @@ class Network:
         A few rows, to learn the module's habits from.
     classifier
         Whether to look behind a final softmax or sigmoid.
+    fields
+        How to cut a row into keyword arguments, if the module takes those.
+
+    Attributes
+    ----------
+    last_layer
+        The submodule that the user has named as the last layer, if any.
     """
 
-    def __init__(self, module: nn.Module, sample: Tensor, *, classifier: bool) -> None:
+    def __init__(
+        self, module: nn.Module, sample: Tensor, *, classifier: bool, fields: Fields | None = None
+    ) -> None:
         module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
             raise ValueError("TorchScript hides a module's layers. Pass the Python module.")
@@ -73,7 +85,8 @@ class Network:
                 # cuDNN runs these backwards in training mode only, which differs by the dropout.
                 part.train().dropout = 0.0
         self._lock = threading.RLock()
-        self.readout = Readout()
+        self.readout, self.fields = Readout(), fields
+        self.last_layer: str | None = None
         self.kept: slice | list[int] = slice(None)
 
         sizes = [sample.numel()]
@@ -85,7 +98,7 @@ class Network:
         with torch.no_grad():
             try:
                 with self.watching(leaves, measure):
-                    returned = self.module(sample.clone())
+                    returned = self.run(sample.clone())
             except (RuntimeError, TypeError, IndexError) as error:
                 raise ForwardError(
                     f"The module fails on rows of shape {tuple(sample.shape[1:])} and type "
@@ -99,7 +112,7 @@ class Network:
                 )
             if classifier:
                 self.readout = find_readout(
-                    lambda: first_tensor(self.module(sample.clone())), len(sample)
+                    lambda: first_tensor(self.run(sample.clone())), len(sample)
                 )
         self.output_shape = tuple(raw.shape[1:])
         self.n_outputs = raw.numel() // len(raw)
@@ -121,14 +134,32 @@ class Network:
 
     def __call__(self, x: Tensor, weights: Mapping[str, Tensor] | None = None) -> Tensor:
         """Return the outputs in the module's dtype, with ``weights`` in place of its own."""
-
-        def forward() -> Tensor:
-            if weights is None:
-                return first_tensor(self.module(x))
-            return first_tensor(torch.func.functional_call(self.module, dict(weights), (x,)))
-
         with self._lock:
-            return self.readout.read(forward).reshape(x.shape[0], -1)[:, self.kept]
+            outputs = self.readout.read(lambda: first_tensor(self.run(x, weights)))
+        return outputs.reshape(x.shape[0], -1)[:, self.kept]
+
+    def run(self, x: Tensor, weights: Mapping[str, Tensor] | None = None) -> Any:
+        """Return whatever the module does."""
+        args, kwargs = ((x,), {}) if self.fields is None else ((), self.keywords(x))
+        if weights is None:
+            return self.module(*args, **kwargs)
+        return torch.func.functional_call(self.module, dict(weights), args, kwargs)
+
+    def keywords(self, x: Tensor) -> dict[str, Tensor]:
+        """Return packed rows as the module's keyword arguments."""
+        assert self.fields is not None
+        floats = next(p.dtype for p in self.module.parameters() if p.is_floating_point())
+        return self.fields.unpack(x, floats)
+
+    def name_last_layer(self, name: Any) -> None:
+        """Take a submodule for the last layer, or with ``None`` leave it to be found."""
+        known = [n for n, part in self.module.named_modules() if n and list(part.parameters())]
+        if name is not None and not (isinstance(name, str) and name in known):
+            raise ValueError(
+                f"last_layer_name must be None, or name a submodule with weights; got {name!r}. "
+                f"The last of those are {known[-10:]}."
+            )
+        self.last_layer = name
 
     @contextmanager
     def watching(self, names: Sequence[str], watcher: Watcher) -> Iterator[None]:

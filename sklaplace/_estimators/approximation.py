@@ -114,6 +114,8 @@ def _choose_structure(problem: Problem, layout: Layout, n_vectors: int) -> str:
 
 def _choose_subset(problem: Problem, structure: str, n_vectors: int) -> Subset:
     network = problem.network
+    if network.last_layer is not None:
+        return "last_layer"
     weights = network.module.named_parameters()
     size = sum(
         p.numel() for name, p in weights if name in network.trainable or not network.trainable

@@ -20,6 +20,7 @@ from sklaplace._bridge.fitting import train, warn_if_trained
 from sklaplace._bridge.partitions import Partitioned, applied, computed, is_dask
 from sklaplace._bridge.reuse import Trained
 from sklaplace._bridge.supervision import Split
+from sklaplace._core.fields import Fields
 from sklaplace._core.gaussian import Gaussian, View
 from sklaplace._core.likelihoods import Likelihood, LikelihoodModel
 from sklaplace._core.rows import Examples, Rows
@@ -71,6 +72,7 @@ class GaussianEstimator(DurableEstimator):
     _adapter: Adapter
     _likelihood: LikelihoodModel
     _targets: Any
+    _fields: Fields | None = None
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
@@ -80,7 +82,8 @@ class GaussianEstimator(DurableEstimator):
         Parameters
         ----------
         X : array-like, data frame or sparse matrix of shape (n_samples, ...)
-            The rows. Over a frozen net, they are taken to be the rows it was trained on.
+            The rows. Over a frozen net, they are taken to be the rows it was trained on. Your own
+            module may also take a dict of arrays, as keyword arguments.
         y : array-like of shape (n_samples,) or (n_samples, n_targets)
             Labels or target values.
         sample_weight : array-like of shape (n_samples,), default=None
@@ -129,6 +132,10 @@ class GaussianEstimator(DurableEstimator):
         """Tell whether ``X`` may be a raw table, which ``_build`` and ``_rows`` then encode."""
         return isinstance(self._net(), BuiltinNet)
 
+    def _last_layer_name(self) -> Any:
+        """Return the user's choice of the last layer, if there is one."""
+        return None
+
     def _sums_rows(self) -> bool:
         """Tell whether fitting only sums over the rows, which then need not be in one place."""
         return False
@@ -166,6 +173,7 @@ class GaussianEstimator(DurableEstimator):
 
         def inspect(adapter: Adapter) -> None:
             n_outputs = adapter.network.n_outputs
+            adapter.network.name_last_layer(self._last_layer_name())
             targets.matched(net, adapter.network, frozen=False)
             # The net may hold rows out, so only a need that half of them would have is certain.
             examples = data.examples(adapter.rows(data.X), targets)
@@ -186,6 +194,7 @@ class GaussianEstimator(DurableEstimator):
                 seed=seed,
                 cache=cache if repeatable else None,
                 inspect=inspect,
+                fields=self._fields,
             )
             if (
                 isinstance(targets, Labels) and not builtin
@@ -194,7 +203,8 @@ class GaussianEstimator(DurableEstimator):
         self.net_ = trained.net
         self.estimator_ = self.estimator if frozen else trained.net
         numbers = applied(self.net_._encode, data.X) if builtin else data.X
-        self._adapter = adapt(self.net_, numbers, classifier=classifier)
+        self._adapter = adapt(self.net_, numbers, classifier=classifier, fields=self._fields)
+        self._adapter.network.name_last_layer(self._last_layer_name())
         self._row_shape = numbers.shape[1:]
         self._targets = targets.matched(self.net_, self._adapter.network, frozen=frozen)
 
@@ -209,6 +219,7 @@ class GaussianEstimator(DurableEstimator):
             identity = [numbers, data.weights] if frozen else trained.key
             identity = [identity, problem.network if frozen else self.net_.module_.state_dict()]
             scope = [identity, data.kept, problem.training.targets, self._adapter.device]
+            scope.append(self._last_layer_name())
             problem.memo = Memo(cache, [*scope, data.X_val is not None and problem.held_out])
         return problem
 

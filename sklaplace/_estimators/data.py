@@ -1,6 +1,7 @@
 """The arguments of ``fit``, checked."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import validate_data
 
 from sklaplace._bridge.partitions import Partitioned, computed
-from sklaplace._bridge.tables import check_weights, take_rows
+from sklaplace._bridge.tables import check_weights, count_rows, take_rows
 from sklaplace._core.rows import Examples, Rows
 from sklaplace._estimators.inputs import numeric_rows
 from sklaplace._estimators.targets import Labels, Values
@@ -66,6 +67,8 @@ def check_data(
     y, sample_weight, X_val, y_val = map(computed, (y, sample_weight, X_val, y_val))
     if not raw:
         X = numeric_rows(estimator, X, reset=reset)
+    elif isinstance(X, Mapping):
+        raise TypeError("X is a dict, which only a module of your own takes. Pass a data frame.")
     elif reset:
         X = X if hasattr(X, "shape") or isinstance(X, list | tuple) else np.asarray(X)
         validate_data(estimator, X.head if isinstance(X, Partitioned) else X, skip_check_array=True)
@@ -73,7 +76,7 @@ def check_data(
     check_consistent_length(X, y)
     if y_val is not None:
         y_val = estimator._target_type.check(y_val, "y_val")
-        n_rows = X_val.shape[0] if hasattr(X_val, "shape") else len(X_val)
+        n_rows = count_rows(X_val)
         if n_rows != len(y_val):
             raise ValueError(f"X_val has {n_rows} rows, but y_val has {len(y_val)}.")
 

@@ -1,5 +1,6 @@
 """What keeps an estimator whole: a fit that takes effect at once, and a versioned saved form."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -7,23 +8,19 @@ from typing import Any, Self
 import torch
 from sklearn.base import BaseEstimator
 
+from sklaplace._bridge.saving import Saved
 from sklaplace._core.progress import showing
 from sklaplace._estimators.parameters import check_verbose
 
-#: The layout of a pickled estimator. Raise it, and migrate in ``__setstate__``, on any change.
-FORMAT_VERSION = 1
 
-
-class DurableEstimator(BaseEstimator):
+class DurableEstimator(Saved, BaseEstimator):
     """The base of every estimator that fits a model."""
 
     verbose: Any
 
     def _copy(self) -> Self:
         """Return a shallow copy, which a later ``fit`` of this estimator leaves alone."""
-        twin = object.__new__(type(self))
-        twin.__dict__.update(vars(self))
-        return twin
+        return copy.copy(self)
 
     @contextmanager
     def _draft(self, *, resume: bool = False) -> Iterator[Self]:
@@ -44,15 +41,3 @@ class DurableEstimator(BaseEstimator):
         """Allow gradients, whatever mode the caller is in, and show progress if asked to."""
         with torch.inference_mode(False), showing(self.verbose):
             yield
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_format_version": FORMAT_VERSION}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        version = state.pop("_format_version")
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"This {type(self).__name__} was saved in format {version}, but this release of "
-                f"sklaplace reads formats up to {FORMAT_VERSION}. Upgrade sklaplace."
-            )
-        super().__setstate__(state)

@@ -1,4 +1,4 @@
-"""Checks of the rows that reach a user's own network, and of sample weights."""
+"""Checks of the rows that reach a user's own network."""
 
 import math
 import warnings
@@ -15,20 +15,25 @@ from sklearn.utils.validation import validate_data
 from sklaplace._bridge.adapter import sample_of
 from sklaplace._bridge.partitions import Partitioned
 from sklaplace._core.rows import Rows, batch_size, slices
+from sklaplace._estimators.named_inputs import packed_rows
 
 
 def numeric_rows(estimator: BaseEstimator, X: Any, *, reset: bool, name: str = "X") -> Any:
     """Return finite numbers, as an array or a CSR matrix. A clean array is not copied."""
+    if reset:
+        estimator._fields = None
+    if isinstance(X, Mapping) or vars(estimator).get("_fields"):
+        return packed_rows(estimator, X, reset=reset, name=name)
     if not reset and _is_as_fitted(estimator, X):
         _require_finite(X, [], name)
         return X
     if isinstance(X, Partitioned):
         numeric_rows(estimator, X.head, reset=reset, name=name)
         return X.mapped(partial(numeric_rows, _Columns(estimator), reset=False, name=name))
-    if isinstance(X, Mapping | torch.utils.data.Dataset):
+    if isinstance(X, torch.utils.data.Dataset):
         raise TypeError(
-            f"{name} must be an array, a data frame or a sparse matrix; got {type(X).__name__}. "
-            "Join the inputs into one array, and have the module split it."
+            f"{name} must be an array, a data frame, a sparse matrix or a dict of arrays; got "
+            f"{type(X).__name__}."
         )
     if isinstance(X, torch.Tensor):
         X = X.detach().cpu().numpy()

@@ -119,6 +119,9 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         Samples for ``link="mc"`` and for the mutual information.
     ood_score : {"confidence", "entropy", "mutual_information", "variance"}, default="confidence"
         What ``score_samples`` is based on.
+    last_layer_name : str, default=None
+        The submodule to take for the last layer, where none is found or another is wanted. It may
+        be of any type. With it, ``subset_of_weights="auto"`` is ``"last_layer"``.
     random_state : int, RandomState or None, default=0
         Seeds training and sampling. Without an integer, training is not cached.
     memory : "auto", path, joblib.Memory or None, default="auto"
@@ -158,6 +161,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         link: str = "auto",
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
+        last_layer_name: str | None = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -170,6 +174,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         self.link = link
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
+        self.last_layer_name = last_layer_name
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
@@ -189,7 +194,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
     estimator : skorch net, FrozenEstimator or None, default=None
         A net to clone and train, a frozen one to use as it is, or ``None`` for
         :class:`~sklaplace.nets.TabularNetRegressor`.
-    subset_of_weights, hessian_structure, curvature, prior_precision, random_state, memory, verbose
+    subset_of_weights, hessian_structure, curvature, prior_precision
         As for :class:`LaplaceClassifier`.
     noise : float, array of shape (n_targets,) or str, default="auto"
         The noise's standard deviation, in the target's units; or how to estimate it, from the
@@ -197,6 +202,8 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         ``"auto"``, which lets it vary if that clearly predicts the errors better. With
         ``prior_precision="marglik"``, its size maximises the evidence instead, and ``"auto"`` is
         ``"constant"``.
+    last_layer_name, random_state, memory, verbose
+        As for :class:`LaplaceClassifier`.
 
     Attributes
     ----------
@@ -231,6 +238,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         curvature: str = "ggn",
         prior_precision: float | str = "auto",
         noise: Any = "auto",
+        last_layer_name: str | None = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -241,6 +249,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         self.curvature = curvature
         self.prior_precision = prior_precision
         self.noise = noise
+        self.last_layer_name = last_layer_name
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

@@ -24,11 +24,15 @@ class LinearizedEstimator(IncrementalEstimator):
     """Predicts with the linearised network, and tunes its prior out of sample."""
 
     prior_precision: Any
+    last_layer_name: Any
     _surprise: Surprise | None
 
     def _hold(self, curvature: Curvature, key: object, model: LikelihoodModel) -> None:
         """Take a curvature, known to the memo by ``key``, and the likelihood that it is under."""
         self._curvature, self._key, self._folded = curvature, key, model
+
+    def _last_layer_name(self) -> Any:
+        return self.last_layer_name
 
     def _fixed_prior(self) -> float | None:
         return None if isinstance(self.prior_precision, str) else float(self.prior_precision)

@@ -16,7 +16,7 @@ from sklaplace import (
     RGPRClassifier,
     RGPRRegressor,
 )
-from sklaplace._estimators.durable import FORMAT_VERSION
+from sklaplace._bridge.saving import FORMAT_VERSION
 from tests.support import MLP, QUICK, everything, make_data, make_net, quick_builtin
 
 

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from sklaplace import LaplaceClassifier
-from sklaplace._estimators.durable import FORMAT_VERSION
+from sklaplace._bridge.saving import FORMAT_VERSION
 from tests.saved.make import rows
 from tests.support import everything
 
@@ -27,9 +26,3 @@ def test_a_saved_model_predicts_the_same(name):
 
 def test_the_present_format_has_saved_models():
     assert (HERE / f"format{FORMAT_VERSION}").is_dir()
-
-
-def test_a_newer_format_is_refused():
-    state = LaplaceClassifier().__getstate__() | {"_format_version": FORMAT_VERSION + 1}
-    with pytest.raises(ValueError, match="Upgrade sklaplace"):
-        LaplaceClassifier().__setstate__(state)

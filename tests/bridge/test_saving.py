@@ -1,0 +1,65 @@
+"""The saved form: its version, and its independence of the GPU."""
+
+import copy
+import importlib
+import io
+import pickle
+
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from skorch import NeuralNet
+from skorch.exceptions import DeviceWarning
+
+from sklaplace import LaplaceClassifier, RGPRClassifier, RGPRRegressor, TabularEncoder
+from sklaplace._bridge import saving
+from tests.support import everything, make_data, make_net, quick_builtin
+
+
+class OnlyLater:
+    def __reduce__(self):
+        return importlib.import_module, ("sklaplace._of_a_later_release",)
+
+
+@pytest.mark.parametrize("make", [LaplaceClassifier, TabularEncoder, lambda: quick_builtin(True)])
+def test_a_newer_format_is_refused_before_its_classes_are_looked_for(make, monkeypatch):
+    model = make()
+    model.part_ = OnlyLater()
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "FORMAT_VERSION", saving.FORMAT_VERSION + 1)
+        saved = pickle.dumps(model)
+    with pytest.raises(ValueError, match="Upgrade sklaplace"):
+        pickle.loads(saved)
+
+
+@pytest.mark.parametrize("task", ["multiclass", "one_target"])
+def test_a_model_from_a_gpu_that_is_gone_predicts_on_the_cpu(task, monkeypatch):
+    X, y = make_data(task)
+    model = (
+        RGPRClassifier(make_net()) if task == "multiclass" else RGPRRegressor(quick_builtin(False))
+    )
+    expected, bare = everything(model.fit(X, y), X), []
+
+    class Inspector(pickle.Pickler):
+        def persistent_id(self, item):
+            bare.extend([item] * isinstance(item, torch.Tensor | torch.device))
+            return 0 if isinstance(item, saving._Moved | NeuralNet) else None
+
+    with monkeypatch.context() as patch:  # Every tensor passes for one on a GPU.
+        patch.setattr(saving, "_gpu_name", lambda device: "cuda:99")
+        Inspector(io.BytesIO()).dump(model)
+        saved = pickle.dumps(model)
+    assert not bare
+    with pytest.warns(DeviceWarning, match="fitted on cuda:99"):
+        loaded = pickle.loads(saved)
+    assert_array_equal(everything(loaded, X), expected)
+    assert_array_equal(everything(model, X), expected)
+
+
+@pytest.mark.cuda
+def test_a_model_goes_back_to_its_gpu():
+    X, y = make_data()
+    model = RGPRClassifier(make_net(device="cuda")).fit(X, y)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin._adapter.device.type == "cuda"
+        assert_array_equal(everything(twin, X), everything(model, X))
