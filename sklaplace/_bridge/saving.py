@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sklaplace._core.network import graph_free_memo
 
-#: The layout of a pickled estimator. Raise it, and migrate in ``__setstate__``, on any change.
+#: The layout of a pickled estimator. Raise it, and migrate in ``loaded_state``, on any change.
 FORMAT_VERSION = 1
 
 
