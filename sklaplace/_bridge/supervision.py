@@ -2,20 +2,23 @@
 
 import traceback
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
 from skorch import NeuralNet
 from skorch.callbacks import EarlyStopping
 from torch import Tensor, nn
-from torch.utils.data import Subset
 
+from sklaplace._bridge.batches import make_iterator, positions_in
+from sklaplace._bridge.standins import standing_in
+from sklaplace._bridge.stepping import lean_steps
+from sklaplace._bridge.weighting import unweigh, weighted_loss
 from sklaplace._core.progress import bar
 
-_ROWS, _WEIGHT = "sklaplace_rows", "sklaplace_weight"
+_DROP_LAST = "iterator_train__drop_last"
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -29,17 +32,13 @@ class Split:
 
 def fit_supervised(net: NeuralNet, X: Any, y: np.ndarray, weights: np.ndarray | None) -> Split:
     """Fit the net, with weighted rows, and raise where skorch would return a broken one."""
-    supervisor = _Supervisor(net, X, weights)
-    methods = ["fit_loop", "on_epoch_end", "get_split_datasets"]
+    methods = ["fit_loop", "run_single_epoch", "on_epoch_end", "get_split_datasets", "get_iterator"]
     if weights is not None:
         methods += ["get_dataset", "infer", "get_loss"]
-    vars(net).update({name: getattr(supervisor, name) for name in methods})
-    try:
-        with torch.enable_grad():
-            net.fit(X, y)
-    finally:
-        for name in methods + supervisor.settings:
-            del vars(net)[name]
+    with ExitStack() as changes, torch.enable_grad():
+        supervisor = _Supervisor(net, X, weights, changes)
+        changes.enter_context(standing_in(net, {m: getattr(supervisor, m) for m in methods}))
+        net.fit(X, y)
     if supervisor.interrupted:
         raise KeyboardInterrupt
     _check_converged(net)
@@ -49,11 +48,14 @@ def fit_supervised(net: NeuralNet, X: Any, y: np.ndarray, weights: np.ndarray | 
 class _Supervisor:
     """Stands in for a few of a net's methods during one ``fit``, each calling the class's own."""
 
-    def __init__(self, net: NeuralNet, X: Any, weights: np.ndarray | None) -> None:
-        self.net, self.X, self.weights = net, X, weights
+    def __init__(
+        self, net: NeuralNet, X: Any, weights: np.ndarray | None, changes: ExitStack
+    ) -> None:
+        self.net, self.X, self.changes = net, X, changes
+        self.weights = None if weights is None else weights / weights.mean()
+        self.weighted: Any = None  # The data set whose rows the weights belong to.
         self.split = Split()
         self.interrupted = False
-        self.settings: list[str] = []
 
     def fit_loop(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -65,71 +67,69 @@ class _Supervisor:
             self.interrupted = not isinstance(frame.f_locals.get("self"), EarlyStopping)
             raise
 
+    def run_single_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        with lean_steps(self.net):
+            return type(self.net).run_single_epoch(self.net, *args, **kwargs)
+
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         type(self.net).on_epoch_end(self.net, *args, **kwargs)
         self.epochs.update()
 
     def get_split_datasets(self, *args: Any, **kwargs: Any) -> Any:
-        net, n_rows = self.net, self.X.shape[0]
-        train, valid = type(net).get_split_datasets(net, *args, **kwargs)
-        (source, trained), (valid_source, held_out) = _positions(train), _positions(valid)
-        if len(source) != n_rows:
-            warnings.warn(
-                "The net's train_split does not say which rows it trains on, so all of X is taken "
-                "to be training data. Have it return torch.utils.data.Subset objects, or pass "
-                "X_val and y_val.",
-                stacklevel=2,
+        train, valid = type(self.net).get_split_datasets(self.net, *args, **kwargs)
+        if self.weights is not None and self._weights_of(train) is None:
+            raise ValueError(
+                "sample_weight cannot be matched to the rows, as the net's train_split does not "
+                "say which it trains on. Have it return torch.utils.data.Subset objects."
             )
-        elif trained is not None:
-            own = valid_source is source and held_out is not None
-            unseen = np.setdiff1d(held_out if own else trained, trained)  # type: ignore[arg-type]
-            self.split = Split(trained, unseen if len(unseen) else None)
-
-        # Batch norm cannot train on a last batch of one row.
-        size = net.get_params_for("iterator_train").get("batch_size", net.batch_size) or 0
-        has_norm = any(isinstance(part, _BATCH_NORMS) for part in net.module_.modules())
-        name = "iterator_train__drop_last"
-        if has_norm and 1 < size < len(train) and len(train) % size == 1 and name not in vars(net):
-            vars(net)[name] = True
-            self.settings.append(name)
+        self.split = _find_split(train, valid, self.X.shape[0])
+        if _leaves_batch_norm_one_row(self.net, len(train)):
+            self.changes.enter_context(standing_in(self.net, {_DROP_LAST: True}))
         return train, valid
 
+    def get_iterator(self, dataset: Any, training: bool = False) -> Any:
+        return make_iterator(self.net, dataset, self._weights_of(dataset), training)
+
     def get_dataset(self, X: Any, y: Any = None) -> Any:
-        if X is self.X and y is not None and self.weights is not None:
-            rows = X.toarray() if sparse.issparse(X) else X
-            X = {_ROWS: rows, _WEIGHT: self.weights / self.weights.mean()}
-        return type(self.net).get_dataset(self.net, X, y)
+        dataset = type(self.net).get_dataset(self.net, X, y)
+        if X is self.X and y is not None and self.weighted is None:
+            self.weighted = dataset
+        return dataset
 
     def infer(self, x: Any, **kwargs: Any) -> Any:
-        return type(self.net).infer(self.net, x[_ROWS] if isinstance(x, dict) else x, **kwargs)
+        return type(self.net).infer(self.net, unweigh(x)[0], **kwargs)
 
     def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Tensor:
-        net, criterion = self.net, self.net.criterion_
-        if not isinstance(X, dict):  # A validation set of the user's own.
-            return type(net).get_loss(net, y_pred, y_true, X=X, training=training)
-        reduction = getattr(criterion, "reduction", None)
-        if reduction in ("mean", "sum"):
-            criterion.reduction = "none"
-            try:
-                loss = type(net).get_loss(net, y_pred, y_true, X=X[_ROWS], training=training)
-            finally:
-                criterion.reduction = reduction
-            if loss.shape[:1] == X[_WEIGHT].shape:
-                weighted = loss.reshape(len(loss), -1) * X[_WEIGHT].to(loss)[:, None]
-                return weighted.mean() if reduction == "mean" else weighted.sum()
-        raise ValueError(
-            f"sample_weight needs a loss for each row, which {type(criterion).__name__} under this "
-            "net does not give. Use a criterion that honours reduction='none', as torch's do."
+        return weighted_loss(self.net, y_pred, y_true, X, training)
+
+    def _weights_of(self, dataset: Any) -> np.ndarray | None:
+        source, positions = positions_in(dataset)
+        if self.weights is None or source is not self.weighted or len(source) != len(self.weights):
+            return None
+        return self.weights if positions is None else self.weights[positions]
+
+
+def _find_split(train: Any, valid: Any, n_rows: int) -> Split:
+    (source, trained), (valid_source, held_out) = positions_in(train), positions_in(valid)
+    if len(source) != n_rows:
+        warnings.warn(
+            "The net's train_split does not say which rows it trains on, so all of X is taken "
+            "to be training data. Have it return torch.utils.data.Subset objects, or pass "
+            "X_val and y_val.",
+            stacklevel=2,
         )
+        return Split()
+    if trained is None or valid_source is not source or held_out is None:
+        return Split(trained)
+    unseen = np.setdiff1d(held_out, trained)
+    return Split(trained, unseen if len(unseen) else None)
 
 
-def _positions(dataset: Any) -> tuple[Any, np.ndarray | None]:
-    """Return the data set under any ``Subset``s, and the positions that they pick from it."""
-    positions = None
-    while isinstance(dataset, Subset):
-        indices = np.asarray(dataset.indices, dtype=np.intp)
-        dataset, positions = dataset.dataset, indices if positions is None else indices[positions]
-    return dataset, positions
+def _leaves_batch_norm_one_row(net: NeuralNet, n_rows: int) -> bool:
+    """Tell whether batch norm would get a last batch of one row, on which it cannot train."""
+    size = net.get_params_for("iterator_train").get("batch_size", net.batch_size) or 0
+    has_norm = any(isinstance(part, _BATCH_NORMS) for part in net.module_.modules())
+    return has_norm and 1 < size < n_rows and n_rows % size == 1 and _DROP_LAST not in vars(net)
 
 
 def _check_converged(net: NeuralNet) -> None:

@@ -1,19 +1,35 @@
 """Training a user's net."""
 
+import pickle
 import random
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from skorch.callbacks import Callback, EarlyStopping, InputShapeSetter
-from skorch.dataset import ValidSplit
+from skorch.callbacks import (
+    Callback,
+    Checkpoint,
+    EarlyStopping,
+    EpochScoring,
+    InputShapeSetter,
+    LRScheduler,
+)
+from skorch.dataset import Dataset, ValidSplit
 from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, default_collate
 
 from sklaplace import LaplaceClassifier, LaplaceRegressor, RGPRClassifier
-from tests.support import MLP, frozen_net, make_data, make_net, quick_builtin
+from sklaplace._bridge.batches import make_iterator
+from sklaplace._bridge.seeding import seeded
+from sklaplace._bridge.supervision import fit_supervised
+from sklaplace._bridge.weighting import unweigh
+from tests.support import MLP, N_OUTPUTS, frozen_net, make_data, make_net, quick_builtin
 
 X, y = make_data()
 
@@ -136,3 +152,155 @@ def test_a_split_that_hides_its_rows_gets_a_warning():
 
     with pytest.warns(UserWarning, match="train_split does not say which rows"):
         LaplaceClassifier(make_net(train_split=halves)).fit(X, y)
+
+
+class Dropping(MLP):
+    def __init__(self, n_outputs=3):
+        super().__init__(n_outputs, 16, lambda: nn.Sequential(nn.ReLU(), nn.Dropout(0.2)), None)
+
+
+class Flipped(Dataset):
+    def transform(self, X, y):
+        return X[::-1].copy(), y
+
+
+def doubling(rows):
+    x, y = default_collate(rows)
+    return 2 * x, y
+
+
+class Backwards(DataLoader):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+class Restless(Dropping):
+    def train(self, mode=True):
+        self.last.bias.data += 0.01
+        return super().train(mode)
+
+
+class Peeking(Callback):
+    def on_batch_end(self, net, **kwargs):
+        net.module_.act1.eval()
+
+
+def scores(net):
+    return [{k: v for k, v in row.items() if k != "dur"} for row in net.history]
+
+
+def assert_same_as_skorch(net, rows, targets):
+    with seeded(0):
+        theirs, after = clone(net).fit(rows, targets), torch.get_rng_state()
+    with seeded(0):
+        fit_supervised(ours := clone(net), rows, targets, None)
+        assert torch.equal(torch.get_rng_state(), after)
+    assert_close(ours.module_.state_dict(), theirs.module_.state_dict(), rtol=0, atol=0)
+    assert scores(ours) == scores(theirs)
+    assert vars(ours).keys() == vars(theirs).keys()
+    assert repr(ours.optimizer_) == repr(theirs.optimizer_)
+
+
+@pytest.mark.parametrize("task", ["multiclass", "one_logit", "targets"])
+@pytest.mark.parametrize("split", [None, ValidSplit(0.3)], ids=["all", "split"])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_training_is_skorchs_bit_for_bit(task, split, shuffle):
+    rows, targets = make_data(task)
+    options = {"train_split": split, "iterator_train__shuffle": shuffle, "max_epochs": 3}
+    net = make_net(task, Dropping, module__n_outputs=N_OUTPUTS[task], batch_size=16, **options)
+    assert_same_as_skorch(
+        net, rows.astype("f"), targets.astype(int if task == "multiclass" else "f")
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": -1},
+        {"iterator_train__drop_last": True, "iterator_valid__batch_size": 7},
+        {"optimizer": torch.optim.AdamW, "optimizer__amsgrad": True},
+        {"optimizer__weight_decay": 0.1, "optimizer__param_groups": [("last.*", {"lr": 0.1})]},
+        {"dataset": Flipped},
+        {"iterator_train": Backwards},
+        {"iterator_train__collate_fn": doubling},
+        {"iterator_train__sampler": [3, 1, 4, 1, 5]},
+        {"module": Restless},
+        {"callbacks": [Peeking()]},
+        {"callbacks": [EarlyStopping(patience=1, threshold=0.5, load_best=True)]},
+        {"callbacks": [EpochScoring("neg_log_loss", on_train=True)]},
+        {"callbacks": [EpochScoring("neg_log_loss", use_caching=False)]},
+        {"callbacks": [LRScheduler(OneCycleLR, max_lr=0.1, total_steps=9, step_every="batch")]},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_settings_and_callbacks_do_what_they_do_in_skorch(options):
+    common = {"module": Dropping, "train_split": ValidSplit(4), "batch_size": 16, "max_epochs": 3}
+    assert_same_as_skorch(make_net(**{**common, **options}), X.astype("f"), y)
+
+
+def test_rows_are_fetched_in_batches(monkeypatch):
+    rows = sparse.csr_matrix(X.astype("f"))
+    net = make_net(module=Dropping, train_split=ValidSplit(4), batch_size=16)
+    assert_same_as_skorch(net, rows, y)
+    monkeypatch.delattr(Dataset, "__getitem__")
+    fit_supervised(net, rows, y, None)
+    assert len(net.history) == net.max_epochs
+
+
+def test_workers_are_left_to_skorch():
+    net, dataset = make_net(iterator_train__num_workers=1), Dataset(X, y)
+    assert make_iterator(net, dataset, None, training=True).dataset is dataset
+
+
+@pytest.mark.parametrize("fallback", [{}, {"iterator_train__collate_fn": default_collate}])
+def test_weighted_sparse_rows_are_made_dense_by_the_batch(fallback, monkeypatch):
+    weights, sizes, toarray = np.arange(1.0, len(X) + 1), [], sparse.csr_matrix.toarray
+    options = {"train_split": ValidSplit(4), "batch_size": 16, "iterator_train__shuffle": True}
+    options["callbacks"] = [EpochScoring("accuracy", use_caching=False)]
+    dense, thin = make_net(**options), make_net(**options, **fallback)
+    monkeypatch.setattr(
+        sparse.csr_matrix, "toarray", lambda self: sizes.append(self.shape[0]) or toarray(self)
+    )
+    for net, rows in ((dense, X), (thin, sparse.csr_matrix(X))):
+        with seeded(0):
+            fit_supervised(net, rows, y, weights)
+    assert max(sizes) <= 16
+    assert_array_equal(thin.predict_proba(X), dense.predict_proba(X))
+    assert scores(thin) == scores(dense)
+
+
+def test_weights_follow_their_rows_through_a_split():
+    weights = np.random.default_rng(0).uniform(0.1, 3, len(X))
+    net = make_net(train_split=ValidSplit(0.3), iterator_train__shuffle=True, batch_size=-1, lr=0.0)
+    split = fit_supervised(net, X, y, weights)
+    losses = -np.log(net.predict_proba(X)[np.arange(len(X)), y]) * weights / weights.mean()
+    assert_allclose(net.history[-1, "train_loss"], losses[split.train].mean())
+    assert_allclose(net.history[-1, "valid_loss"], losses[split.held_out].mean())
+
+
+def test_weights_that_cannot_reach_the_loss_are_refused():
+    def copies(dataset, y):
+        return Dataset(dataset.X[::-1], y[::-1]), None
+
+    def stripping(rows):
+        return default_collate([(unweigh(x)[0], label) for x, label in rows])
+
+    for options in ({"train_split": copies}, {"iterator_train__collate_fn": stripping}):
+        with pytest.raises(ValueError, match=r"sample_weight (cannot be matched|was lost)"):
+            fit_supervised(make_net(**options), X, y, np.arange(1.0, len(X) + 1))
+
+
+def test_a_checkpoint_holds_an_ordinary_net(tmp_path):
+    class Cloning(Checkpoint):
+        def on_batch_end(self, net, **kwargs):
+            assert clone(net).get_params(deep=False).keys() == names
+
+    saving = Checkpoint(dirname=str(tmp_path), f_pickle="net.pkl", load_best=True)
+    net = make_net(train_split=ValidSplit(4), callbacks=[saving], lr=0.3)
+    names = net.get_params(deep=False).keys()
+    fit_supervised(net, X, y, np.arange(1.0, len(X) + 1))
+    saved = pickle.loads((tmp_path / "net.pkl").read_bytes())
+    assert vars(saved).keys() == vars(net).keys()
+    assert_array_equal(saved.predict_proba(X), net.predict_proba(X))
+    assert net.optimizer_.param_groups[0]["foreach"] is None
+    fit_supervised(clone(net).set_params(callbacks=[Cloning(dirname=str(tmp_path))]), X, y, None)
