@@ -136,7 +136,8 @@ def is_self_contained(callback: Any) -> bool:
         found = Fingerprint([type(callback), callback.get_params()])
     except (TypeError, AttributeError):
         return False
+    ours = type(callback).__module__.startswith("sklaplace.")
     from_elsewhere = not libraries or not (
-        type(callback) in found.code.values() or type(callback) is libraries[0]
+        ours or type(callback) in found.code.values() or type(callback) is libraries[0]
     )
     return not from_elsewhere and not found.names & _INPUT_AND_OUTPUT

@@ -19,7 +19,7 @@ from sklaplace._bridge.weighting import unweigh, weighted_loss
 from sklaplace._core.progress import bar
 
 _DROP_LAST = "iterator_train__drop_last"
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _find_split(train: Any, valid: Any, n_rows: int) -> Split:
 def _leaves_batch_norm_one_row(net: NeuralNet, n_rows: int) -> bool:
     """Tell whether batch norm would get a last batch of one row, on which it cannot train."""
     size = net.get_params_for("iterator_train").get("batch_size", net.batch_size) or 0
-    has_norm = any(isinstance(part, _BATCH_NORMS) for part in net.module_.modules())
+    has_norm = any(isinstance(part, BATCH_NORMS) for part in net.module_.modules())
     return has_norm and 1 < size < n_rows and n_rows % size == 1 and _DROP_LAST not in vars(net)
 
 

@@ -30,6 +30,14 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         The units in each hidden layer of one member.
     max_epochs : int or "auto", default="auto"
         The length of training, in passes over the rows.
+    callbacks : list, default=None
+        ``FisherPenalty``, ``OutlierExposure`` or ``ACET`` objects, or ``(name, object)`` pairs.
+    optimizer : SAM or None, default=None
+        The class ``SAM`` makes the steps, which are always Adam's, sharpness-aware.
+    optimizer__rho : float or "auto", default="auto"
+        ``SAM``'s ``rho``.
+    optimizer__adaptive : bool, default=False
+        ``SAM``'s ``adaptive``.
     verbose : int, default=0
         Whether ``fit`` shows a progress bar.
     device : str or torch.device, default="auto"

@@ -78,13 +78,20 @@ class Members:
 
     def __call__(self, inputs: Tensor, masks: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """Map ``(members, n, d + r)`` to ``(members, n, outputs)``; masks scale hidden units."""
-        (weight, bias), *rest = self.layers()
-        out = torch.baddbmm(bias, inputs.expand(len(weight), -1, -1), weight)
-        for i, (weight, bias) in enumerate(rest):
-            hidden = F.silu(out) if masks is None else F.silu(out) * masks[i]
-            out = torch.baddbmm(bias, hidden, weight)
-        return out
+        return forward(self.layers(), inputs, masks)
 
     def _parts(self) -> list[Tensor]:
         parts = self.parameters.split(self._sizes, dim=1)
         return [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+
+def forward(
+    layers: list[Layer], inputs: Tensor, masks: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """Run members that have these layers."""
+    (weight, bias), *rest = layers
+    out = torch.baddbmm(bias, inputs.expand(len(weight), -1, -1), weight)
+    for i, (weight, bias) in enumerate(rest):
+        hidden = F.silu(out) if masks is None else F.silu(out) * masks[i]
+        out = torch.baddbmm(bias, hidden, weight)
+    return out

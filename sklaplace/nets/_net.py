@@ -4,7 +4,6 @@ import copy
 import inspect
 import warnings
 from collections.abc import Iterator
-from numbers import Integral
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -19,7 +18,9 @@ from skorch.history import History
 
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.tables import take_rows
+from sklaplace.nets._checks import check_size
 from sklaplace.nets._losses import Loss
+from sklaplace.nets._options import choose_options, penalties_by_name
 from sklaplace.nets._recipe import choose_recipe
 from sklaplace.nets._training import Trained, train
 from sklaplace.preprocessing import TabularEncoder
@@ -29,7 +30,7 @@ _SIZES = ("n_members", "width", "max_epochs")
 
 
 class TabularNet(NeuralNet, BuiltinNet):
-    """A skorch net with its own training loop, and so with none of skorch's training settings."""
+    """A skorch net with its own training loop, and so with few of skorch's training settings."""
 
     def __init__(
         self,
@@ -37,12 +38,20 @@ class TabularNet(NeuralNet, BuiltinNet):
         n_members: int | str = "auto",
         width: int | str = "auto",
         max_epochs: int | str = "auto",
+        callbacks: list[Any] | None = None,
+        optimizer: type | None = None,
+        optimizer__rho: float | str = "auto",
+        optimizer__adaptive: bool = False,
         verbose: int = 0,
         device: str | torch.device = "auto",
     ) -> None:
         self.n_members = n_members
         self.width = width
         self.max_epochs = max_epochs
+        self.callbacks = callbacks
+        self.optimizer = optimizer
+        self.optimizer__rho = optimizer__rho
+        self.optimizer__adaptive = optimizer__adaptive
         self.verbose = verbose
         self.device = device
 
@@ -50,12 +59,13 @@ class TabularNet(NeuralNet, BuiltinNet):
         self, X: Any, targets: np.ndarray, weights: np.ndarray, loss: Loss
     ) -> tuple[TabularEncoder, Trained]:
         """Train on class indices or standardised targets, and set no attribute."""
-        sizes = {name: _check_size(name, getattr(self, name)) for name in _SIZES}
+        sizes = {name: check_size(name, getattr(self, name)) for name in _SIZES}
         device = _resolve_device(self.device)
         check_consistent_length(X, targets)
         encoder = TabularEncoder().fit(X, sample_weight=weights)
         rows = np.flatnonzero(weights)
-        inputs = encoder._encode(X if weights.all() else take_rows(X, rows))[0]
+        kept = X if weights.all() else take_rows(X, rows)
+        inputs = encoder._encode(kept)[0]
         weights = weights[rows] / weights.max()
         trained = train(
             inputs,
@@ -66,6 +76,7 @@ class TabularNet(NeuralNet, BuiltinNet):
             recipe=choose_recipe(
                 len(rows), classifier=is_classifier(self), n_outputs=loss.n_predictions, **sizes
             ),
+            options=choose_options(self, kept, encoder),
             device=device,
             verbose=bool(self.verbose),
         )
@@ -142,12 +153,33 @@ class TabularNet(NeuralNet, BuiltinNet):
         return tags
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return the constructor's parameters, by name."""
-        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+        """Return the constructor's parameters by name and, if ``deep``, those of the penalties."""
+        params = {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+        for key, (penalty, name) in self._penalty_params().items() if deep else ():
+            params[key] = getattr(penalty, name)
+        return params
 
     def set_params(self, **params: Any) -> Self:
-        """Set the constructor's parameters; they take effect at the next ``fit``."""
-        return BaseEstimator.set_params(self, **params)
+        """Set any of those parameters; they take effect at the next ``fit``."""
+        own = self.get_params(deep=False).keys()
+        self.__dict__.update({key: params.pop(key) for key in own & params.keys()})
+        nested = self._penalty_params()
+        for key, value in params.items():
+            if key not in nested:
+                raise ValueError(
+                    f"Invalid parameter {key!r} for {type(self).__name__}. Valid parameters are: "
+                    f"{[*own, *nested]}."
+                )
+            setattr(*nested[key], value)
+        return self
+
+    def _penalty_params(self) -> dict[str, tuple[Any, str]]:
+        """Return the penalties' parameters under the keys that skorch would give them."""
+        return {
+            f"callbacks__{label}__{name}": (penalty, name)
+            for label, penalty in penalties_by_name(self.callbacks).items()
+            for name in penalty.get_params(deep=False)
+        }
 
     def get_metadata_routing(self) -> MetadataRequest:
         """Return which metadata the net asks for; it has no splitter to route any to."""
@@ -196,14 +228,6 @@ def _move_modules(state: dict[str, Any], device: torch.device) -> None:
     for value in state.values():
         if isinstance(value, torch.nn.Module):
             value.to(device)
-
-
-def _check_size(name: str, value: Any) -> int | None:
-    if isinstance(value, str) and value == "auto":
-        return None
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be 'auto' or a positive integer; got {value!r}.")
-    return int(value)
 
 
 def _resolve_device(device: Any) -> torch.device:

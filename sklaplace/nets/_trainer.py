@@ -1,6 +1,7 @@
 """The steps of training: noisy minibatches, and checks on held-out rows."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,9 +10,14 @@ from torch import Tensor
 
 from sklaplace.nets._adam import Adam
 from sklaplace.nets._decay import WeightDecay
-from sklaplace.nets._losses import Loss
-from sklaplace.nets._members import GATE, Members
+from sklaplace.nets._embedding import RampEmbedding
+from sklaplace.nets._losses import GaussianLoss, Loss
+from sklaplace.nets._members import GATE, Members, forward
+from sklaplace.nets._module import Layer
+from sklaplace.nets._penalties import Penalty
 from sklaplace.nets._recipe import Recipe
+from sklaplace.nets._sam import ascent, replayable
+from sklaplace.nets._terms import Pool, Step
 
 _N_CHECKS = 30
 _ROWS_PER_CHECK = 1500
@@ -27,6 +33,16 @@ class Rows(NamedTuple):
     weights: Tensor
 
 
+class Extras(NamedTuple):
+    """Penalties with their outliers, what turns those into inputs, and SAM's settings."""
+
+    penalties: list[tuple[Penalty, Pool | None]]
+    embedding: RampEmbedding
+    axes: Tensor
+    rho: float
+    adaptive: bool
+
+
 class Trainer:
     """Trains members, regularising them as much as their held-out errors call for.
 
@@ -36,8 +52,11 @@ class Trainer:
         The latest held-out error: each target's mean squared error, or the log loss.
     """
 
-    def __init__(self, members: Members, rows: Rows, loss: Loss, recipe: Recipe) -> None:
+    def __init__(
+        self, members: Members, rows: Rows, loss: Loss, recipe: Recipe, extras: Extras
+    ) -> None:
         self._members, self._rows, self._loss, self._recipe = members, rows, loss, recipe
+        self._extras = extras
         self._adam = Adam(
             members.parameters, torch.where(members.kind == GATE, _GATE_RATE, 1).float()
         )
@@ -67,15 +86,55 @@ class Trainer:
             yield
 
     def _step(self, batch: Tensor, learning_rate: float) -> None:
+        theta = self._members.parameters.detach()
+        gradient = self._sharp_gradient(batch) if self._extras.rho else self._gradient(batch)
+        self._adam.step(gradient.addcmul_(theta, self._decay.strength), learning_rate)
+
+    def _sharp_gradient(self, batch: Tensor) -> Tensor:
+        """Return each member's gradient at the worst point nearby, under the same noise."""
+        theta = self._members.parameters.detach()
+        start = theta.clone()
+        with replayable([theta]):
+            gradient = self._gradient(batch)
+        length, direction = ascent(start, gradient, self._extras.adaptive)
+        theta += self._extras.rho * direction / length.norm(dim=1, keepdim=True).clamp_min(1e-12)
+        gradient = self._gradient(batch)
+        theta.copy_(start)
+        return gradient
+
+    def _gradient(self, batch: Tensor) -> Tensor:
         inputs, targets, weights = self._rows
-        parameters = self._members.parameters
         noisy = inputs.index_select(0, batch.flatten()).unflatten(0, batch.shape)
         noisy.addcmul_(_slice(self._noise, noisy.shape), self._input_deviation)
         hidden = (*batch.shape, self._recipe.width)
         outputs = self._members(noisy, (_slice(self._masks, hidden), _slice(self._masks, hidden)))
         losses = self._loss.training_loss(outputs, targets[batch], self.level) * weights[batch]
-        (gradient,) = torch.autograd.grad(losses.sum() / batch.shape[1], parameters)
-        self._adam.step(gradient.addcmul_(parameters.detach(), self._decay.strength), learning_rate)
+        total = losses.sum() / batch.shape[1]
+        for penalty, pool in self._extras.penalties:
+            total = total + penalty._loss(self._describe(outputs, weights[batch]), pool)
+        return torch.autograd.grad(total, self._members.parameters)[0]
+
+    def _describe(self, outputs: Tensor, weights: Tensor) -> Step:
+        layers = cache(self._unrotated_layers)
+
+        def outputs_at(rows: Tensor) -> Tensor:
+            embedded = self._extras.embedding(rows.flatten(0, 1))
+            return forward(layers(), embedded.unflatten(0, rows.shape[:2]))
+
+        return Step(
+            outputs=lambda: outputs[..., : self._loss.n_predictions],
+            outputs_at=outputs_at,
+            weights=weights,
+            parameters=[self._members.parameters],
+            noise=self.level.sqrt() if isinstance(self._loss, GaussianLoss) else None,
+        )
+
+    def _unrotated_layers(self) -> list[Layer]:
+        """Return layers that take the embedding itself: cheaper than rotating every row."""
+        (weight, bias), *rest = self._members.layers()
+        axes = self._extras.axes
+        plain, ramps = weight.split([weight.shape[1] - len(axes), len(axes)], dim=1)
+        return [(torch.cat([plain, axes @ ramps], dim=1), bias), *rest]
 
     def _check(self, candidates: Tensor, is_held: Tensor) -> None:
         """Re-estimate the error level and the weight decay on a sample of the rows.

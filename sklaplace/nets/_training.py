@@ -1,5 +1,6 @@
 """From encoded rows to a trained module: folds first, and then all rows."""
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -15,8 +16,10 @@ from sklaplace.nets._folds import deal_folds
 from sklaplace.nets._losses import Loss
 from sklaplace.nets._members import Members
 from sklaplace.nets._module import AveragedMembers, Layer
+from sklaplace.nets._options import Options
 from sklaplace.nets._recipe import Recipe
-from sklaplace.nets._trainer import Rows, Trainer
+from sklaplace.nets._terms import Pool
+from sklaplace.nets._trainer import Extras, Rows, Trainer
 
 _MIN_FOLDS = 5
 _MAX_OUT_OF_FOLD = 10_000
@@ -54,6 +57,7 @@ def train(
     loss: Loss,
     numeric: np.ndarray,
     recipe: Recipe,
+    options: Options,
     device: torch.device,
     verbose: bool,
 ) -> Trained:
@@ -89,7 +93,9 @@ def train(
     live = embedded[:, :d].any(dim=0)
     members = Members(n_folds, recipe.width, loss.n_outputs, live, embedding.column, is_fine)
     copies = Copies.find(content_keys(inputs), targets)
-    out_of_fold = _fit(members, rows, copies, loss, recipe, verbose)
+    extras = _extras(options, inputs, numeric, embedding, axes)
+    trainer = Trainer(members, rows, loss, recipe, extras)
+    out_of_fold = _fit(trainer, members, rows, copies, recipe, verbose)
     if not members.parameters.isfinite().all():
         raise ValueError(
             "Training diverged: the weights are no longer finite. Look for extreme values in X, "
@@ -106,10 +112,25 @@ def train(
     return Trained(module.eval(), (w3[..., k:].clone(), b3[..., k:].clone()), out_of_fold)
 
 
+def _extras(
+    options: Options,
+    inputs: np.ndarray,
+    numeric: np.ndarray,
+    embedding: RampEmbedding,
+    axes: Tensor,
+) -> Extras:
+    """Put the user's options in the members' terms."""
+    penalties = [
+        (penalty, None if outliers is None else Pool.of(outliers, inputs, axes, numeric))
+        for penalty, outliers in options.penalties
+    ]
+    return Extras(penalties, copy.deepcopy(embedding).float(), axes, options.rho, options.adaptive)
+
+
 def _fit(
-    members: Members, rows: Rows, copies: Copies, loss: Loss, recipe: Recipe, verbose: bool
+    trainer: Trainer, members: Members, rows: Rows, copies: Copies, recipe: Recipe, verbose: bool
 ) -> OutOfFold | None:
-    trainer, n_folds = Trainer(members, rows, loss, recipe), len(members.parameters)
+    n_folds = len(members.parameters)
     with showing(verbose), bar(recipe.n_steps, "Training", "step") as done:
 
         def run(n_steps: int, rate: float, held_out: Tensor | None) -> None:
