@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from skorch.callbacks import (
     Checkpoint,
     EarlyStopping,
     EpochScoring,
+    Freezer,
+    GradientNormClipping,
     InputShapeSetter,
     LRScheduler,
 )
@@ -25,6 +28,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, default_collate
 
 from sklaplace import LaplaceClassifier, LaplaceRegressor, RGPRClassifier
+from sklaplace._bridge import joined_adam
 from sklaplace._bridge.batches import make_iterator
 from sklaplace._bridge.seeding import seeded
 from sklaplace._bridge.supervision import fit_supervised
@@ -185,6 +189,30 @@ class Peeking(Callback):
         net.module_.act1.eval()
 
 
+class Meddling(Callback):
+    """Changes the optimizer, or what it steps, in the middle of each pass."""
+
+    def __init__(self, change):
+        self.change = change
+
+    def on_batch_end(self, net, training, **kwargs):
+        if training and len(net.history[-1, "batches"]) == 2:
+            self.change(net)
+
+
+MEDDLINGS = {
+    "freeze": lambda net: net.module_.first.requires_grad_(len(net.history) % 2 == 0),
+    "reload": lambda net: net.optimizer_.load_state_dict(deepcopy(net.optimizer_.state_dict())),
+    "forget": lambda net: net.optimizer_.state.clear(),
+    "replace": lambda net: net.initialize_optimizer(),
+    "scale": lambda net: net.optimizer_.state[net.module_.last.bias]["exp_avg"].mul_(3),
+    "maximize": lambda net: net.optimizer_.param_groups[0].update(maximize=True),
+    "hook": lambda net: net.optimizer_.register_step_post_hook(
+        lambda *_: net.module_.last.bias.data.mul_(0.5)
+    ),
+}
+
+
 def scores(net):
     return [{k: v for k, v in row.items() if k != "dur"} for row in net.history]
 
@@ -199,6 +227,11 @@ def assert_same_as_skorch(net, rows, targets):
     assert scores(ours) == scores(theirs)
     assert vars(ours).keys() == vars(theirs).keys()
     assert repr(ours.optimizer_) == repr(theirs.optimizer_)
+    states = [each.optimizer_.state_dict()["state"] for each in (ours, theirs)]
+    assert_close(*states, rtol=0, atol=0)
+    assert all(
+        t.untyped_storage().nbytes() == t.nbytes for s in states[0].values() for t in s.values()
+    )
 
 
 @pytest.mark.parametrize("task", ["multiclass", "one_logit", "targets"])
@@ -220,6 +253,9 @@ def test_training_is_skorchs_bit_for_bit(task, split, shuffle):
         {"iterator_train__drop_last": True, "iterator_valid__batch_size": 7},
         {"optimizer": torch.optim.AdamW, "optimizer__amsgrad": True},
         {"optimizer__weight_decay": 0.1, "optimizer__param_groups": [("last.*", {"lr": 0.1})]},
+        {"optimizer": torch.optim.AdamW, "optimizer__weight_decay": 0.3},
+        {"optimizer": torch.optim.SGD, "optimizer__momentum": 0.9},
+        {"callbacks": [Freezer("first.*"), GradientNormClipping(0.1)]},
         {"dataset": Flipped},
         {"iterator_train": Backwards},
         {"iterator_train__collate_fn": doubling},
@@ -236,6 +272,21 @@ def test_training_is_skorchs_bit_for_bit(task, split, shuffle):
 def test_settings_and_callbacks_do_what_they_do_in_skorch(options):
     common = {"module": Dropping, "train_split": ValidSplit(4), "batch_size": 16, "max_epochs": 3}
     assert_same_as_skorch(make_net(**{**common, **options}), X.astype("f"), y)
+
+
+@pytest.mark.parametrize("change", MEDDLINGS.values(), ids=MEDDLINGS)
+def test_a_callback_may_change_the_optimizer_in_a_pass(change):
+    net = make_net(batch_size=15, max_epochs=3, callbacks=[Meddling(change)])
+    assert_same_as_skorch(net, X, y)
+
+
+@pytest.mark.parametrize("agrees", [False, True])
+def test_adam_is_joined_only_where_it_rounds_as_torch_does(agrees, monkeypatch):
+    update, calls = joined_adam._Group.update, []
+    monkeypatch.setattr(joined_adam, "_rounds_as_torch_does", lambda dtype: agrees)
+    monkeypatch.setattr(joined_adam._Group, "update", lambda *args: calls.append(update(*args)))
+    fit_supervised(make_net(batch_size=15, max_epochs=2), X, y, None)
+    assert len(calls) == (6 if agrees else 0)
 
 
 def test_rows_are_fetched_in_batches(monkeypatch):
@@ -302,5 +353,4 @@ def test_a_checkpoint_holds_an_ordinary_net(tmp_path):
     saved = pickle.loads((tmp_path / "net.pkl").read_bytes())
     assert vars(saved).keys() == vars(net).keys()
     assert_array_equal(saved.predict_proba(X), net.predict_proba(X))
-    assert net.optimizer_.param_groups[0]["foreach"] is None
     fit_supervised(clone(net).set_params(callbacks=[Cloning(dirname=str(tmp_path))]), X, y, None)
