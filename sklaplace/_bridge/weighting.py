@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from skorch import NeuralNet
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 _ROWS, _WEIGHT = "sklaplace_rows", "sklaplace_weight"
@@ -52,9 +52,21 @@ def weighted_loss(net: NeuralNet, y_pred: Any, y_true: Any, X: Any, training: bo
         finally:
             criterion.reduction = reduction
         if loss.shape[:1] == weights.shape:
-            weighted = loss.reshape(len(loss), -1) * weights.to(loss)[:, None]
-            return weighted.mean() if reduction == "mean" else weighted.sum()
+            weights = weights.to(loss)
+            weighted = loss.reshape(len(loss), -1) * weights[:, None]
+            if reduction == "sum":
+                return weighted.sum()
+            return weighted.mean() / _mean_class_weight(criterion, y_true, weights)
     raise ValueError(
         f"sample_weight needs a loss for each row, which {type(criterion).__name__} under this "
         "net does not give. Use a criterion that honours reduction='none', as torch's do."
     )
+
+
+def _mean_class_weight(criterion: Any, y_true: Any, weights: Tensor) -> Tensor | float:
+    """Return what torch divides a mean loss by, where the criterion weighs the classes."""
+    if not isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) or criterion.weight is None:
+        return 1.0
+    if y_true.is_floating_point() or y_true.shape != weights.shape:
+        return 1.0
+    return (criterion.weight[y_true.to(weights.device)] * weights).sum() / weights.sum()
