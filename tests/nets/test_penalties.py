@@ -315,7 +315,7 @@ def test_each_way_trains_once_for_every_posterior(way, builtin, n_trainings):
 @pytest.mark.parametrize("way", ["fisher", "sam", "asam"])
 def test_regressors_train_once_in_each_way_that_suits_them(way, builtin, n_trainings):
     rows, targets = make_data("targets")
-    plain = quick_builtin(False).set_params(max_epochs=15)
+    plain = quick_builtin(False)
     if not builtin:
         plain = make_net("targets", optimizer=torch.optim.SGD, lr=0.2)
     net = clone(plain).set_params(**WAYS[way])
