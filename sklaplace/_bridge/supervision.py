@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from skorch import NeuralNet
 from skorch.callbacks import EarlyStopping
+from skorch.dataset import get_len
 from torch import Tensor, nn
 
 from sklaplace._bridge.batches import make_iterator, positions_in
@@ -82,7 +83,7 @@ class _Supervisor:
                 "sample_weight cannot be matched to the rows, as the net's train_split does not "
                 "say which it trains on. Have it return torch.utils.data.Subset objects."
             )
-        self.split = _find_split(train, valid, self.X.shape[0])
+        self.split = _find_split(train, valid, get_len(self.X))
         if _leaves_batch_norm_one_row(self.net, len(train)):
             self.changes.enter_context(standing_in(self.net, {_DROP_LAST: True}))
         return train, valid

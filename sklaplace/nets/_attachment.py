@@ -79,7 +79,7 @@ class Attachment:
 
     def _raw(self, rows: Any) -> Tensor:
         # A module that works in place must not change rows that another pass will read.
-        return first_tensor(self._net.infer(rows.clone() if isinstance(rows, Tensor) else rows))
+        return first_tensor(self._net.infer(_copied(rows)))
 
     def _outputs(self, rows: Any) -> Tensor:
         outputs = self._readout.read(lambda: self._raw(rows))
@@ -101,6 +101,12 @@ class Attachment:
         batch = torch.cat([rows.to(outliers), outliers]) if norms else outliers
         with evaluating(module), normalising_by_first_half(norms):
             return self._outputs(batch)[:, -len(outliers) :]
+
+
+def _copied(rows: Any) -> Any:
+    if isinstance(rows, dict):
+        return {name: _copied(part) for name, part in rows.items()}
+    return rows.clone() if isinstance(rows, Tensor) else rows
 
 
 def training_rows(dataset: Any, sample: Any) -> Any:

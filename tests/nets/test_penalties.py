@@ -240,6 +240,21 @@ def test_a_generator_gets_a_copy_of_the_training_rows_once():
     assert_array_equal([seen[1], rows], [X, X])
 
 
+class Halves(MLP):
+    def forward(self, left, right):
+        return super().forward(torch.cat([left, right], dim=1))
+
+
+def test_named_inputs_train_as_their_joined_array_does():
+    named, weights = {"left": X[:, :1], "right": X[:, 1:]}, np.linspace(0.5, 1.5, len(X))
+    options = {"callbacks": [FisherPenalty()], "optimizer": SAM, "train_split": ValidSplit(4)}
+    apart = LaplaceClassifier(make_net(module=Halves, **options)).fit(named, y, weights)
+    joined = LaplaceClassifier(make_net(**options)).fit(X, y, weights)
+    assert_allclose(apart.predict_proba(named), joined.predict_proba(X))
+    with pytest.raises(ValueError, match="needs X to be one array"):
+        apart.set_params(estimator__callbacks=[ACET()]).fit(named, y)
+
+
 class Tokens(nn.Module):
     def __init__(self):
         super().__init__()
