@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from skorch import NeuralNet
 from skorch.exceptions import DeviceWarning
 
+from sklaplace._core import progress
 from sklaplace.nets import TabularNetClassifier, TabularNetRegressor
 from sklaplace.nets._adam import Adam
 
@@ -198,7 +200,8 @@ def test_every_tensor_has_its_device_and_dtype(case):
 
 def test_parameters_survive_fitting_and_copying(case):
     net, X, y = case
-    expected = QUICK | {"verbose": 0, "device": "auto"}
+    expected = QUICK | {"verbose": 0, "device": "auto", "callbacks": None, "optimizer": None}
+    expected |= {"optimizer__rho": "auto", "optimizer__adaptive": False}
     fit(net, X, y)
     assert isinstance(net, NeuralNet)
     assert net.get_params() == clone(net).get_params() == expected
@@ -230,7 +233,7 @@ def test_bad_parameters_are_named(case, name, value):
 
 def test_skorch_settings_are_refused_and_not_ignored(case):
     net = case[0]
-    for name in ("callbacks", "lr", "optimizer__weight_decay", "module__width"):
+    for name in ("train_split", "lr", "optimizer__weight_decay", "module__width"):
         with pytest.raises(TypeError, match=name):
             type(net)(**{name: None})
         with pytest.raises(ValueError, match="Invalid parameter"):
@@ -256,7 +259,8 @@ def test_interruption_and_divergence_leave_the_net_as_it_was(case, monkeypatch):
     assert torch.equal(net.forward(X), before)
 
 
-def test_silent_unless_verbose(case, capsys):
+def test_silent_unless_verbose(case, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "tqdm", partial(progress.tqdm, mininterval=0, miniters=1))
     net, X, y = case
     fit(net, X, y)
     assert capsys.readouterr() == ("", "")
