@@ -60,7 +60,7 @@ def restore(value: Tensor | nn.Module | None, name: str) -> Any:
     device = torch.device(name)
     if (device.index or 0) >= torch.cuda.device_count():
         device = torch.device("cpu")
-        if value is None:
+        if not isinstance(value, Tensor):
             message = f"The model was fitted on {name}, which is not here. It will use the CPU."
             warnings.warn(message, DeviceWarning, stacklevel=2)
     return device if value is None else value.to(device)

@@ -1,8 +1,6 @@
 """What the built-in networks share: their parameters, their input, and being skorch nets."""
 
-import copy
 import inspect
-import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
@@ -13,10 +11,10 @@ from sklearn.utils import Tags, check_consistent_length
 from sklearn.utils.metadata_routing import MetadataRequest
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
-from skorch.exceptions import DeviceWarning
 from skorch.history import History
 
 from sklaplace._bridge.builtin import BuiltinNet
+from sklaplace._bridge.saving import Saved, loaded_state, saved_state
 from sklaplace._bridge.tables import take_rows
 from sklaplace.nets._checks import check_size
 from sklaplace.nets._losses import Loss
@@ -206,28 +204,13 @@ class TabularNet(NeuralNet, BuiltinNet):
     __setattr__ = object.__setattr__
     __delattr__ = object.__delattr__
     __repr__ = BaseEstimator.__repr__
+    __copy__ = Saved.__copy__
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(vars(self))
-        if self.initialized_ and next(self.module_.parameters()).device.type != "cpu":
-            state = copy.deepcopy(state)
-            _move_modules(state, torch.device("cpu"))
-        return state
+        return saved_state(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if not self.initialized_:
-            return
-        try:
-            _move_modules(state, _resolve_device(self.device))
-        except ValueError as error:
-            warnings.warn(f"{error} The net will predict on the CPU.", DeviceWarning, stacklevel=2)
-
-
-def _move_modules(state: dict[str, Any], device: torch.device) -> None:
-    for value in state.values():
-        if isinstance(value, torch.nn.Module):
-            value.to(device)
+        self.__dict__.update(loaded_state(state))
 
 
 def _resolve_device(device: Any) -> torch.device:

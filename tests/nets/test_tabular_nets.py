@@ -214,8 +214,9 @@ def test_parameters_survive_fitting_and_copying(case):
     assert search.best_estimator_.module_.last.in_features == 2 * 3
 
 
-def test_a_net_saved_on_an_absent_gpu_loads_on_the_cpu(case):
-    net = fit(*case).set_params(device="cuda:99")
+def test_a_net_saved_on_an_absent_gpu_loads_on_the_cpu(case, monkeypatch):
+    net = fit(*case)
+    monkeypatch.setattr("sklaplace._bridge.saving._gpu_name", lambda device: "cuda:99")
     with pytest.warns(DeviceWarning, match="CPU"):
         loaded = pickle.loads(pickle.dumps(net))
     assert torch.equal(loaded.forward(case[1]), net.forward(case[1]))
