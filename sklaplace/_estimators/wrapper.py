@@ -1,0 +1,63 @@
+"""What estimators that wrap a network, but put no Gaussian on its outputs, have in common."""
+
+from typing import Any, ClassVar, Self
+
+from sklaplace._bridge.fitting import warn_if_trained
+from sklaplace._bridge.partitions import computed
+from sklaplace._estimators.durable import DurableEstimator
+
+
+class Wrapper(DurableEstimator):
+    """Hands the data on to Gaussian estimators of its own making, which validate and train."""
+
+    estimator: Any
+    random_state: Any
+    memory: Any
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
+    ) -> Self:
+        """Train the model, unless it is cached.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_samples, ...)
+            The rows.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            Labels or target values.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How many rows each row counts as.
+        X_val, y_val : array-like, default=None
+            Rows to tune on, which no network sees. They must be in the same space as ``X``.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
+        """
+        with self._draft() as draft:
+            draft._fit(*map(computed, (X, y, sample_weight, X_val, y_val)))
+        return self
+
+    __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> None:
+        raise NotImplementedError
+
+    def _inherit(self, source: Any, *names: str) -> None:
+        """Take over those of the named attributes that ``source`` has."""
+        vars(self).update({name: getattr(source, name) for name in names if hasattr(source, name)})
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, the wrapped estimator's among them."""
+        nested = [name for name in params if name.startswith("estimator__")]
+        if nested and params.get("estimator", self.estimator) is None:
+            raise ValueError(
+                f"Cannot set {nested[0]!r} while estimator is None. Pass the estimator to be "
+                "configured, such as a built-in net from sklaplace.nets."
+            )
+        return super().set_params(**params)
+
+    def __sklearn_clone__(self) -> Self:
+        warn_if_trained(self.estimator)  # After cloning, nothing would show that it was.
+        return super().__sklearn_clone__()
