@@ -1,0 +1,203 @@
+"""Look inside a fitted estimator: how far apart its classes lie, and how curved its loss is.
+
+Both functions reach through pipelines, ``FrozenEstimator`` and fitted searches, and take rows as
+the whole model does.
+"""
+
+from typing import Any, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet
+
+from sklaplace._bridge.adapter import sample_of
+from sklaplace._core.anatomy import last_layers
+from sklaplace._core.curvature import Curvature
+from sklaplace._core.network import INPUT_SUFFIX
+from sklaplace._core.output_curvature import CurvatureKind
+from sklaplace._core.structures import STRUCTURES
+from sklaplace._estimators.approximation import choose
+from sklaplace._estimators.base import GaussianEstimator, thaw
+from sklaplace._estimators.duq import DUQClassifier
+from sklaplace._estimators.parameters import check_option
+from sklaplace._estimators.targets import Labels
+from sklaplace._unwrap import unwrap
+
+__all__ = ["curvature_spectrum", "mean_class_cosine_similarity"]
+
+
+def mean_class_cosine_similarity(model: Any, X: Any, y: Any) -> float:
+    """Return the mean cosine similarity between the embeddings of different classes.
+
+    A row's embedding is what the network's last layer receives. The similarity is averaged over
+    all pairs of rows from two classes, and then over all pairs of classes, so each class counts
+    alike. The lower it is, the better the classes are separated. An embedding of zeros has
+    similarity 0 to any other.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted sklaplace estimator that holds one network, or a pipeline or search that ends in
+        one.
+    X : array-like or data frame
+        Rows, as ``model.predict`` takes them.
+    y : array-like of shape (n_samples,)
+        Their labels, of at least two classes. The model need not have seen these classes.
+
+    Returns
+    -------
+    similarity : float
+        From −1 to 1.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import ICLAClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> mean_class_cosine_similarity(ICLAClassifier().fit(X, y), X, y) < 0.5
+    True
+    """
+    estimator, X = unwrap(model, X)
+    if isinstance(estimator, DUQClassifier):
+        check_is_fitted(estimator)
+        estimator, X = estimator._kernels, estimator._encoded(X)
+    estimator = _holder(estimator)
+    rows, network = estimator._rows(X), estimator._adapter.network
+    _, codes, counts = np.unique(Labels.check(y, "y"), return_inverse=True, return_counts=True)
+    if len(codes) != len(rows):
+        raise ValueError(f"X has {len(rows)} rows, but y has {len(codes)}.")
+    if len(counts) < 2:
+        raise ValueError("y has one class. A similarity between classes needs at least two.")
+
+    with estimator._working():
+        taps = [name + INPUT_SUFFIX for name in last_layers(network, sample_of(rows))]
+        sums = None
+        for part, x in rows.batches(2 * network.numbers_per_row):
+            embeddings = torch.cat(network.activations(x, taps)[1], 1)
+            rows.require_finite(embeddings, part)
+            if sums is None:
+                sums = embeddings.new_zeros((len(counts), embeddings.shape[1]))
+            index = torch.tensor(codes[part], device=x.device)
+            sums.index_add_(0, index, F.normalize(embeddings, eps=1e-300))
+    assert sums is not None
+    # A mean of inner products is the inner product of the means.
+    means = sums.cpu().numpy() / counts[:, None]
+    between = np.square(means.sum(0)).sum() - np.square(means).sum()
+    return float(np.clip(between / (len(means) * (len(means) - 1)), -1, 1))
+
+
+def curvature_spectrum(
+    model: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    subset_of_weights: str | None = None,
+    hessian_structure: str | None = None,
+    curvature: str | None = None,
+) -> np.ndarray:
+    """Return the eigenvalues of the loss's curvature, without the prior's.
+
+    Without rows, they are those that a Laplace estimator keeps, or RGPR's Laplace base. ICLA, MAP
+    and SWAG keep none: give them rows, usually the training rows, and the curvature of their
+    network is computed on those. The model is not changed.
+
+    The curvature is a sum over the rows, and a regressor's is under its fitted noise. The data
+    determine the directions whose eigenvalue is above ``prior_precision_``; ICLA takes there to be
+    none.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted Gaussian estimator that holds a network, or a pipeline or search that ends in one.
+    X, y : array-like, default=None
+        Rows, as ``model.predict`` takes them, and their labels or targets.
+    sample_weight : array-like of shape (n_samples,), default=None
+        How many rows each row counts as.
+    subset_of_weights, hessian_structure, curvature : str, default=None
+        As for :class:`~sklaplace.LaplaceClassifier`; they need rows. ``None`` is a Laplace
+        estimator's own setting, and otherwise ``"last_layer"``, ``"auto"`` and ``"ggn"``, which is
+        the Fisher matrix. Under ``"kron"`` and ``"diag"``, the eigenvalues are the approximation's.
+
+    Returns
+    -------
+    eigenvalues : ndarray of shape (n_weights,)
+        From the largest down, zeros included.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import ICLAClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> spectrum = curvature_spectrum(ICLAClassifier().fit(X, y), X, y)
+    >>> bool(spectrum[:10].sum() > 0.9 * spectrum.sum())
+    True
+    """
+    if (X is None) != (y is None):
+        raise ValueError("X and y go together: pass both, or neither.")
+    estimator, X = (_final(model), None) if X is None else unwrap(model, X)
+    estimator = _holder(estimator)
+    keeps = hasattr(estimator, "hessian_structure_")
+    if X is None:
+        options = sample_weight, subset_of_weights, hessian_structure, curvature
+        if not keeps:
+            raise ValueError(
+                f"{type(estimator).__name__} keeps no curvature. Pass X and y, usually the "
+                "training rows, to compute it."
+            )
+        if any(option is not None for option in options):
+            raise ValueError("Weights and settings need X and y, to compute the curvature anew.")
+        held = estimator._curvature
+        return _spectrum(held) / estimator._hyperparameters.scale(held)
+
+    own = ("last_layer", "auto", "ggn")
+    if keeps:
+        own = estimator.subset_of_weights_, estimator.hessian_structure_, estimator._curvature.kind
+    given = subset_of_weights, hessian_structure, curvature
+    subset, structure, kind = (b if a is None else a for a, b in zip(given, own, strict=True))
+    check_option("subset_of_weights", subset, ("auto", "last_layer", "all"))
+    check_option("hessian_structure", structure, ("auto", *STRUCTURES))
+    check_option("curvature", kind, ("ggn", "ef"))
+    with estimator._working():
+        problem = estimator._revisit(X, y, sample_weight, None, None)
+        approximation = choose(problem, subset, structure, cast(CurvatureKind, kind))
+        return _spectrum(approximation.compute(problem, estimator._likelihood))
+
+
+def _spectrum(curvature: Curvature) -> np.ndarray:
+    size = curvature.structure.layout.size
+    values = np.sort(curvature.structure.eigenvalues.cpu().numpy())[::-1][:size]
+    return np.pad(values, (0, size - len(values)))
+
+
+def _final(model: Any) -> Any:
+    """Return what ``unwrap`` does, where there are no rows to transform."""
+    while True:
+        model = thaw(model)
+        if isinstance(model, Pipeline):
+            model = model[-1]
+        elif hasattr(model, "best_estimator_"):
+            model = model.best_estimator_
+        else:
+            return unwrap(model, None)[0]
+
+
+def _holder(estimator: Any) -> Any:
+    """Return the fitted Gaussian estimator that holds the network: RGPR's base, for one."""
+    name = type(estimator).__name__
+    if hasattr(estimator, "estimators_"):
+        raise TypeError(f"{name} holds several models. Pass one of its estimators_.")
+    if not isinstance(estimator, GaussianEstimator):
+        raise TypeError(
+            f"{name} is not one of sklaplace's Gaussian estimators. To look at a trained skorch "
+            "net, fit MAPClassifier(FrozenEstimator(net)) or MAPRegressor(FrozenEstimator(net))."
+        )
+    check_is_fitted(estimator)
+    if not isinstance(getattr(estimator, "net_", None), NeuralNet):
+        raise TypeError(f"{name} holds no network.")
+    while isinstance(base := thaw(estimator.estimator_), GaussianEstimator):
+        estimator = base
+    return estimator
