@@ -1,22 +1,34 @@
 """Honest uncertainty for neural networks, behind scikit-learn's interface."""
 
-from sklaplace import datasets, metrics, nets, plots, scorers
+from sklaplace import datasets, diagnostics, metrics, nets, plots, scorers
+from sklaplace._estimators.duq import DUQClassifier
+from sklaplace._estimators.ensemble import DeepEnsembleClassifier, DeepEnsembleRegressor
 from sklaplace._estimators.icla import ICLAClassifier
 from sklaplace._estimators.laplace import LaplaceClassifier, LaplaceRegressor
+from sklaplace._estimators.map import MAPClassifier, MAPRegressor
 from sklaplace._estimators.rgpr import RGPRClassifier, RGPRRegressor
+from sklaplace._estimators.swag import SWAGClassifier, SWAGRegressor
 from sklaplace._unwrap import unwrap
 from sklaplace.preprocessing import TabularEncoder
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DUQClassifier",
+    "DeepEnsembleClassifier",
+    "DeepEnsembleRegressor",
     "ICLAClassifier",
     "LaplaceClassifier",
     "LaplaceRegressor",
+    "MAPClassifier",
+    "MAPRegressor",
     "RGPRClassifier",
     "RGPRRegressor",
+    "SWAGClassifier",
+    "SWAGRegressor",
     "TabularEncoder",
     "datasets",
+    "diagnostics",
     "metrics",
     "nets",
     "plots",
