@@ -1,0 +1,207 @@
+"""What the plain network, SWAG, ensembles and DUQ have in common with the other estimators."""
+
+import copy
+import functools
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone, is_classifier
+from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils.estimator_checks import parametrize_with_checks
+from skorch.callbacks import Callback
+
+from sklaplace import (
+    DeepEnsembleClassifier,
+    DeepEnsembleRegressor,
+    DUQClassifier,
+    MAPClassifier,
+    MAPRegressor,
+    RGPRClassifier,
+    RGPRRegressor,
+    SWAGClassifier,
+    SWAGRegressor,
+    scorers,
+)
+from sklaplace.nets import TabularNetClassifier
+from tests.estimators.test_sklearn_checks import STOCHASTIC
+from tests.support import MLP, everything, make_data, make_net, quick_builtin
+
+NEW = 2 * make_data(n=20, seed=1)[0]
+SHORT = {"n_iterates": 3, "steps_per_iterate": 2}
+BUILTIN = {
+    "map classifier": MAPClassifier(quick_builtin(True)),
+    "map regressor": MAPRegressor(quick_builtin(False)),
+    "swag classifier": SWAGClassifier(quick_builtin(True), **SHORT),
+    "swag regressor": SWAGRegressor(quick_builtin(False), **SHORT),
+    "ensemble classifier": DeepEnsembleClassifier(quick_builtin(True), n_estimators=2),
+    "ensemble regressor": DeepEnsembleRegressor(quick_builtin(False), n_estimators=2),
+    "duq": DUQClassifier(TabularNetClassifier(max_epochs=20, width=8)),
+}
+OWN = {
+    "own map": MAPRegressor(make_net("one_target"), noise="heteroscedastic"),
+    "own swag": SWAGClassifier(make_net(), link="mc", **SHORT),
+    "own duq": DUQClassifier(make_net()),
+}
+MODELS = BUILTIN | OWN
+GAUSSIAN = [name for name in MODELS if "map" in name or "swag" in name]
+every_model = pytest.mark.parametrize("name", MODELS)
+
+
+def data_for(model):
+    return make_data("multiclass" if is_classifier(model) else "one_target")
+
+
+@functools.cache
+def fitted(name):
+    return clone(MODELS[name]).fit(*data_for(MODELS[name]))
+
+
+def answers(model, X):
+    if isinstance(model, DUQClassifier):
+        return np.c_[model.predict_proba(X), model.score_samples(X)]
+    return everything(model, X)
+
+
+def briefly(model):
+    epochs = 4 if isinstance(model, DUQClassifier) else 10
+    return clone(model).set_params(estimator__max_epochs=epochs)
+
+
+@parametrize_with_checks(
+    [briefly(model) for model in BUILTIN.values()],
+    expected_failed_checks=lambda _: {
+        f"check_sample_weight_equivalence_on_{kind}_data": STOCHASTIC
+        for kind in ("dense", "sparse")
+    },
+)
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@every_model
+def test_copies_threads_and_subsets_predict_the_same(name):
+    model = fitted(name)
+    expected = answers(model, NEW)
+    for other in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert_array_equal(answers(other, NEW), expected)
+    with ThreadPoolExecutor(4) as pool:
+        for i, result in enumerate(pool.map(lambda i: answers(model, NEW[i::4]), range(4))):
+            assert_allclose(result, expected[i::4], atol=1e-7)
+    assert np.isfinite(answers(model, np.r_[0 * NEW, 1e30 * NEW])).all()
+
+
+@every_model
+def test_a_fit_neither_reads_nor_changes_torchs_state(name):
+    model = clone(MODELS[name]).set_params(memory=None)
+    torch.manual_seed(1)
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        result = answers(model.fit(*data_for(model)), NEW)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert_allclose(result, answers(fitted(name), NEW))
+
+
+@pytest.mark.parametrize("name", [*GAUSSIAN, "own duq"])
+def test_no_tensor_is_made_on_the_default_device(name):
+    net = fitted(name.replace("duq", "swag")).net_
+    model = clone(MODELS[name]).set_params(estimator=FrozenEstimator(net), memory=None)
+    expected = answers(model.fit(*data_for(model)), NEW)
+    with torch.device("meta"):
+        assert_allclose(answers(model.fit(*data_for(model)), NEW), expected)
+
+
+class Halves(MLP):
+    def forward(self, left, right):
+        return super().forward(torch.cat([left, right], 1))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [OWN["own swag"], OWN["own duq"], DeepEnsembleClassifier(make_net(), n_estimators=2)],
+    ids=lambda model: type(model).__name__,
+)
+def test_dicts_and_dask_arrays_are_the_same_as_arrays(model):
+    X, y = make_data()
+    expected = answers(clone(model).fit(X, y), NEW)
+    halves = [{"left": rows[:, :2], "right": rows[:, 2:]} for rows in (X, NEW)]
+    found = clone(model).set_params(estimator=make_net(module=Halves)).fit(halves[0], y)
+    assert_allclose(answers(found, halves[1]), expected, atol=1e-6)
+    chunked = functools.partial(pytest.importorskip("dask.array").from_array, chunks=16)
+    found = clone(model).fit(chunked(X), chunked(y))
+    assert_allclose(answers(found, chunked(NEW)), expected, atol=1e-6)
+
+
+class Interrupt(Callback):
+    def on_epoch_end(self, net, **kwargs):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("kind", [SWAGClassifier, DeepEnsembleClassifier, DUQClassifier])
+def test_an_interrupted_fit_leaves_no_model(kind):
+    model = kind(make_net(callbacks=[Interrupt()]))
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(*make_data())
+    with pytest.raises(NotFittedError):
+        model.predict(NEW)
+
+
+@pytest.mark.parametrize("name", ["map regressor", "swag regressor", "ensemble regressor"])
+def test_the_builtin_network_follows_the_targets_units(name):
+    X, y = make_data("one_target")
+    mean, deviation = clone(MODELS[name]).fit(X, 1e6 + 1e-3 * y).predict(NEW, return_std=True)
+    expected = fitted(name).predict(NEW, return_std=True)
+    assert_allclose(((mean - 1e6) * 1e3, deviation * 1e3), expected, atol=0.01)
+
+
+@pytest.mark.parametrize("name", [name for name in BUILTIN if "map" not in name])
+def test_an_unseen_category_or_a_new_gap_raises_the_uncertainty(name):
+    X, y = data_for(MODELS[name])
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(e=np.resize(["u", "v"], len(X)))
+    model = clone(MODELS[name]).fit(frame, y)
+    usual = frame.assign(d=frame["d"].median())
+    for odd in (usual.assign(e="w"), usual.assign(d=np.nan)):
+        if name == "duq":
+            assert np.mean(model.score_samples(odd) < model.score_samples(usual)) > 0.9
+        else:
+            before, after = (model.predict_latent(rows).variance for rows in (usual, odd))
+            assert (after > before).all()
+    with pytest.raises(ValueError, match="'e' is where 'a' was"):
+        model.predict(frame[list("edcba")])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("name", GAUSSIAN)
+def test_rgpr_keeps_the_mean_and_grows_the_variance_cubically(name, frozen):
+    base = fitted(name)
+    kind = RGPRClassifier if is_classifier(base) else RGPRRegressor
+    model = kind(FrozenEstimator(base) if frozen else base).fit(*data_for(base))
+    own, repaired = base.predict_latent(NEW), model.predict_latent(NEW)
+    assert_allclose(repaired.mean, own.mean, rtol=1e-12)
+    assert (repaired.variance > own.variance).all()
+    near, far = (model.predict_latent(scale * NEW).variance for scale in (1e14, 1e15))
+    assert_allclose(far / near, 1000, rtol=1e-3)
+    if is_classifier(base):
+        assert base.predict_proba(1e20 * NEW).max() > 0.6
+        tolerance = 0.05 if base.link_ == "mc" else 1e-4
+        assert_allclose(model.predict_proba(1e20 * NEW), 1 / 3, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", BUILTIN)
+def test_a_real_table_with_strings_and_gaps(name, data_home):
+    model = clone(MODELS[name])
+    path = data_home / "tables" / f"{'penguins' if is_classifier(model) else 'auto_mpg'}.csv.gz"
+    table = pd.read_csv(path).sample(frac=1, random_state=0)
+    X, y = table.drop(columns="target"), table["target"]
+    model.fit(X[:200], y[:200])
+    assert model.score(X[200:], y[200:]) > (0.95 if is_classifier(model) else 0.8)
+    if is_classifier(model):
+        assert scorers.neg_nll(model, X[200:], y[200:]) > -0.2
+    else:
+        low, high = model.predict_interval(X[200:]).T
+        assert y[200:].between(low, high).mean() == pytest.approx(0.9, abs=0.06)
