@@ -67,7 +67,7 @@ def check_data(
     y, sample_weight, X_val, y_val = map(computed, (y, sample_weight, X_val, y_val))
     if not raw:
         X = numeric_rows(estimator, X, reset=reset)
-    elif isinstance(X, Mapping):
+    elif isinstance(X, Mapping) and not hasattr(X, "tocsr"):  # A DOK matrix is a dict too.
         raise TypeError("X is a dict, which only a module of your own takes. Pass a data frame.")
     elif reset:
         X = X if hasattr(X, "shape") or isinstance(X, list | tuple) else np.asarray(X)
