@@ -3,13 +3,13 @@
 import copy
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sklaplace._core.likelihoods import Likelihood, Normal
 from sklaplace._core.links import log_softmax
@@ -258,7 +258,7 @@ def _sweep(network: Network, edges: np.ndarray) -> list[np.ndarray]:
 
 
 @torch.no_grad()
-def place(weights: list[nn.Parameter], vector: Tensor) -> None:
+def place(weights: Sequence[Tensor], vector: Tensor) -> None:
     """Copy a flat vector into the weights."""
     for weight, part in zip(weights, vector.split([w.numel() for w in weights]), strict=True):
         weight.copy_(part.view(weight.shape))

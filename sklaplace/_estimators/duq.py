@@ -15,7 +15,6 @@ from sklearn.utils import Tags, check_consistent_length, get_tags
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 
-from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.fitting import _warn_if_instance, warn_if_trained
 from sklaplace._bridge.partitions import computed
 from sklaplace._bridge.tables import check_weights
@@ -27,6 +26,7 @@ from sklaplace._estimators.targets import Labels
 from sklaplace._estimators.wrapper import Wrapper
 from sklaplace.nets._arithmetic import steady_arithmetic
 from sklaplace.nets._kernel_nets import Head, around_builtin, around_frozen, around_own
+from sklaplace.nets._net import TabularNet
 from sklaplace.preprocessing import TabularEncoder
 
 #: Added to each class's odds, so that a row near no centroid gets uniform probabilities.
@@ -177,12 +177,12 @@ class DUQClassifier(ClassifierMixin, Wrapper):
             float(self.centroid_momentum),
             float(self.gradient_penalty),
         )
-        given, n_rows = MAPClassifier(self.estimator)._net(), np.count_nonzero(weights)
+        given, n_rows = MAPClassifier(self.estimator)._net(), int(np.count_nonzero(weights))
         if isinstance(self.estimator, FrozenEstimator):
-            encoder = given.encoder_ if isinstance(given, BuiltinNet) else None
+            encoder = given.encoder_ if isinstance(given, TabularNet) else None
             return around_frozen(given, head, n_rows), copy.deepcopy(encoder)
         warn_if_trained(given)
-        if isinstance(given, BuiltinNet):
+        if isinstance(given, TabularNet):
             check_consistent_length(X, weights)
             encoder = TabularEncoder().fit(X, sample_weight=weights)
             return around_builtin(given, head, n_rows, len(encoder._numeric_mask)), encoder

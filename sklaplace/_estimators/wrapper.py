@@ -46,7 +46,9 @@ class Wrapper(DurableEstimator):
 
     def _inherit(self, source: Any, *names: str) -> None:
         """Take over those of the named attributes that ``source`` has."""
-        vars(self).update({name: getattr(source, name) for name in names if hasattr(source, name)})
+        for name in names:
+            if hasattr(source, name):
+                setattr(self, name, getattr(source, name))
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, the wrapped estimator's among them."""
