@@ -25,16 +25,21 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     return weights
 
 
+def is_named(X: Any) -> bool:
+    """Tell whether the rows are a dict of inputs. A DOK matrix is a dict too, but not that."""
+    return isinstance(X, Mapping) and not hasattr(X, "tocsr")
+
+
 def count_rows(X: Any) -> int:
     """Return the number of rows in anything that ``take_rows`` takes."""
-    if isinstance(X, Mapping) and not hasattr(X, "tocsr"):
+    if is_named(X):
         return count_rows(next(iter(X.values()), []))
     return int(X.shape[0]) if hasattr(X, "shape") else len(X)
 
 
 def take_rows(X: Any, positions: np.ndarray) -> Any:
     """Select rows of an array, a list, a sparse matrix, a data frame or a dict of these."""
-    if isinstance(X, Mapping) and not hasattr(X, "tocsr"):
+    if is_named(X):
         return {name: take_rows(values, positions) for name, values in X.items()}
     if hasattr(X, "tocsr"):
         return X.tocsr()[positions]

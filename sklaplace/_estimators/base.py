@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from sklaplace._bridge.adapter import Adapter, adapt
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.cache import Cache, Memo, open_cache
-from sklaplace._bridge.fitting import train, warn_if_trained
+from sklaplace._bridge.fitting import train
 from sklaplace._bridge.partitions import Partitioned, applied, computed, is_dask
 from sklaplace._bridge.reuse import Trained
 from sklaplace._bridge.supervision import Split
@@ -25,11 +25,11 @@ from sklaplace._core.gaussian import Gaussian, View
 from sklaplace._core.likelihoods import Likelihood, LikelihoodModel
 from sklaplace._core.rows import Examples, Rows
 from sklaplace._estimators.data import Data, check_data
-from sklaplace._estimators.durable import DurableEstimator
 from sklaplace._estimators.inputs import numeric_rows, warn_if_rescaled
 from sklaplace._estimators.parameters import resolve_seed
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.targets import Labels, Values
+from sklaplace._estimators.wrapper import Wrapper
 
 
 class Latent(NamedTuple):
@@ -56,7 +56,7 @@ class Unseen:
     likelihood: Likelihood
 
 
-class GaussianEstimator(DurableEstimator):
+class GaussianEstimator(Wrapper):
     """An estimator that puts a Gaussian on a network's outputs.
 
     A task supplies ``_target_type``, ``_builtin_type``, ``_start`` and the public predictions.
@@ -64,43 +64,12 @@ class GaussianEstimator(DurableEstimator):
     One that has no skorch net also replaces ``_takes_raw``, ``_build`` and ``_rows``.
     """
 
-    estimator: Any
-    random_state: Any
-    memory: Any
     _target_type: ClassVar[type[Labels] | type[Values]]
     _builtin_type: ClassVar[type[NeuralNet]]
     _adapter: Adapter
     _likelihood: LikelihoodModel
     _targets: Any
     _fields: Fields | None = None
-
-    def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
-    ) -> Self:
-        """Train the network, unless it is frozen or cached, and fit its uncertainty.
-
-        Parameters
-        ----------
-        X : array-like, data frame or sparse matrix of shape (n_samples, ...)
-            The rows. Over a frozen net, they are taken to be the rows it was trained on. Your own
-            module may also take a dict of arrays, as keyword arguments.
-        y : array-like of shape (n_samples,) or (n_samples, n_targets)
-            Labels or target values.
-        sample_weight : array-like of shape (n_samples,), default=None
-            How many rows each row counts as, in the loss and in the curvature.
-        X_val, y_val : array-like, default=None
-            Rows to tune on, which the network never sees. They must be in the same space as ``X``.
-
-        Returns
-        -------
-        self : object
-            The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
-        """
-        with self._draft() as draft:
-            draft._fit(X, y, sample_weight, X_val, y_val)
-        return self
-
-    __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
 
     def _check_parameters(self) -> None:
         """Refuse bad parameters, before any work is done."""
@@ -292,20 +261,6 @@ class GaussianEstimator(DurableEstimator):
     def _moments(self, rows: Rows) -> Latent:
         both = self._collect(rows, "marginal", lambda g: torch.stack([g.mean, g.variance], 1))
         return Latent(both[:, 0].copy(), both[:, 1].copy())
-
-    def set_params(self, **params: Any) -> Self:
-        """Set parameters, the wrapped estimator's among them."""
-        nested = [name for name in params if name.startswith("estimator__")]
-        if nested and params.get("estimator", self.estimator) is None:
-            raise ValueError(
-                f"Cannot set {nested[0]!r} while estimator is None. Pass the estimator to be "
-                f"configured: the built-in net is sklaplace.nets.{self._builtin_type.__name__}()."
-            )
-        return super().set_params(**params)
-
-    def __sklearn_clone__(self) -> Self:
-        warn_if_trained(self.estimator)  # After cloning, nothing would show that it was.
-        return super().__sklearn_clone__()
 
     def _require_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():  # scikit-learn's check takes longer than a prediction.

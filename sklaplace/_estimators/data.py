@@ -1,7 +1,6 @@
 """The arguments of ``fit``, checked."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import validate_data
 
 from sklaplace._bridge.partitions import Partitioned, computed
-from sklaplace._bridge.tables import check_weights, count_rows, take_rows
+from sklaplace._bridge.tables import check_weights, count_rows, is_named, take_rows
 from sklaplace._core.rows import Examples, Rows
 from sklaplace._estimators.inputs import numeric_rows
 from sklaplace._estimators.targets import Labels, Values
@@ -67,7 +66,7 @@ def check_data(
     y, sample_weight, X_val, y_val = map(computed, (y, sample_weight, X_val, y_val))
     if not raw:
         X = numeric_rows(estimator, X, reset=reset)
-    elif isinstance(X, Mapping) and not hasattr(X, "tocsr"):  # A DOK matrix is a dict too.
+    elif is_named(X):
         raise TypeError("X is a dict, which only a module of your own takes. Pass a data frame.")
     elif reset:
         X = X if hasattr(X, "shape") or isinstance(X, list | tuple) else np.asarray(X)

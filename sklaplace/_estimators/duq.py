@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 
 from sklaplace._bridge.fitting import _warn_if_instance, warn_if_trained
-from sklaplace._bridge.partitions import computed
+from sklaplace._bridge.partitions import by_partition, computed
 from sklaplace._bridge.tables import check_weights
 from sklaplace._estimators.map import MAPClassifier
 from sklaplace._estimators.out_of_sample import out_of_sample
@@ -141,6 +141,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> None:
         self._check_parameters()
+        X, y, sample_weight, X_val, y_val = map(computed, (X, y, sample_weight, X_val, y_val))
         if y is None:
             raise ValueError("DUQClassifier requires y to be passed, but the target y is None.")
         y = Labels.check(y, "y")
@@ -199,7 +200,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
 
     def _logits(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = self._encoded(computed(X))
+        X = self._encoded(X)
         with self._working():
             logits = self._kernels._means(self._kernels._rows(X)).cpu().numpy()
         if self._encoder is None:
@@ -213,19 +214,23 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         logits[odd] = logs - np.log(-np.expm1(logs))
         return logits
 
+    @by_partition
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Return the logarithms of ``predict_proba``."""
         return _log_probabilities(self._logits(X), self.temperature_)
 
+    @by_partition
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return ``(n_samples, n_classes)`` probabilities, uniform far from all centroids."""
         return np.exp(self.predict_log_proba(X))
 
+    @by_partition
     def predict(self, X: Any) -> np.ndarray:
         """Return the class of each row's nearest centroid, which is its most probable."""
         best = self._logits(X).argmax(axis=1)
         return self.classes_[best]
 
+    @by_partition
     def score_samples(self, X: Any) -> np.ndarray:
         """Return each row's top kernel value, from 0 to 1; higher is more typical."""
         return np.asarray(expit(self._logits(X).max(axis=1)))

@@ -15,6 +15,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
+from sklaplace._bridge.partitions import by_partition, computed
 from sklaplace._bridge.tables import check_weights, take_rows
 from sklaplace._core.mixture import lower_quantile
 from sklaplace._estimators.base import GaussianEstimator, Latent, Uncertainty, thaw
@@ -65,6 +66,7 @@ class _DeepEnsemble(Wrapper):
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> None:
         self._check_parameters()
+        X, y, sample_weight, X_val, y_val = map(computed, (X, y, sample_weight, X_val, y_val))
         seed, repeatable = resolve_seed(self.random_state)
         members = make_members(self._base(), int(self.n_estimators), seed, repeatable=repeatable)
         self.estimators_ = fit_members(
@@ -181,6 +183,7 @@ class DeepEnsembleClassifier(ClassifierMixin, _DeepEnsemble):
         scores = [name for name in _SCORES if name != "variance" or self._has_latent()]
         check_option("ood_score", self.ood_score, scores)
 
+    @by_partition
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Return the logarithms of ``predict_proba``, which stay finite where it underflows."""
         check_is_fitted(self)
@@ -190,16 +193,19 @@ class DeepEnsembleClassifier(ClassifierMixin, _DeepEnsemble):
             )
         return np.minimum(logs - math.log(len(self.estimators_)), 0)
 
+    @by_partition
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the mean of the members' probabilities, ``(n_samples, n_classes)``."""
         return np.exp(self.predict_log_proba(X))
 
+    @by_partition
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's most probable class."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
     @available_if(_has_latent)
+    @by_partition
     def predict_latent(self, X: Any) -> Latent:
         """Return the ``mean`` and ``variance`` of the mixture's logits: ``(n_samples, n_logits)``.
 
@@ -209,6 +215,7 @@ class DeepEnsembleClassifier(ClassifierMixin, _DeepEnsemble):
         centred = means - means.mean(2, keepdims=True) if means.shape[2] > 1 else means
         return Latent(means.mean(0), variances.mean(0) + centred.var(0))
 
+    @by_partition
     def predict_uncertainty(self, X: Any) -> Uncertainty:
         """Split the entropy of ``predict_proba``, in nats, into its two sources.
 
@@ -225,6 +232,7 @@ class DeepEnsembleClassifier(ClassifierMixin, _DeepEnsemble):
         aleatoric = np.minimum(self._each(own).mean(0), total)
         return Uncertainty(total, aleatoric, total - aleatoric)
 
+    @by_partition
     def score_samples(self, X: Any) -> np.ndarray:
         """Return how much each row is like the training data, by ``ood_score``; higher is more."""
         self._check_parameters()
@@ -298,6 +306,7 @@ class DeepEnsembleRegressor(RegressorMixin, _DeepEnsemble):
         both = self._each(lambda member: member.predict(X, return_std=True))
         return both[:, 0], both[:, 1]
 
+    @by_partition
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the mixture's mean and, with ``return_std``, its standard deviation.
 
@@ -308,6 +317,7 @@ class DeepEnsembleRegressor(RegressorMixin, _DeepEnsemble):
         means, deviations = self._gaussians(X)
         return means.mean(0), np.sqrt(np.square(deviations).mean(0) + means.var(0))
 
+    @by_partition
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
         """Return the mixture's central interval, which need not be symmetric about its mean.
 
@@ -318,11 +328,13 @@ class DeepEnsembleRegressor(RegressorMixin, _DeepEnsemble):
         ends = [sign * lower_quantile(sign * means, deviations, tail) for sign in (1, -1)]
         return np.stack(ends, axis=-1)
 
+    @by_partition
     def predict_latent(self, X: Any) -> Latent:
         """Return the noise-free target's ``mean`` and ``variance``: ``(n_samples, n_targets)``."""
         means, variances = self._latents(X)
         return Latent(means.mean(0), variances.mean(0) + means.var(0))
 
+    @by_partition
     def predict_uncertainty(self, X: Any) -> Uncertainty:
         """Split the predictive variance into the members' mean noise, and the rest.
 
@@ -332,6 +344,7 @@ class DeepEnsembleRegressor(RegressorMixin, _DeepEnsemble):
         epistemic = own + self._means(X).var(0)
         return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 
+    @by_partition
     def score_samples(self, X: Any) -> np.ndarray:
         """Return minus the latent deviation over the target's own, averaged over the targets."""
         deviation = np.sqrt(self.predict_latent(X).variance)

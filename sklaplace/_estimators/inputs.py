@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from sklearn.utils.validation import validate_data
 
 from sklaplace._bridge.adapter import sample_of
 from sklaplace._bridge.partitions import Partitioned
+from sklaplace._bridge.tables import is_named
 from sklaplace._core.rows import Rows, batch_size, slices
 from sklaplace._estimators.named_inputs import packed_rows
 
@@ -22,7 +22,7 @@ def numeric_rows(estimator: BaseEstimator, X: Any, *, reset: bool, name: str = "
     """Return finite numbers, as an array or a CSR matrix. A clean array is not copied."""
     if reset:
         estimator._fields = None
-    if isinstance(X, Mapping) or vars(estimator).get("_fields"):
+    if is_named(X) or vars(estimator).get("_fields"):
         return packed_rows(estimator, X, reset=reset, name=name)
     if not reset and _is_as_fitted(estimator, X):
         _require_finite(X, [], name)

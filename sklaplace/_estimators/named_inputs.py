@@ -1,18 +1,18 @@
 """Checks of a dict of inputs, which a user's module takes as keyword arguments."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from sklaplace._bridge.tables import is_named
 from sklaplace._core.fields import Fields
 
 
 def packed_rows(estimator: Any, X: Any, *, reset: bool, name: str) -> np.ndarray:
     """Return the inputs as one matrix, laid out as the estimator's ``_fields`` say."""
     known = None if reset else vars(estimator).get("_fields")
-    if not isinstance(X, Mapping) or not (reset or known):
+    if not is_named(X) or not (reset or known):
         raise ValueError(
             f"{name} {'is not' if known else 'is'} a dict, but the rows in fit "
             f"{'were' if known else 'were not'}. Pass them in the same form."

@@ -137,11 +137,11 @@ class _RGPR(IncrementalEstimator):
         if base.__sklearn_is_fitted__():
             base = base._copy()
             problem = base._revisit(X, y, sample_weight, X_val, y_val)
-            self._inherit(FrozenEstimator(base))
+            self._take_base(FrozenEstimator(base))
         else:
             declared = {} if classes is None else {"classes": classes}
             problem = base._fit(X, y, sample_weight, X_val, y_val, **declared)
-            self._inherit(base)
+            self._take_base(base)
         self._features = problem.memo(("spline", self.layers), lambda: self._fit_features(problem))
         self.layers_ = list(self._features.taps)
         self._set_kernel_variance(problem, X, sample_weight)
@@ -153,7 +153,7 @@ class _RGPR(IncrementalEstimator):
         base = self.estimator_._copy()
         base.prior_precision = self._make_base().get_params()["prior_precision"]
         problem = base._add(X, y, sample_weight, X_val, y_val)
-        self._inherit(base)
+        self._take_base(base)
         earlier = self._features
         self._features = fit_spline_features(
             problem.network, problem.training, earlier.taps, earlier.numeric, earlier
@@ -164,9 +164,9 @@ class _RGPR(IncrementalEstimator):
             self._set_kernel_variance(problem, X, sample_weight)
         return problem
 
-    def _inherit(self, base: Any) -> None:
-        self.estimator_, fitted = base, vars(thaw(base))
-        self.__dict__.update({name: fitted[name] for name in _INHERITED if name in fitted})
+    def _take_base(self, base: Any) -> None:
+        self.estimator_ = base
+        self._inherit(thaw(base), *_INHERITED)
 
     def _set_kernel_variance(self, problem: Problem, X: Any, sample_weight: Any) -> None:
         if self._objective() is None:

@@ -1,14 +1,13 @@
-"""What estimators that wrap a network, but put no Gaussian on its outputs, have in common."""
+"""What all estimators that wrap a network or another estimator have in common."""
 
 from typing import Any, ClassVar, Self
 
 from sklaplace._bridge.fitting import warn_if_trained
-from sklaplace._bridge.partitions import computed
 from sklaplace._estimators.durable import DurableEstimator
 
 
 class Wrapper(DurableEstimator):
-    """Hands the data on to Gaussian estimators of its own making, which validate and train."""
+    """A subclass supplies ``_fit``, which works on a draft."""
 
     estimator: Any
     random_state: Any
@@ -17,18 +16,19 @@ class Wrapper(DurableEstimator):
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
     ) -> Self:
-        """Train the model, unless it is cached.
+        """Train the network, unless it is frozen or cached, and fit its uncertainty.
 
         Parameters
         ----------
         X : array-like, data frame or sparse matrix of shape (n_samples, ...)
-            The rows.
+            The rows. Over a frozen net, they are taken to be the rows it was trained on. Your own
+            module may also take a dict of arrays, as keyword arguments.
         y : array-like of shape (n_samples,) or (n_samples, n_targets)
             Labels or target values.
         sample_weight : array-like of shape (n_samples,), default=None
-            How many rows each row counts as.
+            How many rows each row counts as, in the loss and in the curvature.
         X_val, y_val : array-like, default=None
-            Rows to tune on, which no network sees. They must be in the same space as ``X``.
+            Rows to tune on, which the network never sees. They must be in the same space as ``X``.
 
         Returns
         -------
@@ -36,12 +36,12 @@ class Wrapper(DurableEstimator):
             The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
         """
         with self._draft() as draft:
-            draft._fit(*map(computed, (X, y, sample_weight, X_val, y_val)))
+            draft._fit(X, y, sample_weight, X_val, y_val)
         return self
 
     __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> None:
+    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Any:
         raise NotImplementedError
 
     def _inherit(self, source: Any, *names: str) -> None:
