@@ -180,7 +180,7 @@ def spoilt(value):
         ({"X": FRAME.assign(d=pd.Timestamp(0))}, "Column 'd' of X is not numeric"),
         ({"X": X[:, :3]}, r"fails on rows of shape \(3,\)"),
         ({"X": X[:, 0]}, "Reshape your data"),
-        ({"X": {"a": X}}, "X must be an array"),
+        ({"X": {"a": X}}, "unexpected keyword argument 'a'"),
         ({"y": None}, "requires y"),
         ({"y": y[:-1]}, "inconsistent numbers of samples"),
         ({"y": 0 * y}, "one class"),
