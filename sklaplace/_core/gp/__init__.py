@@ -1,0 +1,1 @@
+"""The mathematics of Gaussian processes. Only ``training`` needs GPyTorch."""

@@ -1,0 +1,38 @@
+"""The skeleton for a method with no skorch net: an encoded table, under a stand-in network."""
+
+from collections import OrderedDict
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from sklaplace._bridge.adapter import Adapter
+from sklaplace._core.network import Network
+from sklaplace._estimators.data import Data
+from sklaplace._estimators.targets import Values
+from sklaplace.preprocessing import TabularEncoder
+
+
+def fit_encoder(data: Data) -> TabularEncoder:
+    """Return an encoder of the rows of positive weight."""
+    return TabularEncoder().fit(data.kept_rows(), sample_weight=data.weights)
+
+
+def standardized(data: Data) -> Values:
+    """Return the map from standardised outputs to the targets."""
+    values = Values.of(data.y, data.weights)
+    mean = data.y[0] + np.average(data.y - data.y[0], axis=0, weights=data.weights)
+    return replace(values, offset=mean, scale=values.deviation)
+
+
+def stand_in(n_inputs: int, n_outputs: int, device: torch.device, *, appended: bool) -> Adapter:
+    """Return a network whose outputs are the columns ``appended`` to the inputs, or else zero."""
+    width = n_inputs + n_outputs * appended
+    weight = torch.zeros((n_outputs, width), dtype=torch.float64, device=device)
+    weight[:, n_inputs:].diagonal().fill_(1)
+    layer = nn.Linear(width, n_outputs, bias=False, device="meta")  # It draws no random numbers.
+    layer.weight = nn.Parameter(weight)
+    module = nn.Sequential(OrderedDict(prior_mean=layer))
+    network = Network(module, weight.new_zeros((2, width)), classifier=False)
+    return Adapter(network, torch.float64, device)
