@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from numbers import Integral
 from typing import Any
 
 import joblib
@@ -10,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from sklearn import get_config
 from sklearn.base import clone
-from sklearn.model_selection import KFold, check_cv
+from sklearn.model_selection import check_cv
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 from skorch import NeuralNet
@@ -24,12 +23,20 @@ from sklaplace._core.rows import name_rows
 Folds = list[tuple[np.ndarray, np.ndarray]]
 
 
-def make_folds(cv: Any, X: Any, kept: np.ndarray, seed: int) -> Folds:
-    """Return training and test positions among the ``kept`` rows of ``X``."""
-    if isinstance(cv, Integral):
-        if len(kept) < 2:
-            raise ValueError("Out-of-sample residuals need at least two rows; got n_samples=1.")
-        return list(KFold(min(int(cv), len(kept)), shuffle=True, random_state=seed).split(kept))
+def deal_folds(table: np.ndarray, n_folds: int, seed: int) -> Folds:
+    """Return shuffled folds that keep equal rows together, whatever order the rows are in."""
+    groups = np.unique(table, axis=0, return_inverse=True)[1].ravel()
+    if (count := int(groups.max()) + 1) < 2:
+        raise ValueError(
+            "Out-of-sample residuals need at least two different rows; got n_samples=1 after "
+            "merging equal ones. Pass more rows, or X_val and y_val."
+        )
+    fold = np.random.default_rng(seed).permutation(count)[groups] % n_folds
+    return [(np.flatnonzero(fold != f), np.flatnonzero(fold == f)) for f in np.unique(fold)]
+
+
+def split_folds(cv: Any, X: Any, kept: np.ndarray) -> Folds:
+    """Return a splitter's training and test positions, among the ``kept`` rows of ``X``."""
     folds = [
         (np.flatnonzero(np.isin(kept, train)), np.flatnonzero(np.isin(kept, test)))
         for train, test in check_cv(cv).split(X)

@@ -94,11 +94,11 @@ class Posterior:
 
 def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:
     """Factor a covariance plus a diagonal, with more jitter if rounding requires it."""
-    if not all_finite(matrix):
+    if not all_finite(matrix.detach()):
         raise ValueError("The kernel is not finite on the training rows. Look for extreme values.")
     matrix = matrix.clone()
     matrix.diagonal().add_(noise)
-    size = float(matrix.diagonal().max())
+    size = float(matrix.detach().diagonal().max())
     for share in (1e-14, 1e-12, 1e-10, 1e-8, 0.0):
         root, failed = torch.linalg.cholesky_ex(matrix)
         if not failed:

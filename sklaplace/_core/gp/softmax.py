@@ -1,11 +1,15 @@
 """The variational posterior of a Gaussian process under the softmax likelihood."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sklaplace._core.gaussian import identity
 from sklaplace._core.gp.posterior import Prior, Process
+from sklaplace._core.gp.schedule import NATURAL_RATE, Schedule
 from sklaplace._core.links import log_softmax
 from sklaplace._core.progress import bar
 from sklaplace._core.rows import slices
@@ -30,40 +34,90 @@ def expected_slopes(
     return slope[:, -k:], (average - p.square_().mean(0)).clamp_min(0)[:, -k:]
 
 
-def settle(
-    prior: Prior,
-    mean: Tensor,
-    precision: Tensor,
-    z: Tensor,
-    logits: Tensor,
-    labels: Tensor,
-    weights: Tensor,
-    draws: Tensor,
-) -> Process:
+@dataclass(frozen=True)
+class Labelled:
+    """Rows' points, prior mean logits, labels and weights, and the draws to average over."""
+
+    z: Tensor
+    logits: Tensor
+    labels: Tensor
+    weights: Tensor
+    draws: Tensor
+
+    def __getitem__(self, part: slice | Tensor) -> "Labelled":
+        z, logits, labels, weights = self.z, self.logits, self.labels, self.weights
+        return Labelled(z[part], logits[part], labels[part], weights[part], self.draws)
+
+    def under(self, process: Process) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the whitened covariances, and the weighted slopes and curvatures.
+
+        Last comes a number with the gradient in θ of minus the expected log-likelihood.
+        """
+        a, w = process.prior.whitened(process.root, self.z), self.weights[:, None]
+        shift, variance, _ = process.moments(self.z, a)
+        slope, curvature = expected_slopes(
+            self.logits + shift, variance, self.labels, self.draws[:, None]
+        )
+        misfit = (w * (0.5 * curvature * variance - slope * shift)).sum()
+        return a, w * slope, w * curvature, misfit
+
+
+def _factors(precision: Tensor) -> Tensor:
+    eye = identity(precision.shape[1], precision)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(precision), eye, upper=False)
+
+
+@torch.no_grad()
+def _natural_step(
+    process: Process, precision: Tensor, batches: Iterable[tuple[Tensor, ...]], rate: float
+) -> tuple[Process, Tensor]:
+    """Return the next posterior and its precision, given batches' ``Labelled.under``."""
+    pull = -process.mean
+    precision = torch.lerp(precision, identity(len(pull), pull), rate)
+    for a, slope, curvature, _ in batches:
+        pull += a @ slope
+        precision += (a * (rate * curvature).T[:, None]) @ a.T
+    factors = _factors(precision)
+    step = (factors.mT @ (factors @ pull.T[:, :, None]))[:, :, 0].T
+    return replace(process, mean=process.mean + rate * step, factors=factors), precision
+
+
+@torch.enable_grad()
+def learn_kernel(
+    prior: Prior, low: Tensor, high: Tensor, rows: Labelled, schedule: Schedule
+) -> tuple[Prior, Tensor, Tensor]:
+    """Climb the evidence lower bound in θ, within its limits, while the points stay in place.
+
+    Returns the prior, and the mean and the precision that ``settle`` takes.
+    """
+    theta, size, k = prior.theta.clone().requires_grad_(), len(prior.points), rows.logits.shape[1]
+    prior, precision = replace(prior, theta=theta), identity(size, theta).repeat(k, 1, 1)
+    process = Process(prior, precision[0], theta.new_zeros((size, k)), precision)
+    adam = torch.optim.Adam([theta], betas=(0.9, 0.99))
+    for pace, positions, weights in schedule.steps(rows.weights):
+        batch = replace(rows[torch.tensor(positions, device=theta.device)], weights=weights)
+        found = batch.under(replace(process, root=prior.root()))
+        theta.grad = torch.autograd.grad(found[-1] + prior.kernel.penalty(theta), theta)[0]
+        process, precision = _natural_step(process, precision, [found], pace * NATURAL_RATE)
+        adam.param_groups[0]["lr"] = pace * schedule.learning_rate
+        with torch.device("cpu"):  # Where Adam counts its steps.
+            adam.step()
+        theta.detach().clamp_(low, high)
+    return replace(prior, theta=theta.detach()), process.mean, precision
+
+
+@torch.no_grad()
+def settle(prior: Prior, mean: Tensor, precision: Tensor, rows: Labelled) -> Process:
     """Take natural-gradient steps on all the rows, which remove the noise that minibatches left.
 
     ``mean`` and ``precision`` are those of the whitened inducing values, ``(m, k)`` and
-    ``(k, m, m)``. ``logits`` are the rows' prior means.
+    ``(k, m, m)``.
     """
-    root, eye = prior.root(), identity(len(mean), mean)
-
-    def factor(precision: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(torch.linalg.cholesky(precision), eye, upper=False)
-
-    process = Process(prior, root, mean, factor(precision))
+    process = Process(prior, prior.root(), mean, _factors(precision))
+    parts = list(slices(len(rows.z), process.numbers_per_row + 3 * rows.draws.numel()))
     with bar(_PASSES, "Settling the posterior", "pass") as done:
         for _ in range(_PASSES):
-            pull, precision = -process.mean, torch.lerp(precision, eye, _STEP)
-            for part in slices(len(z), process.numbers_per_row + 3 * draws.numel()):
-                a, w = prior.whitened(root, z[part]), weights[part, None]
-                shift, variance, _ = process.moments(z[part], a)
-                slope, curvature = expected_slopes(
-                    logits[part] + shift, variance, labels[part], draws[:, None]
-                )
-                pull += a @ (w * slope)
-                precision += (a * (_STEP * w * curvature).T[:, None]) @ a.T
-            factors = factor(precision)
-            step = (factors.mT @ (factors @ pull.T[:, :, None]))[:, :, 0].T
-            process = Process(prior, root, process.mean + _STEP * step, factors)
+            batches = (rows[part].under(process) for part in parts)
+            process, precision = _natural_step(process, precision, batches, _STEP)
             done.update()
     return process

@@ -2,9 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ from torch import Tensor, nn
 from sklaplace._core.gp.evidence import NOISE_BOUNDS
 from sklaplace._core.gp.kernels import Kernel
 from sklaplace._core.gp.posterior import JITTER, Prior
+from sklaplace._core.gp.schedule import NATURAL_RATE, Schedule
 from sklaplace._core.gp.softmax import expected_slopes
-from sklaplace._core.progress import bar
 
 with warnings.catch_warnings():
     # Its linear algebra is compiled with TorchScript, which torch has deprecated.
@@ -24,19 +23,8 @@ with warnings.catch_warnings():
     from linear_operator.utils.errors import NanError, NotPSDError
     from linear_operator.utils.warnings import NumericalWarning
 
-_NATURAL_RATE = 0.2
 _N_DRAWS = 8
 _POINT_RATE = 0.4  # Inducing points move at this share of the learning rate.
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """The length and the pace of a training."""
-
-    n_steps: int
-    batch_size: int
-    learning_rate: float
-    seed: int
 
 
 class _Covariance(gpytorch.kernels.Kernel):
@@ -140,19 +128,18 @@ def train(
     groups = [{"params": shapes, "lr": rate}, {"params": points, "lr": _POINT_RATE * rate}, *extra]
     natural = [p for model in models for p in model.inducing.parameters()]
     optimizers = [
-        gpytorch.optim.NGD(natural, num_data=1, lr=_NATURAL_RATE),
+        gpytorch.optim.NGD(natural, num_data=1, lr=NATURAL_RATE),
         torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-8 * total),
     ]
     rates = [(group, group["lr"]) for each in optimizers for group in each.param_groups]
     # GPyTorch makes a few tensors on the default device, which need not be a real one.
     place = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with place, warnings.catch_warnings(), bar(schedule.n_steps, "Training the GP", "step") as done:
+    with place, warnings.catch_warnings():
         warnings.simplefilter("ignore", NumericalWarning)
-        for step, (positions, shares) in enumerate(_batches(weights, schedule)):
+        for pace, positions, shares in schedule.steps(weights):
             for group, full in rates:
-                group["lr"] = full * min(1.0, 0.1 + 2 * (1 - step / schedule.n_steps))
+                group["lr"] = full * pace
             _step(models, optimizers, *batch(positions), shares)
-            done.update()
 
 
 def _step(
@@ -183,16 +170,3 @@ def _step(
         optimizer.zero_grad()
     for model in models:
         model.clamp()
-
-
-def _batches(weights: Tensor, schedule: Schedule) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """Yield positions, drawn by weight, with weights that make them stand for all the rows."""
-    size, generator = schedule.batch_size, np.random.default_rng(schedule.seed)
-    mass = weights.cumsum(0).cpu().numpy()
-    even = weights.new_full((min(size, len(mass)),), mass[-1] / size)
-    for _ in range(schedule.n_steps):
-        if len(mass) <= size:
-            yield np.arange(len(mass)), weights
-        else:  # One draw from each of `size` equal shares of the weight.
-            places = (np.arange(size) + generator.uniform(size=size)) * (mass[-1] / size)
-            yield mass.searchsorted(places).clip(max=len(mass) - 1), even

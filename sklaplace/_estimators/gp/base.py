@@ -18,6 +18,7 @@ from sklaplace._core.likelihoods import Normal
 from sklaplace._core.memory import TooLargeError, total_memory
 from sklaplace._core.noise import Noise
 from sklaplace._core.rows import Rows
+from sklaplace._core.surprise import Surprise
 from sklaplace._core.tuning import OutOfSample
 from sklaplace._core.varying_noise import fit_varying_noise
 from sklaplace._estimators.base import GaussianEstimator, Unseen
@@ -56,14 +57,18 @@ class Learnt:
 class ProcessEstimator(GaussianEstimator):
     """Predicts with a Gaussian process. A method supplies ``_learn``."""
 
+    _surprise: Surprise | None
+
     def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
         """Fit the process, under a noise variance if one is given, and return its left-out rows."""
         raise NotImplementedError
 
     def _infer(self, problem: Problem) -> None:
         params = self.get_params(deep=False)
-        key = sorted((name, params[name]) for name in params.keys() - _NOT_IN_KEY)
-        learnt, noise = problem.memo((type(self), key, problem.seed), lambda: self._work(problem))
+        settings = sorted((name, params[name]) for name in params.keys() - _NOT_IN_KEY)
+        # A given noise is in the targets' own units, which the problem has lost.
+        key = type(self), settings, problem.seed, self._targets
+        learnt, noise = problem.memo(key, lambda: self._work(problem))
         self._hold(learnt, problem)
         self.n_inducing_ = max(len(process.mean) for process in learnt.posterior.processes)
         if isinstance(self, GaussianRegressor):
@@ -88,15 +93,22 @@ class ProcessEstimator(GaussianEstimator):
 
     def _hold(self, learnt: Learnt, problem: Problem) -> None:
         self._points, self._posterior = learnt.points, learnt.posterior
-        self._left_out = learnt.left_out
+        self._hold_left_out(learnt.left_out)
+
+    def _hold_left_out(self, left_out: LeftOut) -> None:
+        self._left_out, self._surprise = left_out, None
+        if self._takes_raw():
+            even = torch.ones_like(left_out.latent.mean[:, 0])
+            self._surprise = Surprise.of(left_out.latent, even, self.n_features_in_)
 
     def _latents(self, rows: Rows, view: View) -> Iterator[tuple[slice, Gaussian]]:
-        k = len(self._posterior.unit)
+        k, surprise = len(self._posterior.unit), self._surprise
         for part, prior, z in self._locate(rows, k * k * (view == "joint")):
             mean, variance, _ = self._posterior.moments(z)
             mean += prior
             rows.require_finite(mean + variance, part)
-            yield part, independent(mean, variance, view)
+            latent = independent(mean, variance, view)
+            yield part, latent if surprise is None else surprise.widen(latent, rows, part)
 
     def _means(self, rows: Rows) -> Tensor:
         results = []

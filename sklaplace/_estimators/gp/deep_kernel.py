@@ -17,8 +17,9 @@ from sklaplace._core.gp.points import FeaturePoints, locate
 from sklaplace._core.network import Network
 from sklaplace._estimators.classification import GaussianClassifier
 from sklaplace._estimators.gp.base import Learnt, best_factor
-from sklaplace._estimators.gp.fitting import Observed, VariationalEstimator, finish
+from sklaplace._estimators.gp.fitting import Observed
 from sklaplace._estimators.gp.sample import Sample
+from sklaplace._estimators.gp.variational import VariationalEstimator, finish
 from sklaplace._estimators.out_of_sample import out_of_sample
 from sklaplace._estimators.parameters import check_option, is_number
 from sklaplace._estimators.problem import Problem
@@ -212,7 +213,7 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
 
         factor = best_factor(loss, 0.05, 4)
         self._posterior = replace(self._posterior, unit=factor * self._posterior.unit)
-        self._left_out = replace(self._left_out, latent=scaled(self._left_out.latent, factor))
+        self._hold_left_out(replace(self._left_out, latent=scaled(self._left_out.latent, factor)))
 
 
 class DeepKernelRegressor(_DeepKernel, GaussianRegressor):

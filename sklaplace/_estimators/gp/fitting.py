@@ -1,15 +1,11 @@
-"""Fit a posterior to examples' points: in closed form, or by stochastic variational training."""
+"""Fit a posterior to examples' points: in closed form, or variationally for logits."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._bridge.seeding import seeded
 from sklaplace._core.gaussian import Gaussian
 from sklaplace._core.gp.evidence import maximize_marginal_likelihood
 from sklaplace._core.gp.kernels import Kernel
@@ -23,14 +19,13 @@ from sklaplace._core.gp.posterior import (
     spread_points,
     without_own_row,
 )
-from sklaplace._core.gp.softmax import expected_slopes, settle
+from sklaplace._core.gp.schedule import Schedule
+from sklaplace._core.gp.softmax import Labelled, expected_slopes, learn_kernel, settle
 from sklaplace._core.links import normal_draws
 from sklaplace._core.rows import slices
-from sklaplace._estimators.gp.base import ProcessEstimator, require_points, require_room
+from sklaplace._estimators.gp.base import require_points, require_room
 from sklaplace._estimators.gp.sample import LeftOut, Sample, tuning_size
-from sklaplace._estimators.parameters import check_count, is_number
 from sklaplace._estimators.problem import Problem
-from sklaplace.nets._arithmetic import steady_arithmetic
 
 _MOST_EVIDENCE_ROWS = 800  # Each step of the search inverts a matrix of this side.
 _N_DRAWS = 64
@@ -64,17 +59,23 @@ class Observed:
     def draws(self, seed: int) -> Tensor:
         return normal_draws(_N_DRAWS, len(self.unit), seed, self.z.device)
 
+    def labelled(self, seed: int) -> Labelled:
+        labels = self.sample.examples.targets
+        return Labelled(self.z, self.means, labels, self.weights, self.draws(seed))
+
     def noises(self, noise: Tensor | None) -> list[Any]:
         """Return each target's given noise variance in its unit, or ``None`` for each."""
         return [None] * len(self.unit) if noise is None else list(noise / self.unit**2)
 
-    def left_out(self, posterior: Posterior, noise: Tensor, seed: int) -> tuple[LeftOut, Sample]:
-        """Predict some of the rows without themselves. ``noise`` is the posterior's own."""
+    def left_out(
+        self, posterior: Posterior, noise: Tensor | None, seed: int
+    ) -> tuple[LeftOut, Sample]:
+        """Predict some of the rows without themselves. ``noise`` is a regression's own."""
         sample = self.sample.head(tuning_size(len(self.unit)))
         count, targets = len(sample.examples), sample.examples.targets
         mean, variance, reducible = posterior.moments(self.z[:count])
         mean, weights = mean + self.means[:count], self.weights[:count, None]
-        if self.classifier:
+        if noise is None:
             draws = self.draws(seed)[:, None]
             pairs = [
                 torch.stack(expected_slopes(mean[part], variance[part], targets[part], draws))
@@ -110,101 +111,18 @@ def fit_closed_form(
     return Posterior(tuple(processes), data.unit), torch.stack(found)
 
 
-class VariationalEstimator(ProcessEstimator):
-    """A Gaussian process that GPyTorch trains."""
-
-    n_inducing: Any
-    max_iter: int
-    batch_size: int
-    learning_rate: float
-
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        for name in ("n_inducing", "max_iter", "batch_size"):
-            check_count(name, getattr(self, name))
-        if not (is_number(self.learning_rate) and self.learning_rate > 0):
-            raise ValueError(
-                f"learning_rate must be a positive, finite number; got {self.learning_rate!r}."
-            )
-        self._trainer()
-
-    def _trainer(self) -> ModuleType:
-        try:
-            import sklaplace._core.gp.training as training
-        except ModuleNotFoundError as error:
-            if (error.name or "").partition(".")[0] not in ("gpytorch", "linear_operator"):
-                raise
-            raise ModuleNotFoundError(
-                f'{type(self).__name__} is trained with GPyTorch. Run pip install ".[gp]" in '
-                "sklaplace's folder, or pip install gpytorch.",
-                name="gpytorch",
-            ) from error
-        return training
-
-    def _inspect(self, problem: Problem) -> None:
-        self._require_room(problem.training.weights, problem.network.n_outputs)
-
-    def _require_room(self, weights: Tensor, k: int) -> None:
-        """Refuse settings that do not fit, for ``k`` outputs and rows with these weights."""
-        points, batch = (min(int(n), len(weights)) for n in (self.n_inducing, self.batch_size))
-        require_points(weights.device, points, 12 * (k + 1))
-        numbers = batch * (points * (12 + 4 * k) + 4 * 8 * k)
-        require_room(weights.device, numbers, f"A batch of {batch:,} rows", "Lower batch_size")
-
-    def _infer(self, problem: Problem) -> None:
-        super()._infer(problem)
-        self.n_iter_ = int(self.max_iter)
-
-    def _train(
-        self,
-        data: Observed,
-        kernel: Kernel,
-        noise: Tensor | None,
-        seed: int,
-        *,
-        variance: float,
-        move_points: bool,
-        locate: Callable[[np.ndarray], Tensor] | None = None,
-        extra: Sequence[dict[str, Any]] = (),
-    ) -> list[Any]:
-        """Return the trained models. ``locate`` gives rows' points, if ``extra`` moves them."""
-        training, z, k = self._trainer(), data.z, len(data.unit)
-        self._require_room(data.weights, k)
-        targets = data.sample.examples.targets if data.classifier else data.residuals
-        means = data.means if data.classifier else torch.zeros_like(data.means)
-
-        def batch(positions: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
-            index = torch.tensor(positions, device=z.device)
-            return z[index] if locate is None else locate(positions), means[index], targets[index]
-
-        theta, low, high = kernel.start(z, variance)
-        prior = Prior(kernel, theta, spread_points(kernel, theta, z, int(self.n_inducing), seed))
-        options = {
-            "n_outputs": k if data.classifier else 1,
-            "move_points": move_points and (len(z) > self.n_inducing or locate is not None),
-            "classifier": data.classifier,
-        }
-        schedule = training.Schedule(
-            int(self.max_iter), int(self.batch_size), float(self.learning_rate), seed
-        )
-        with seeded(seed, z.device), steady_arithmetic():
-            models = [
-                training.Variational(prior, low, high, noise=given, **options)
-                for given in ([None] if data.classifier else data.noises(noise))
-            ]
-            training.train(models, batch, data.weights, schedule, extra)
-        return models
+def fit_softmax(data: Observed, kernel: Kernel, n_points: int, schedule: Schedule) -> Posterior:
+    """Return a variational posterior over the logits, on points that are some of the rows."""
+    require_batches(data.weights, n_points, schedule.batch_size, len(data.unit))
+    (theta, low, high), rows = kernel.start(data.z, 1.0), data.labelled(schedule.seed)
+    prior = Prior(kernel, theta, spread_points(kernel, theta, data.z, n_points, schedule.seed))
+    return Posterior((settle(*learn_kernel(prior, low, high, rows, schedule), rows),), data.unit)
 
 
-def finish(data: Observed, models: list[Any], seed: int) -> tuple[Posterior, Tensor]:
-    """Return the posterior, on all the rows, under trained models' priors; and their noise."""
-    noise = torch.stack([model.log_noise.detach().exp() for model in models])
-    if data.classifier:
-        labels, (mean, precision) = data.sample.examples.targets, models[0].whitened()
-        evidence = data.z, data.means, labels, data.weights, data.draws(seed)
-        return Posterior((settle(models[0].prior(), mean, precision, *evidence),), data.unit), noise
-    processes = [
-        condition_sparsely(model.prior(), data.z, y, row_precision(level, data.weights))
-        for model, y, level in zip(models, data.residuals.T, noise, strict=True)
-    ]
-    return Posterior(tuple(processes), data.unit), noise
+def require_batches(weights: Tensor, n_points: int, batch_size: int, k: int) -> None:
+    """Refuse a training that does not fit, for ``k`` outputs and rows with these weights."""
+    points, batch = (min(int(n), len(weights)) for n in (n_points, batch_size))
+    require_points(weights.device, points, 12 * (k + 1))
+    numbers = batch * (points * (12 + 4 * k) + 4 * 8 * k)
+    what, remedy = f"A batch of {batch:,} rows", "Lower n_inducing or batch_size"
+    require_room(weights.device, numbers, what, remedy)

@@ -19,29 +19,33 @@ from torch import Tensor
 
 from sklaplace._bridge.adapter import sample_of
 from sklaplace._bridge.cache import Cache, Memo
-from sklaplace._bridge.regressors import cross_fit, make_folds, predictions
+from sklaplace._bridge.regressors import Folds, cross_fit, deal_folds, predictions, split_folds
 from sklaplace._bridge.sklearn_kernel import SklearnKernel
 from sklaplace._bridge.supervision import Split
 from sklaplace._core.anatomy import code_columns
 from sklaplace._core.gp.kernels import Kernel, Part, Sum
 from sklaplace._core.gp.points import InputPoints, Scaling, locate
+from sklaplace._core.gp.schedule import Schedule
 from sklaplace._core.rows import Rows, batch_size
 from sklaplace._core.spline import fit_spline_features
 from sklaplace._estimators.base import thaw
 from sklaplace._estimators.classification import GaussianClassifier
 from sklaplace._estimators.data import Data
 from sklaplace._estimators.gp.base import Learnt, ProcessEstimator, require_room
-from sklaplace._estimators.gp.fitting import Observed, VariationalEstimator, finish, fit_closed_form
+from sklaplace._estimators.gp.fitting import Observed, fit_closed_form, fit_softmax, require_batches
 from sklaplace._estimators.gp.sample import Sample
 from sklaplace._estimators.gp.tabular import fit_encoder, stand_in, standardized
 from sklaplace._estimators.out_of_sample import out_of_sample
 from sklaplace._estimators.parameters import check_count, check_option
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor
+from sklaplace.nets._arithmetic import steady_arithmetic
 
 _KERNELS = ("rio", "rbf", "matern", "dscs")
 _MOST_EXACT = 2000
 _AUTO_INDUCING = 512
+_BATCH_SIZE = 256
+_LEARNING_RATE = 0.1
 
 
 class _ResidualGP(ProcessEstimator):
@@ -111,11 +115,11 @@ class _ResidualGP(ProcessEstimator):
         return Sum(parts if n_inputs else parts[1:])
 
 
-class ResidualGPClassifier(_ResidualGP, VariationalEstimator, GaussianClassifier):
+class ResidualGPClassifier(_ResidualGP, GaussianClassifier):
     """A Gaussian process classifier whose prior mean is a neural network's logits.
 
-    The process corrects the logits, and gives them a variance. It is fitted variationally, which
-    needs GPyTorch; predicting does not.
+    The process corrects the logits, and gives them a variance. It is fitted variationally,
+    without GPyTorch.
 
     Parameters
     ----------
@@ -126,8 +130,8 @@ class ResidualGPClassifier(_ResidualGP, VariationalEstimator, GaussianClassifier
         As for :class:`ResidualGPRegressor`.
     n_inducing : int, default=64
         How many of the rows serve as inducing points.
-    max_iter, batch_size, learning_rate
-        As for :class:`SVGPClassifier`.
+    max_iter : int, default=200
+        The number of steps in which the kernel is tuned.
     link, n_mc_samples, ood_score, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
 
@@ -162,8 +166,6 @@ class ResidualGPClassifier(_ResidualGP, VariationalEstimator, GaussianClassifier
         residuals: str = "out_of_sample",
         n_inducing: int = 64,
         max_iter: int = 200,
-        batch_size: int = 256,
-        learning_rate: float = 0.1,
         link: str = "auto",
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
@@ -176,8 +178,6 @@ class ResidualGPClassifier(_ResidualGP, VariationalEstimator, GaussianClassifier
         self.residuals = residuals
         self.n_inducing = n_inducing
         self.max_iter = max_iter
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
         self.link = link
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
@@ -185,11 +185,25 @@ class ResidualGPClassifier(_ResidualGP, VariationalEstimator, GaussianClassifier
         self.memory = memory
         self.verbose = verbose
 
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_count("n_inducing", self.n_inducing)
+        check_count("max_iter", self.max_iter)
+
+    def _inspect(self, problem: Problem) -> None:
+        k = problem.network.n_outputs
+        require_batches(problem.training.weights, self.n_inducing, _BATCH_SIZE, k)
+
+    def _infer(self, problem: Problem) -> None:
+        super()._infer(problem)
+        self.n_iter_ = int(self.max_iter)
+
     def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
-        (points, kernel, data), seed = self._observe(problem), problem.seed
-        models = self._train(data, kernel, None, seed, variance=1.0, move_points=False)
-        posterior, noise = finish(data, models, seed)
-        left_out, sample = data.left_out(posterior, noise, seed)
+        points, kernel, data = self._observe(problem)
+        schedule = Schedule(int(self.max_iter), _BATCH_SIZE, _LEARNING_RATE, problem.seed)
+        with steady_arithmetic():
+            posterior = fit_softmax(data, kernel, int(self.n_inducing), schedule)
+        left_out, sample = data.left_out(posterior, None, problem.seed)
         return Learnt(points, posterior, left_out), sample
 
 
@@ -215,7 +229,8 @@ class ResidualGPRegressor(_ResidualGP, GaussianRegressor):
         cross-validation, for a scikit-learn regressor; or else of the rows that a net held out, or
         its leave-one-out estimates. ``"training"`` takes those of ``X`` under the final model.
     cv : int, splitter or list of splits, default=5
-        The cross-validation of a scikit-learn regressor. An integer means shuffled folds.
+        The cross-validation of a scikit-learn regressor. An integer means shuffled folds, which
+        keep copies of a row together.
     n_inducing : int or "auto", default="auto"
         How many of the rows serve as inducing points. With no more rows than this, inference is
         exact. ``"auto"`` is exact up to 2,000 rows, and takes 512 points above.
@@ -246,6 +261,9 @@ class ResidualGPRegressor(_ResidualGP, GaussianRegressor):
     >>> bool(((low <= y[300:]) & (y[300:] <= high)).mean() > 0.85)
     True
     """
+
+    _encoder: Any
+    _model: Any
 
     def __init__(
         self,
@@ -285,6 +303,11 @@ class ResidualGPRegressor(_ResidualGP, GaussianRegressor):
                 "estimator must be a scikit-learn regressor, a skorch net, a FrozenEstimator of "
                 f"either, or None; got {type(model).__name__}."
             )
+        if _is_plain(model) and get_tags(model).input_tags.pairwise:
+            raise ValueError(
+                "estimator takes a precomputed kernel or distances, but the Gaussian process "
+                "needs the rows themselves. Let the estimator compute them."
+            )
 
     def _takes_raw(self) -> bool:
         return _is_plain(thaw(self.estimator)) or super()._takes_raw()
@@ -297,13 +320,13 @@ class ResidualGPRegressor(_ResidualGP, GaussianRegressor):
         self._encoder, self._targets = fit_encoder(data), standardized(data)
         unseen = self._train(data, seed, cache)
         k, device = data.y.shape[1], torch.device("cpu")
-        self._adapter = stand_in(len(self._encoder._origin), k, device, appended=True)
+        self._adapter = stand_in(len(self._encoder._origin), k, device, given=True)
         problem = self._pose(data, self._rows(data.X), Split())
         if unseen is not None:  # The same rows, with the predictions of models that lacked them.
             tested = np.flatnonzero(~np.isnan(unseen[:, 0]))
             examples = problem.training.take(tested)
             numbers = examples.rows.tensor().numpy()
-            numbers[:, -k:] = self._targets.encode(unseen[tested])
+            numbers[:, :k] = self._targets.encode(unseen[tested])
             problem.held_out = replace(examples, rows=self._adapter.rows(numbers))
         problem.memo = Memo(cache, [problem.training, problem.held_out])
         return problem
@@ -324,28 +347,34 @@ class ResidualGPRegressor(_ResidualGP, GaussianRegressor):
             # A copy, so that training the original further cannot put the process out of step.
             self.estimator_, self._model = self.estimator, copy.deepcopy(thaw(self.estimator))
             return None
-        kept = np.arange(len(data.y)) if data.kept is None else data.kept
-        folds = make_folds(self.cv, data.X, kept, seed) if needed else []
+        folds = self._folds(data, seed) if needed else []
         self._model, unseen = cross_fit(
             self.estimator, data.kept_rows(), data.y, data.weights, folds, seed=seed, cache=cache
         )
         self.estimator_ = self._model
         return unseen if needed else None
 
+    def _folds(self, data: Data, seed: int) -> Folds:
+        kept = np.arange(len(data.y)) if data.kept is None else data.kept
+        if not isinstance(self.cv, Integral):
+            return split_folds(self.cv, data.X, kept)
+        inputs = self._encoder._encode(data.X)[0][kept]
+        return deal_folds(np.hstack([inputs, data.y]), int(self.cv), seed)
+
     def _pose(self, data: Data, rows: Rows, split: Split) -> Problem:
         problem = super()._pose(data, rows, split)
         if self._encoder is not None:
             width = rows.data.shape[1]
-            problem.inputs = torch.arange(width, device=rows.device) < width - data.y.shape[1]
+            problem.inputs = torch.arange(width, device=rows.device) >= data.y.shape[1]
         return problem
 
     def _rows(self, X: Any, name: str = "X") -> Rows:
-        check_is_fitted(self)
+        self._require_fitted()
         if self._encoder is None:
             return super()._rows(X, name)
         inputs = self._encoder._encode(X)[0]
         outputs = predictions(self._model, X, len(self._targets.scale))
-        return self._adapter.rows(np.hstack([inputs, self._targets.encode(outputs)]))
+        return self._adapter.rows(np.hstack([self._targets.encode(outputs), inputs]))
 
     def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
         (points, kernel, data), n_points = self._observe(problem), self.n_inducing

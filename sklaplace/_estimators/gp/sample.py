@@ -20,19 +20,23 @@ def tuning_size(n_outputs: int) -> int:
 def distinct(examples: Examples, inputs: Tensor | None) -> tuple[Examples, np.ndarray, np.ndarray]:
     """Merge equal examples, adding their weights; return them, their positions and checksums.
 
-    They come in the order of their checksums, so the first few are a random sample, and neither
-    the order of the rows nor a weight in place of a repeat can change a result.
+    They come shuffled, so the first few are a random sample. The shuffle starts from their order
+    along a fixed direction, which rounding, the order of the rows and a weight in place of a
+    repeat all leave as it is.
     """
-    codes = []
+    codes, heights = [], []
     for part, x in examples.rows.batches(int(np.prod(examples.rows.data.shape[1:]))):
         x = x.reshape(len(x), -1).double()
         targets = examples.targets[part].reshape(len(x), -1)
         table = torch.cat([x if inputs is None else x[:, inputs], targets], 1).cpu().numpy()
         codes += [hashlib.sha256(row.tobytes()).digest()[:8] for row in table + 0.0]
+        heights.append(table @ np.random.default_rng(0).normal(size=table.shape[1]))
     checksums, first, inverse = np.unique(
         np.frombuffer(b"".join(codes), "<i8"), return_index=True, return_inverse=True
     )
     weights = np.bincount(inverse, examples.weights.cpu().numpy())
+    order = np.random.default_rng(0).permutation(np.concatenate(heights)[first].argsort())
+    first, checksums, weights = first[order], checksums[order], weights[order]
     merged = replace(examples.take(first), weights=examples.weights.new_tensor(weights))
     return merged, first, checksums
 
@@ -72,7 +76,7 @@ def _pick(values: Tensor | None, positions: np.ndarray) -> Tensor | None:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """What a process would predict for some of its own rows without them, by sorted checksum."""
+    """What a process would predict for some of its own rows without them, by checksum."""
 
     checksums: np.ndarray
     latent: Gaussian
@@ -84,7 +88,10 @@ class LeftOut:
     def correct(self, sample: Sample, latent: Gaussian) -> Gaussian:
         """Return the examples' predictions, with the left-out ones wherever those are known."""
         device = latent.mean.device
-        places = self.checksums.searchsorted(sample.checksums).clip(max=len(self.checksums) - 1)
+        order = self.checksums.argsort()
+        places = order.take(
+            self.checksums.searchsorted(sample.checksums, sorter=order), mode="clip"
+        )
         index = torch.tensor(places, device=device)
         known = torch.tensor(self.knows(sample), device=device)[:, None]
         return Gaussian(

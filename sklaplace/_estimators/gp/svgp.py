@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from sklearn.base import is_classifier
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from sklaplace._bridge.cache import Cache, Memo
@@ -15,9 +14,10 @@ from sklaplace._core.rows import Rows
 from sklaplace._estimators.classification import GaussianClassifier
 from sklaplace._estimators.data import Data
 from sklaplace._estimators.gp.base import Learnt
-from sklaplace._estimators.gp.fitting import Observed, VariationalEstimator, finish
+from sklaplace._estimators.gp.fitting import Observed
 from sklaplace._estimators.gp.sample import Sample
 from sklaplace._estimators.gp.tabular import fit_encoder, stand_in, standardized
+from sklaplace._estimators.gp.variational import VariationalEstimator, finish
 from sklaplace._estimators.parameters import check_option
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor
@@ -26,9 +26,8 @@ from sklaplace.nets._net import _resolve_device
 
 
 class _SVGP(VariationalEstimator):
-    estimator = (
-        None  # Not a parameter. It gives the tags of a built-in net, which takes raw tables.
-    )
+    # Not a parameter. It gives the tags of a built-in net, which takes raw tables.
+    estimator = None
     kernel: Any
     device: Any
 
@@ -49,14 +48,14 @@ class _SVGP(VariationalEstimator):
         else:
             self._targets, n_outputs = standardized(data), data.y.shape[1]
         numbers, device = self._encoder._encode(data.X)[0], _resolve_device(self.device)
-        self._adapter = stand_in(numbers.shape[1], n_outputs, device, appended=False)
+        self._adapter = stand_in(numbers.shape[1], n_outputs, device, given=False)
         problem = self._pose(data, self._adapter.rows(numbers), Split())
         self._inspect(problem)
         problem.memo = Memo(cache if repeatable else None, [problem.training, problem.held_out])
         return problem
 
     def _rows(self, X: Any, name: str = "X") -> Rows:
-        check_is_fitted(self)
+        self._require_fitted()
         return self._adapter.rows(self._encoder._encode(X)[0])
 
     def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
@@ -75,7 +74,8 @@ class SVGPClassifier(_SVGP, GaussianClassifier):
     """A sparse variational Gaussian process classifier for raw tables.
 
     Each logit is a Gaussian process on the columns of :class:`TabularEncoder`. They share a kernel
-    and inducing points, and two classes have one logit. Fitting needs GPyTorch; predicting does not.
+    and inducing points, and two classes have one logit. Fitting needs GPyTorch, but predicting
+    does not.
 
     Parameters
     ----------

@@ -5,17 +5,22 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import nn
 
 from sklaplace._bridge.adapter import Adapter
 from sklaplace._core.network import Network
 from sklaplace._estimators.data import Data
+from sklaplace._estimators.gp.base import require_room
 from sklaplace._estimators.targets import Values
 from sklaplace.preprocessing import TabularEncoder
 
 
 def fit_encoder(data: Data) -> TabularEncoder:
     """Return an encoder of the rows of positive weight."""
+    if sparse.issparse(data.X):
+        (n, d), remedy = data.X.shape, "Reduce its columns first, as TruncatedSVD does"
+        require_room(torch.device("cpu"), 4 * n * d, f"A dense {n:,} by {d:,} table", remedy)
     return TabularEncoder().fit(data.kept_rows(), sample_weight=data.weights)
 
 
@@ -26,11 +31,11 @@ def standardized(data: Data) -> Values:
     return replace(values, offset=mean, scale=values.deviation)
 
 
-def stand_in(n_inputs: int, n_outputs: int, device: torch.device, *, appended: bool) -> Adapter:
-    """Return a network whose outputs are the columns ``appended`` to the inputs, or else zero."""
-    width = n_inputs + n_outputs * appended
+def stand_in(n_inputs: int, n_outputs: int, device: torch.device, *, given: bool) -> Adapter:
+    """Return a network whose outputs are ``given`` in the columns before the inputs, or else zero."""
+    width = n_inputs + n_outputs * given
     weight = torch.zeros((n_outputs, width), dtype=torch.float64, device=device)
-    weight[:, n_inputs:].diagonal().fill_(1)
+    weight.diagonal().fill_(float(given))
     layer = nn.Linear(width, n_outputs, bias=False, device="meta")  # It draws no random numbers.
     layer.weight = nn.Parameter(weight)
     module = nn.Sequential(OrderedDict(prior_mean=layer))
