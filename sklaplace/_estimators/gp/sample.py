@@ -92,7 +92,7 @@ class LeftOut:
         places = order.take(
             self.checksums.searchsorted(sample.checksums, sorter=order), mode="clip"
         )
-        index = torch.tensor(places, device=device)
+        index = torch.tensor(order.take(ranks, mode="clip"), device=device)
         known = torch.tensor(self.knows(sample), device=device)[:, None]
         return Gaussian(
             self.latent.mean[index].where(known, latent.mean),

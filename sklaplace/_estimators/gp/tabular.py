@@ -32,7 +32,7 @@ def standardized(data: Data) -> Values:
 
 
 def stand_in(n_inputs: int, n_outputs: int, device: torch.device, *, given: bool) -> Adapter:
-    """Return a network whose outputs are ``given`` in the columns before the inputs, or else zero."""
+    """Return a network whose outputs are ``given`` in the leading columns, or else zero."""
     width = n_inputs + n_outputs * given
     weight = torch.zeros((n_outputs, width), dtype=torch.float64, device=device)
     weight.diagonal().fill_(float(given))

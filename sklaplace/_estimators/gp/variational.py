@@ -112,7 +112,8 @@ def finish(data: Observed, models: list[Any], seed: int) -> tuple[Posterior, Ten
     It is plain tensors, so a fitted estimator holds nothing of GPyTorch's.
     """
     if data.classifier:
-        process = settle(models[0].prior(), *models[0].whitened(), data.labelled(seed))
+        mean, precision = models[0].whitened()
+        process = settle(models[0].prior(), mean, precision, data.labelled(seed))
         return Posterior((process,), data.unit), None
     noise = torch.stack([model.log_noise.detach().exp() for model in models])
     processes = [
