@@ -66,8 +66,9 @@ class Variational(gpytorch.models.ApproximateGP):
             strategy = gpytorch.variational.VariationalStrategy(
                 self, prior.points, inducing, move_points, jitter_val=JITTER
             )
+            covariance = _Covariance(prior.kernel, prior.theta)
         super().__init__(strategy)
-        self.inducing, self.covariance = inducing, _Covariance(prior.kernel, prior.theta)
+        self.inducing, self.covariance = inducing, covariance
         self.low, self.high, self.classifier = low, high, classifier
         start = low.new_tensor(0.1) if noise is None else noise
         self.log_noise = nn.Parameter(start.log(), requires_grad=noise is None and not classifier)

@@ -89,9 +89,7 @@ class LeftOut:
         """Return the examples' predictions, with the left-out ones wherever those are known."""
         device = latent.mean.device
         order = self.checksums.argsort()
-        places = order.take(
-            self.checksums.searchsorted(sample.checksums, sorter=order), mode="clip"
-        )
+        ranks = self.checksums.searchsorted(sample.checksums, sorter=order)
         index = torch.tensor(order.take(ranks, mode="clip"), device=device)
         known = torch.tensor(self.knows(sample), device=device)[:, None]
         return Gaussian(
