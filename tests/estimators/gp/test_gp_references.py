@@ -8,7 +8,7 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
@@ -71,7 +71,7 @@ def one_column():
 
 def test_svgp_finds_the_hyperparameters_of_the_exact_process():
     x, target, new = one_column()
-    model = SVGPRegressor(kernel="rbf", noise=NOISE, max_iter=150).fit(x, target)
+    model = SVGPRegressor(kernel="rbf", noise=NOISE).fit(x, target)
     mean, variance = exact(1.0 * RBF(), x, target - target.mean(), new, tune=True)
     assert_latent(model, new, target.mean() + mean, variance, tolerance=0.02)
 
@@ -218,10 +218,11 @@ def test_the_residual_classifier_has_the_logits_as_its_prior_mean(bounds):
 
 
 def test_the_residual_classifier_learns_what_the_net_missed():
-    rows, labels = make_data(n=400)
+    (rows, labels), test = make_data(n=300), make_data(n=2000, seed=1)
     net = frozen_net("multiclass", rows, labels, lr=1e-9, max_epochs=1)
-    model = ResidualGPClassifier(net, n_inducing=16, max_iter=20).fit(rows[:300], labels[:300])
-    assert model.score(rows[300:], labels[300:]) > max(0.7, net.score(rows, labels) + 0.2)
+    model = ResidualGPClassifier(net, n_inducing=32, max_iter=40).fit(rows, labels)
+    assert net.score(*test) < 0.5
+    assert model.score(*test) > LogisticRegression().fit(rows, labels).score(*test) - 0.03
 
 
 def test_intervals_hold_over_a_model_that_overfits_resampled_rows():
