@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from dataclasses import replace
 
-import numpy as np
 import torch
 from scipy import sparse
 from torch import nn
@@ -27,8 +26,7 @@ def fit_encoder(data: Data) -> TabularEncoder:
 def standardized(data: Data) -> Values:
     """Return the map from standardised outputs to the targets."""
     values = Values.of(data.y, data.weights)
-    mean = data.y[0] + np.average(data.y - data.y[0], axis=0, weights=data.weights)
-    return replace(values, offset=mean, scale=values.deviation)
+    return replace(values, offset=values.mean, scale=values.deviation)
 
 
 def stand_in(n_inputs: int, n_outputs: int, device: torch.device, *, given: bool) -> Adapter:
