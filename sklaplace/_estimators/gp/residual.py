@@ -25,7 +25,9 @@ from sklaplace._bridge.supervision import Split
 from sklaplace._core.anatomy import code_columns
 from sklaplace._core.gp.kernels import Kernel, Part, Sum
 from sklaplace._core.gp.points import InputPoints, Scaling, locate
+from sklaplace._core.gp.posterior import Posterior
 from sklaplace._core.gp.schedule import Schedule
+from sklaplace._core.links import log_softmax
 from sklaplace._core.rows import Rows, batch_size
 from sklaplace._core.spline import fit_spline_features
 from sklaplace._estimators.base import thaw
@@ -66,19 +68,41 @@ class _ResidualGP(ProcessEstimator):
         if any(isinstance(part, kernels.WhiteKernel) for part in parts):
             raise ValueError("Take the WhiteKernel out of kernel: the likelihood has the noise.")
 
-    def _observe(self, problem: Problem) -> tuple[InputPoints, Kernel, Observed]:
-        """Return the points, the kernel on them, and the rows whose residuals are modelled."""
-        network, source = problem.network, problem.training
-        numeric = self._numeric(problem)
-        if self.residuals == "training":
-            sample = Sample.of(source, problem.inputs)
-        elif problem.held_out is not None:
-            sample = Sample.of(problem.held_out, problem.inputs)
-        elif problem.inputs is not None:  # A frozen model, which was warned of.
-            sample = Sample.of(source, problem.inputs)
-        else:
-            sample = Sample.of(out_of_sample(problem), None)
-        examples, d = sample.examples, int(numeric.sum())
+    def _condition(
+        self, data: Observed, kernel: Kernel, noise: Tensor | None, seed: int
+    ) -> tuple[Posterior, Tensor | None]:
+        """Return the posterior, and a regression's noise variances."""
+        raise NotImplementedError
+
+    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
+        sample, numeric = self._sample(problem), self._numeric(problem)
+
+        def learn(read_outputs: bool) -> tuple[Learnt, Sample]:
+            points, data = self._observe(problem, sample, numeric, read_outputs)
+            kernel = self._kernel(int(numeric.sum()), data.z.shape[1])
+            posterior, level = self._condition(data, kernel, noise, problem.seed)
+            left_out, rows = data.left_out(posterior, level, problem.seed)
+            return Learnt(points, posterior, left_out), rows
+
+        found = learn(self.kernel == "rio")
+        estimated = sample.outputs is not None and problem.out_of_fold is None
+        if self.kernel == "rio" and estimated and bool(numeric.any()) and _leaks(problem, *found):
+            return learn(False)
+        return found
+
+    def _sample(self, problem: Problem) -> Sample:
+        """Return the rows whose residuals are modelled."""
+        if self.residuals == "out_of_sample":
+            if problem.held_out is not None:
+                return Sample.of(problem.held_out, problem.inputs)
+            if problem.inputs is None:  # Or else it is a frozen regressor, which was warned of.
+                return Sample.of(out_of_sample(problem), None)
+        return Sample.of(problem.training, problem.inputs)
+
+    def _observe(
+        self, problem: Problem, sample: Sample, numeric: Tensor, read_outputs: bool
+    ) -> tuple[InputPoints, Observed]:
+        network, examples, d = problem.network, sample.examples, int(numeric.sum())
         what = f"A kernel on {len(examples):,} rows of {d:,} numbers"
         remedy = "Pass fewer rows as X_val, or use a deep kernel estimator"
         require_room(numeric.device, 4 * len(examples) * d, what, remedy)
@@ -88,10 +112,10 @@ class _ResidualGP(ProcessEstimator):
         if not self._takes_raw():  # An encoded table is on one scale already.
             found = fit_spline_features(network, problem.training, (), numeric)
             points = replace(points, inputs=Scaling(found.means[0], found.scales[0]))
-        if self.kernel == "rio":
+        if read_outputs:
             points = replace(points, outputs=Scaling.of(outputs, examples.weights))
         means, z = locate(points, network, examples.rows, outputs)
-        return points, self._kernel(d, z.shape[1]), Observed.of(problem, sample, means, z)
+        return points, Observed.of(problem, sample, means, z)
 
     def _numeric(self, problem: Problem) -> Tensor:
         """Mark the units of a row that the kernel reads."""
@@ -112,7 +136,26 @@ class _ResidualGP(ProcessEstimator):
         if self.kernel != "rio":
             return Sum((Part(self.kernel, 0, width),))  # type: ignore[arg-type]
         parts = Part("rbf", 0, n_inputs), Part("rbf", n_inputs, width)
-        return Sum(parts if n_inputs else parts[1:])
+        return Sum(tuple(part for part in parts if part.last > part.first))
+
+
+def _leaks(problem: Problem, learnt: Learnt, sample: Sample) -> bool:
+    """Tell whether the process has read the targets out of leave-one-out estimates.
+
+    Those lean away from their own targets, and far, if the net is far from trained. A process that
+    exploits this does better on rows "left out" than on the same rows as it will really see them.
+    """
+    examples = sample.examples
+    means, z = locate(learnt.points, problem.network, examples.rows)
+
+    def misfit(mean: Tensor) -> float:
+        if problem.classifier:
+            losses = -log_softmax(mean).gather(1, examples.targets[:, None])
+        else:
+            losses = ((examples.targets - mean) / learnt.posterior.unit).square()
+        return float(examples.average(losses).sum())
+
+    return misfit(means + learnt.posterior.moments(z)[0]) > misfit(learnt.left_out.latent.mean)
 
 
 class ResidualGPClassifier(_ResidualGP, GaussianClassifier):
@@ -198,13 +241,12 @@ class ResidualGPClassifier(_ResidualGP, GaussianClassifier):
         super()._infer(problem)
         self.n_iter_ = int(self.max_iter)
 
-    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
-        points, kernel, data = self._observe(problem)
-        schedule = Schedule(int(self.max_iter), _BATCH_SIZE, _LEARNING_RATE, problem.seed)
+    def _condition(
+        self, data: Observed, kernel: Kernel, noise: Tensor | None, seed: int
+    ) -> tuple[Posterior, Tensor | None]:
+        schedule = Schedule(int(self.max_iter), _BATCH_SIZE, _LEARNING_RATE, seed)
         with steady_arithmetic():
-            posterior = fit_softmax(data, kernel, int(self.n_inducing), schedule)
-        left_out, sample = data.left_out(posterior, None, problem.seed)
-        return Learnt(points, posterior, left_out), sample
+            return fit_softmax(data, kernel, int(self.n_inducing), schedule), None
 
 
 class ResidualGPRegressor(_ResidualGP, GaussianRegressor):
@@ -247,6 +289,8 @@ class ResidualGPRegressor(_ResidualGP, GaussianRegressor):
         The net in it, if it is one.
     noise_ : ndarray of shape (n_targets,)
         The noise's standard deviation; its root mean square over the training rows, if it varies.
+    noise_model_ : {"constant", "heteroscedastic"}
+        Whether it does.
     n_inducing_ : int
         How many rows each target's process keeps.
 
@@ -376,13 +420,13 @@ class ResidualGPRegressor(_ResidualGP, GaussianRegressor):
         outputs = predictions(self._model, X, len(self._targets.scale))
         return self._adapter.rows(np.hstack([self._targets.encode(outputs), inputs]))
 
-    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
-        (points, kernel, data), n_points = self._observe(problem), self.n_inducing
+    def _condition(
+        self, data: Observed, kernel: Kernel, noise: Tensor | None, seed: int
+    ) -> tuple[Posterior, Tensor | None]:
+        n_points = self.n_inducing
         if isinstance(n_points, str):
             n_points = _MOST_EXACT if len(data.z) <= _MOST_EXACT else _AUTO_INDUCING
-        posterior, noise = fit_closed_form(data, kernel, int(n_points), noise, problem.seed)
-        left_out, sample = data.left_out(posterior, noise, problem.seed)
-        return Learnt(points, posterior, left_out), sample
+        return fit_closed_form(data, kernel, int(n_points), noise, seed)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

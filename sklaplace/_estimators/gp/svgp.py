@@ -171,6 +171,8 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
     ----------
     noise_ : ndarray of shape (n_targets,)
         The noise's standard deviation; its root mean square over the training rows, if it varies.
+    noise_model_ : {"constant", "heteroscedastic"}
+        Whether it does.
     n_inducing_, n_iter_ : int
         The inducing points of each target, and the steps taken.
 

@@ -218,9 +218,10 @@ def test_the_residual_classifier_has_the_logits_as_its_prior_mean(bounds):
 
 
 def test_the_residual_classifier_learns_what_the_net_missed():
+    # The leave-one-out outputs of an untrained net give the labels away, which must not mislead.
     (rows, labels), test = make_data(n=300), make_data(n=2000, seed=1)
     net = frozen_net("multiclass", rows, labels, lr=1e-9, max_epochs=1)
-    model = ResidualGPClassifier(net, n_inducing=32, max_iter=40).fit(rows, labels)
+    model = ResidualGPClassifier(net, n_inducing=32, max_iter=100).fit(rows, labels)
     assert net.score(*test) < 0.5
     assert model.score(*test) > LogisticRegression().fit(rows, labels).score(*test) - 0.03
 
