@@ -10,13 +10,17 @@ from skorch import NeuralNetClassifier
 from torch import nn
 
 from sklaplace import (
+    DeepKernelClassifier,
     ICLAClassifier,
     LaplaceClassifier,
     LaplaceRegressor,
+    ResidualGPRegressor,
     RGPRClassifier,
     RGPRRegressor,
+    SVGPRegressor,
 )
 from sklaplace._bridge.saving import FORMAT_VERSION
+from sklaplace.kernels import DoubleSidedCubicSpline
 from tests.support import MLP, QUICK, everything, make_data, make_net, quick_builtin
 
 
@@ -38,6 +42,9 @@ def models():
             regression, subset_of_weights="last_layer", noise="heteroscedastic"
         ),
         "icla_classifier": ICLAClassifier(make_net()),
+        "deep_kernel_classifier": DeepKernelClassifier(make_net(), n_inducing=8, max_iter=5),
+        "residual_gp_regressor": ResidualGPRegressor(regression, kernel=DoubleSidedCubicSpline()),
+        "svgp_regressor_raw": SVGPRegressor(n_inducing=8, max_iter=5),
         "rgpr_classifier_raw": RGPRClassifier(quick_builtin(True)),
         "rgpr_regressor_raw": RGPRRegressor(
             LaplaceRegressor(
