@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -144,6 +145,11 @@ def test_a_saved_model_holds_nothing_of_gpytorch(name, request):
     request.getfixturevalue("without_gpytorch")
     assert not any(word in saved for word in (b"gpytorch", b"linear_operator", b"gp.training"))
     assert_array_equal(everything(pickle.loads(saved), NEW), everything(fitted(name), NEW))
+
+
+def test_the_package_imports_without_gpytorch():
+    code = "import sys; sys.modules['gpytorch'] = None; import sklaplace; print(sklaplace.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "sklaplace"
 
 
 @pytest.mark.parametrize("name", RAW)
