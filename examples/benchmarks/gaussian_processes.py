@@ -3,7 +3,7 @@
 Sets and splits are those of regression.py and classification.py. "sklaplace" is the Laplace
 default, and "forest" is a residual GP over a random forest, for regression only.
 
-    python examples/benchmarks/gaussian_processes.py --splits 3
+    python examples/benchmarks/gaussian_processes.py --splits 2
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ import harness
 import regression
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.metrics import log_loss
+from sklearn.pipeline import make_pipeline
 
 SETS = ["concrete", "yacht", "auto_mpg", "power", "titanic", "heart", "glass", "segment"]
 FAMILIES = {"svgp": "SVGP", "deep_kernel": "DeepKernel", "residual": "ResidualGP"}
@@ -23,7 +24,8 @@ def build(model: str, task: str) -> Any:
     import sklaplace
 
     if model == "forest":
-        return sklaplace.ResidualGPRegressor(RandomForestRegressor(), memory=None)
+        forest = make_pipeline(sklaplace.TabularEncoder(), RandomForestRegressor())
+        return sklaplace.ResidualGPRegressor(forest, memory=None)
     return getattr(sklaplace, FAMILIES.get(model, "Laplace") + task)(memory=None)
 
 

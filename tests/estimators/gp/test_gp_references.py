@@ -71,7 +71,7 @@ def one_column():
 
 def test_svgp_finds_the_hyperparameters_of_the_exact_process():
     x, target, new = one_column()
-    model = SVGPRegressor(kernel="rbf", noise=NOISE).fit(x, target)
+    model = SVGPRegressor(kernel="rbf", noise=NOISE, max_iter=600).fit(x, target)
     mean, variance = exact(1.0 * RBF(), x, target - target.mean(), new, tune=True)
     assert_latent(model, new, target.mean() + mean, variance, tolerance=0.02)
 
