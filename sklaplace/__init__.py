@@ -1,8 +1,11 @@
 """Honest uncertainty for neural networks, behind scikit-learn's interface."""
 
-from sklaplace import datasets, diagnostics, metrics, nets, plots, scorers
+from sklaplace import datasets, diagnostics, kernels, metrics, nets, plots, scorers
 from sklaplace._estimators.duq import DUQClassifier
 from sklaplace._estimators.ensemble import DeepEnsembleClassifier, DeepEnsembleRegressor
+from sklaplace._estimators.gp.deep_kernel import DeepKernelClassifier, DeepKernelRegressor
+from sklaplace._estimators.gp.residual import ResidualGPClassifier, ResidualGPRegressor
+from sklaplace._estimators.gp.svgp import SVGPClassifier, SVGPRegressor
 from sklaplace._estimators.icla import ICLAClassifier
 from sklaplace._estimators.laplace import LaplaceClassifier, LaplaceRegressor
 from sklaplace._estimators.map import MAPClassifier, MAPRegressor
@@ -17,6 +20,8 @@ __all__ = [
     "DUQClassifier",
     "DeepEnsembleClassifier",
     "DeepEnsembleRegressor",
+    "DeepKernelClassifier",
+    "DeepKernelRegressor",
     "ICLAClassifier",
     "LaplaceClassifier",
     "LaplaceRegressor",
@@ -24,11 +29,16 @@ __all__ = [
     "MAPRegressor",
     "RGPRClassifier",
     "RGPRRegressor",
+    "ResidualGPClassifier",
+    "ResidualGPRegressor",
+    "SVGPClassifier",
+    "SVGPRegressor",
     "SWAGClassifier",
     "SWAGRegressor",
     "TabularEncoder",
     "datasets",
     "diagnostics",
+    "kernels",
     "metrics",
     "nets",
     "plots",
