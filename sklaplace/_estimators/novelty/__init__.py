@@ -1,0 +1,1 @@
+"""``NoveltyDetector`` and its parts."""

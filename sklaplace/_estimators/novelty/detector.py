@@ -1,0 +1,322 @@
+"""Flagging the rows that a model should not be trusted on."""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn.base import OutlierMixin
+from sklearn.utils import Tags, check_consistent_length, get_tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+from skorch import NeuralNet
+
+from sklaplace._bridge.builtin import BuiltinNet
+from sklaplace._bridge.fitting import warn_if_trained
+from sklaplace._bridge.tables import check_weights, take_rows
+from sklaplace._core.neighbors import nearest
+from sklaplace._core.rows import Rows
+from sklaplace._estimators.base import thaw
+from sklaplace._estimators.durable import DurableEstimator
+from sklaplace._estimators.inputs import numeric_rows, warn_if_rescaled
+from sklaplace._estimators.novelty import conformal, models, reference
+from sklaplace._estimators.novelty.features import Reader
+from sklaplace._estimators.novelty.hidden import find_hidden_layer
+from sklaplace._estimators.novelty.inputs import InputSpace, as_rows, row_keys, width_of
+from sklaplace._estimators.novelty.methods import METHODS
+from sklaplace._estimators.parameters import check_count, check_option, is_number, resolve_seed
+from sklaplace._unwrap import unwrap
+
+_N_EXPLAINING = 3
+
+
+class NoveltyDetector(OutlierMixin, DurableEstimator):
+    """Flag rows unlike the training data, at a known false-alarm rate.
+
+    About a fifth of the rows are held back from everything else, and their scores set the
+    threshold. A new row from the same source is then flagged with probability at most
+    ``false_alarm_rate``. The fitted detector stores up to ``max_reference_rows`` training rows.
+
+    Parameters
+    ----------
+    estimator : estimator, skorch net, FrozenEstimator or None, default=None
+        One of this library's classifiers or regressors, or a pipeline that ends in one. A net gets
+        a default :class:`RGPRClassifier` or :class:`RGPRRegressor`, and so does ``None``; but
+        ``None`` without ``y`` works on the input alone. Anything frozen needs ``X_val`` in ``fit``.
+    method : {"auto", "knn", "mahalanobis", "neco", "model"}, default="auto"
+        ``"auto"`` combines the distances to the nearest training rows in the input and in the
+        network. The next three work on the last hidden layer, or on the input where there is none:
+        the distance to the fifth nearest row, the Mahalanobis distance to the nearest class, and
+        the share of a row that lies along the principal axes. ``"model"`` is the model's own
+        ``score_samples``.
+    false_alarm_rate : float, default=0.05
+        The share of ordinary rows that may be flagged. It takes ``1 / false_alarm_rate - 1``
+        calibration rows; with fewer, ``fit`` warns.
+    task : {"auto", "classification", "regression"}, default="auto"
+        What ``y`` is, where ``estimator`` does not say. ``"auto"`` takes text, booleans,
+        categories, and whole numbers of at most 30 distinct values for classes.
+    max_reference_rows : int, default=4000
+        The most training rows that are stored. The time to score a row grows with it.
+    random_state : int, RandomState or None, default=0
+        Seeds the choice of calibration rows, and the default model. A given model keeps its own.
+    memory : "auto", path, joblib.Memory or None, default="auto"
+        Where the default model caches its training.
+    verbose : int, default=0
+        Whether long work shows progress bars.
+
+    Attributes
+    ----------
+    estimator_ : estimator or None
+        The fitted model, which did not train on the calibration rows.
+    offset_ : float
+        The score below which a row is flagged.
+    false_alarm_rate_ : float
+        The rate that is guaranteed: the largest p-value that is flagged.
+    n_calibration_rows_, n_reference_rows_ : int
+        How many rows set the threshold, and how many are stored.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import NoveltyDetector
+    >>> X, y = load_iris(return_X_y=True)
+    >>> detector = NoveltyDetector().fit(X, y)
+    >>> rows = [[5.0, 3.4, 1.5, 0.2], [5.0, 3.4, 15.0, 0.2]]
+    >>> detector.predict(rows)
+    array([ 1, -1])
+    >>> int(detector.explain(rows)[1].argmax())
+    2
+    """
+
+    __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        method: str = "auto",
+        false_alarm_rate: float = 0.05,
+        task: str = "auto",
+        max_reference_rows: int = 4000,
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.method = method
+        self.false_alarm_rate = false_alarm_rate
+        self.task = task
+        self.max_reference_rows = max_reference_rows
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+    ) -> Self:
+        """Train the model, unless it is frozen, learn what is ordinary, and set the threshold.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_samples, ...)
+            Ordinary rows. Over a frozen model, they are taken to be the rows it was trained on.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            Labels or target values for the model.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Weights for the model and the reference rows. Rows of weight zero are dropped.
+            Calibration rows count once each, whatever their weight.
+        X_val : array-like, default=None
+            Ordinary rows that set the threshold, so that all of ``X`` can train. The model never
+            sees them, and a frozen one must not have been trained or tuned on them.
+        y_val : array-like, default=None
+            Ignored: a row's score does not depend on its target.
+
+        Returns
+        -------
+        self : object
+            The fitted detector. If ``fit`` fails or is interrupted, it is left as it was.
+        """
+        with self._draft() as draft:
+            draft._fit(X, y, sample_weight, X_val)
+        return self
+
+    def fit_predict(self, X: Any, y: Any = None, **params: Any) -> np.ndarray:
+        """Fit, passing on ``y`` and ``params``, and flag the same rows.
+
+        Rows that were learnt from look more ordinary than new ones, so fewer are flagged.
+        """
+        return self.fit(X, y, **params).predict(X)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Return how much each row is like the training data; higher is more alike."""
+        check_is_fitted(self)
+        with self._working():
+            return self._score(as_rows(X, "X"), "X")
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Return ``score_samples`` minus ``offset_``, which is negative for flagged rows."""
+        return self.score_samples(X) - self.offset_
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return −1 for each flagged row, and +1 for the others."""
+        return np.where(self.decision_function(X) < 0, -1, 1)
+
+    def p_values(self, X: Any) -> np.ndarray:
+        """Return each row's conformal p-value: the chance that an ordinary row scores so low.
+
+        A row is flagged exactly if its p-value is at most ``false_alarm_rate_``.
+        """
+        scores = self.score_samples(X)
+        return self._calibration.p_values(scores)
+
+    def explain(self, X: Any) -> np.ndarray:
+        """Return each original column's part in each row's novelty, in the shape of ``X``.
+
+        Whatever the method, that is the column's share of the squared distance, in the scaled
+        input, to the three nearest reference rows. A row's parts sum to one, or are all zero if it
+        equals these rows.
+        """
+        check_is_fitted(self)
+        X, space = as_rows(X, "X"), self._reader.space
+        parts = np.empty((X.shape[0], width_of(X)))
+        with self._working():
+            for part, features, surprising in replace(self._reader, layer=None)(X):
+                points = features.inputs.to(self._reference_inputs.device)
+                positions = nearest(points, self._reference_inputs, _N_EXPLAINING)[1]
+                squares = [(self._reference_inputs[p] - points).square() for p in positions.T]
+                parts[part] = space.by_column(torch.stack(squares).mean(0).cpu().numpy(), surprising)
+        totals = parts.sum(axis=1, keepdims=True)
+        return np.divide(parts, totals, out=parts, where=totals > 0).reshape(X.shape)
+
+    def _check_parameters(self) -> None:
+        check_option("method", self.method, (*METHODS, "model"))
+        check_option("task", self.task, ("auto", "classification", "regression"))
+        check_count("max_reference_rows", self.max_reference_rows)
+        rate = self.false_alarm_rate
+        if not (is_number(rate) and 0 < rate < 1):
+            percent = is_number(rate) and 1 <= rate < 100
+            hint = f" For {rate:g}%, pass {rate / 100:g}." if percent else ""
+            raise ValueError(
+                f"false_alarm_rate must lie strictly between 0 and 1; got {rate!r}.{hint}"
+            )
+        models.check_estimator(self.estimator, self.task)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any) -> None:
+        self._check_parameters()
+        given = X_val is not None
+        if not given and models.holds_trained_model(self.estimator):
+            raise ValueError(
+                "A frozen model has already seen X, so no part of X can set the threshold. Pass "
+                "X_val: ordinary rows that the model was neither trained nor tuned on."
+            )
+        X = self._check_rows(X)
+        check_consistent_length(X, y)
+        weights = check_weights(sample_weight, X.shape[0])
+        rng = np.random.default_rng(resolve_seed(self.random_state)[0])
+        training = np.flatnonzero(weights)
+        if given:
+            X_val = as_rows(X_val, "X_val")
+        else:
+            training, held_back = conformal.split(training, rng)
+            X_val = take_rows(X, held_back)
+
+        self._fit_model(X, y, weights, training)
+        pool = rng.permutation(training)[: reference.POOL]
+        keys = row_keys(X, pool)
+        self._fit_method(X, y, weights, pool, keys)
+        self._calibration = conformal.Calibration.of(self._score(X_val, "X_val"))
+        self.offset_, self.false_alarm_rate_ = self._calibration.threshold(self.false_alarm_rate)
+        self.n_calibration_rows_ = X_val.shape[0]
+        if given:
+            self._check_validation(X_val, keys)
+        conformal.warn_if_too_few(X_val.shape[0], self.false_alarm_rate, given=given)
+
+    def _check_rows(self, X: Any) -> Any:
+        X = as_rows(X, "X")
+        validate_data(self, X, skip_check_array=True)
+        if not get_tags(self).input_tags.allow_nan:
+            numeric_rows(self, X, reset=False)  # Before the split, to name the caller's rows.
+        return X
+
+    def _fit_model(self, X: Any, y: Any, weights: np.ndarray, training: np.ndarray) -> None:
+        if len(training) < len(weights):
+            X, weights = take_rows(X, training), weights[training]
+            y = None if y is None else take_rows(y, training)
+        self.estimator_ = models.fit_model(
+            self.estimator,
+            X,
+            y,
+            None if (weights == 1).all() else weights,
+            self.task,
+            random_state=self.random_state,
+            memory=self.memory,
+        )
+        if self.estimator_ is None and self.method == "model":
+            raise ValueError(
+                "method='model' needs a model, but there is no estimator, and no y that varies. "
+                "Pass y, or use method='auto'."
+            )
+
+    def _fit_method(
+        self, X: Any, y: Any, weights: np.ndarray, pool: np.ndarray, keys: np.ndarray
+    ) -> None:
+        """Fit the score to the rows at ``pool``, which are in random order."""
+        model, studied = self.estimator_, pool[: reference.rows_that_fit(width_of(X))]
+        sample = take_rows(X, studied)
+        layer = None if model is None else find_hidden_layer(model, sample)
+        codes = None if layer is None else layer.codes(model, sample)
+        space = InputSpace.of(sample, weights[studied], codes)
+        self._reader = Reader(space, model, None if self.method == "model" else layer)
+
+        drawn, shares = reference.draw(keys, weights[pool], int(self.max_reference_rows))
+        labels = models.labels_of(model, X, y, pool[drawn])
+        rows = reference.Reference.of(self._reader, X, pool[drawn], labels, shares)
+        self._method = None if self.method == "model" else METHODS[self.method].of(rows)
+        self._reference_inputs, self.n_reference_rows_ = rows.features.inputs, len(drawn)
+
+    def _check_validation(self, X_val: Any, keys: np.ndarray) -> None:
+        reference.warn_if_seen(keys, X_val)
+        _, features, _ = next(replace(self._reader, layer=None)(X_val, "X_val"))
+        both = (self._reference_inputs.cpu().numpy(), features.inputs.numpy())
+        warn_if_rescaled(*(Rows(x, torch.float64, features.inputs.device) for x in both))
+
+    def _score(self, X: Any, name: str) -> np.ndarray:
+        if self._method is None:
+            model, rows = unwrap(self.estimator_, X)
+            return np.asarray(model.score_samples(rows), dtype=np.float64)
+        scores = np.empty(X.shape[0])
+        for part, features, _ in self._reader(X, name):
+            scores[part] = self._method(features).cpu().numpy()
+        return scores
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, the wrapped estimator's among them."""
+        if params.get("estimator", self.estimator) is None and any("__" in key for key in params):
+            raise ValueError(
+                "Cannot set the model's parameters while estimator is None. Pass the model to be "
+                "configured, such as RGPRClassifier()."
+            )
+        return super().set_params(**params)
+
+    def __sklearn_clone__(self) -> Self:
+        warn_if_trained(self.estimator)
+        return super().__sklearn_clone__()
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "offset_" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags: Tags = super().__sklearn_tags__()
+        inner = thaw(self.estimator)
+        if isinstance(inner, DurableEstimator):
+            tags.input_tags = get_tags(inner).input_tags
+        else:
+            tags.input_tags.sparse = True
+            own_net = isinstance(inner, NeuralNet) and not isinstance(inner, BuiltinNet)
+            tags.input_tags.allow_nan, tags.input_tags.three_d_array = not own_net, own_net
+        return tags
