@@ -9,6 +9,7 @@ from sklaplace._estimators.gp.svgp import SVGPClassifier, SVGPRegressor
 from sklaplace._estimators.icla import ICLAClassifier
 from sklaplace._estimators.laplace import LaplaceClassifier, LaplaceRegressor
 from sklaplace._estimators.map import MAPClassifier, MAPRegressor
+from sklaplace._estimators.novelty.detector import NoveltyDetector
 from sklaplace._estimators.rgpr import RGPRClassifier, RGPRRegressor
 from sklaplace._estimators.swag import SWAGClassifier, SWAGRegressor
 from sklaplace._unwrap import unwrap
@@ -27,6 +28,7 @@ __all__ = [
     "LaplaceRegressor",
     "MAPClassifier",
     "MAPRegressor",
+    "NoveltyDetector",
     "RGPRClassifier",
     "RGPRRegressor",
     "ResidualGPClassifier",
