@@ -186,7 +186,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         parts = np.empty((X.shape[0], width_of(X)))
         with self._working():
             for part, features, surprising in replace(self._reader, layer=None)(X):
-                points = features.inputs.to(self._reference_inputs.device)
+                points = features.inputs
                 positions = nearest(points, self._reference_inputs, _N_EXPLAINING)[1]
                 squares = [(self._reference_inputs[p] - points).square() for p in positions.T]
                 parts[part] = space.by_column(torch.stack(squares).mean(0).cpu().numpy(), surprising)

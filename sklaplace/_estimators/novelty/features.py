@@ -17,13 +17,12 @@ from sklaplace._estimators.novelty.inputs import InputSpace
 
 #: Features are clipped here, so that no square overflows. What did overflow is put here too.
 _LIMIT = 1e30
-#: A whole number of tiles, and few enough rows for their features to stay near the processor.
-_MOST_ROWS = 3072
+_MOST_ROWS = 16_384
 
 
 @dataclass(frozen=True)
 class Features:
-    """Finite float64 descriptions of some rows. Only a classifier has ``logits``."""
+    """Finite float64 descriptions of some rows, on the CPU. Only a classifier has ``logits``."""
 
     inputs: Tensor
     hidden: Tensor | None = None
@@ -50,15 +49,14 @@ class Reader:
         self.space.check(X, name)
         layer, n_rows = self.layer, X.shape[0]
         rows = None if layer is None else layer.rows(self.model, X, name)
-        device = "cpu" if layer is None else layer.device
-        size = min(_MOST_ROWS, batch_size(self.space.size))
+        size = min(_MOST_ROWS, batch_size(self.space.size + (layer.numbers_per_row if layer else 0)))
         with bar(n_rows, "Scoring rows", "row", wanted=n_rows > size) as done:
             for start in range(0, n_rows, size):
                 part = slice(start, min(start + size, n_rows))
                 points, surprising = self.space(X, part)
-                tensors = [torch.from_numpy(points).to(device)]
+                tensors = [torch.from_numpy(points)]
                 if layer is not None and rows is not None:
-                    tensors += layer(rows, part)[: 1 + is_classifier(layer.model)]
+                    tensors += layer(rows, part)[: 1 + is_classifier(layer.owner)]
                 yield part, Features(*map(_bounded, tensors)), surprising
                 done.update(part.stop - start)
 

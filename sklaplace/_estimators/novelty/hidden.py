@@ -1,76 +1,103 @@
 """The one way in which a detector looks inside a model."""
 
 import copy
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import is_classifier
 from torch import Tensor
+from torch.nn import functional as F
 
 from sklaplace._bridge.adapter import sample_of
 from sklaplace._core.anatomy import code_columns, hidden_layers
-from sklaplace._core.neighbors import in_tiles, tile_size
 from sklaplace._core.network import Network
 from sklaplace._core.rows import Rows, batch_size
-from sklaplace._core.scatter import folded
-from sklaplace._estimators.base import thaw
+from sklaplace._core.scatter import MAX_WIDTH, folded
+from sklaplace._estimators.base import GaussianEstimator, thaw
 from sklaplace._estimators.durable import DurableEstimator
 from sklaplace._unwrap import unwrap
 from sklaplace.nets._module import AveragedMembers
 
+#: Of a built-in network, the first members are run until they have this many units between them.
+_N_UNITS = 96
+_TILE = 512
+
+Run = Callable[[Tensor], tuple[Tensor, Tensor]]
+
 
 @dataclass(frozen=True)
 class HiddenLayer:
-    """The last hidden layer of the network in ``model``, and the outputs that follow it.
+    """The last hidden layer of the network in ``owner``, and the outputs that follow it."""
 
-    ``fast`` is a float32 copy of a built-in network: distances do not need its float64.
-    """
-
-    model: Any
+    owner: GaussianEstimator
     tap: str
-    fast: Network | None
 
     @property
-    def network(self) -> Network:
-        """The network that is run."""
-        return self.fast or self.model._adapter.network
+    def _network(self) -> Network:
+        return self.owner._adapter.network
 
     @property
-    def device(self) -> torch.device:
-        """Where it is run."""
-        return next(self.network.module.parameters()).device
+    def numbers_per_row(self) -> int:
+        """A bound on how many numbers describe a row."""
+        builtin = isinstance(self._network.module, AveragedMembers)
+        return (2 * _N_UNITS if builtin else MAX_WIDTH) + self._network.n_outputs
 
     def rows(self, model: Any, X: Any, name: str = "X") -> Rows:
-        """Validate rows of ``model``, which is or holds this layer's, and wrap them."""
-        return self.model._rows(unwrap(model, X)[1], name)
+        """Validate rows of ``model``, which is or holds the owner, and wrap them."""
+        return self.owner._rows(unwrap(model, X)[1], name)
 
     def codes(self, model: Any, X: Any) -> np.ndarray | None:
         """Mark the columns of ``X`` that an embedding looks up, if they reach it as they are."""
-        if unwrap(model, X)[1] is not X or self.fast is not None:
+        if self.owner._takes_raw() or unwrap(model, X)[1] is not X:
             return None
-        size = min(256, max(2, batch_size(self.network.numbers_per_row)))
-        sample = sample_of(self.rows(model, X), size)
-        if sample.shape[1:] != X.shape[1:]:
-            return None
-        return code_columns(self.network, sample).cpu().numpy()
+        size = min(256, max(2, batch_size(self._network.numbers_per_row)))
+        return code_columns(self._network, sample_of(self.rows(model, X), size)).cpu().numpy()
 
+    @torch.no_grad()
     def __call__(self, rows: Rows, part: slice) -> tuple[Tensor, Tensor]:
-        """Return the float64 activations and outputs of some rows. They may have overflowed."""
-        if self.fast is not None:
-            x = rows.tensor(part).float()
-            both = in_tiles(self._joined, x, tile_size(x))
-        else:
-            size = batch_size(self.network.numbers_per_row)
-            starts = range(part.start, part.stop, size)
-            parts = (slice(start, min(start + size, part.stop)) for start in starts)
-            both = torch.cat([self._joined(rows.tensor(piece)) for piece in parts])
-        return both[:, self.network.n_outputs :], both[:, : self.network.n_outputs]
+        """Return some rows' float64 activations and outputs, on the CPU. They may have overflowed."""
+        module = self._network.module
+        run: Run = self._run_whole
+        size = min(_TILE, batch_size(self._network.numbers_per_row))
+        if isinstance(module, AveragedMembers):
+            run, size = _first_members(module), _TILE
+        results: list[Tensor] = []
+        for start in range(part.start, part.stop, size):
+            stop = min(start + size, part.stop)
+            both = run(rows.tensor(slice(start, stop)))
+            shapes = ((part.stop - part.start, values.shape[1]) for values in both)
+            results = results or [torch.empty(s, dtype=torch.float64, device="cpu") for s in shapes]
+            for result, values in zip(results, both, strict=True):
+                result[start - part.start : stop - part.start] = values
+        return results[0], results[1]
 
-    def _joined(self, x: Tensor) -> Tensor:
-        outputs, (activations,) = self.network.activations(x, [self.tap])
-        return torch.cat([outputs, folded(activations)], 1)
+    def _run_whole(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, (activations,) = self._network.activations(x, [self.tap])
+        return folded(activations), outputs
+
+
+def _first_members(module: AveragedMembers) -> Run:
+    """Run a few members in float32, which finds novel rows as well as all do, and much sooner."""
+    width = module.second[0].out_features
+    seconds = list(module.second)[: math.ceil(_N_UNITS / width)]  # type: ignore[operator]
+    units = slice(len(seconds) * width)
+    embedding = copy.deepcopy(module.embedding).float()
+    first = module.first.weight[units].float(), module.first.bias[units].float()
+    second = [(layer.weight.float(), layer.bias.float()) for layer in seconds]
+    last = module.last.weight[:, units].float()
+
+    def run(x: Tensor) -> tuple[Tensor, Tensor]:
+        # A matrix product rounds by its shape, so padding gives a row one result in any company.
+        tile = F.pad(x.float(), (0, 0, 0, _TILE - len(x)))
+        parts = module.hidden1(F.linear(embedding(tile), *first)).chunk(len(second), 1)
+        layers = [F.linear(part, *weights) for part, weights in zip(parts, second, strict=True)]
+        hidden = module.hidden2(torch.cat(layers, 1))
+        return folded(hidden[: len(x)]), F.linear(hidden, last)[: len(x)]
+
+    return run
 
 
 def find_hidden_layer(model: Any, X: Any) -> HiddenLayer | None:
@@ -80,17 +107,10 @@ def find_hidden_layer(model: Any, X: Any) -> HiddenLayer | None:
     """
     inner, X = unwrap(model, X)
     while isinstance(inner, DurableEstimator):
-        if hasattr(inner, "_adapter") and hasattr(inner, "_rows"):
-            network, sample = inner._adapter.network, sample_of(inner._rows(X))
-            if taps := hidden_layers(network, sample):
-                return HiddenLayer(inner, taps[-1], _in_float32(inner, network, sample))
+        if isinstance(inner, GaussianEstimator):
+            network = inner._adapter.network
+            if taps := hidden_layers(network, sample_of(inner._rows(X))):
+                return HiddenLayer(inner, taps[-1])
         below = next(iter(getattr(inner, "estimators_", ())), getattr(inner, "estimator_", None))
         inner = thaw(below)
     return None
-
-
-def _in_float32(model: Any, network: Network, sample: Tensor) -> Network | None:
-    if not isinstance(network.module, AveragedMembers):
-        return None
-    module = copy.deepcopy(network.module).float()
-    return Network(module, sample.float(), classifier=is_classifier(model))

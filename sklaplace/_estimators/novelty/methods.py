@@ -1,5 +1,6 @@
 """The scores. Each is fitted to the reference rows, and is higher for a more typical row."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,9 @@ from sklaplace._estimators.novelty.features import Features
 from sklaplace._estimators.novelty.reference import Reference
 
 _N_NEIGHBORS = 5
-_N_AXES = 30
+_N_AXES = 24
+_SOFTENING = 0.1
+_RANGE_WEIGHT = 2.0
 _NECO_SHARE = 0.9
 
 
@@ -68,75 +71,90 @@ class NearestNeighbors:
 
 
 @dataclass(frozen=True)
-class Embedding:
-    """A few coordinates for what the network makes of a row.
+class View:
+    """A few coordinates for a layer's values, and the reference rows in those coordinates.
 
-    They are the hidden layer's leading axes, half whitened within the classes, and the direction
-    of the logits, which tells which classes the row resembles whatever the confidence.
+    With ``softening``, only a row's direction counts, unless its length is below about that.
     """
 
     mean: Tensor
     projection: Tensor
-    direction: Tensor | None
-    softening: float
+    softening: float | None
+    neighborhood: Neighborhood
 
     @classmethod
-    def of(cls, reference: Reference) -> "Embedding":
+    def of_hidden(cls, reference: Reference) -> "View":
+        """Take the direction along the leading axes, half whitened within the classes."""
         rows, classes, weights = reference.deepest()
         mean = weights @ rows / weights.sum()
         axes = principal_axes(rows - mean, weights)[1][:, :_N_AXES]
         short = (rows - mean) @ axes
         within = short - class_means(short, classes, weights)[classes]
         projection = axes @ whitening(within, weights, ridge=1e-2, power=0.5)
-        projection = projection / _spacing((rows - mean) @ projection)
-        logits = reference.features.logits
-        if logits is None or logits.shape[1] < 3:
-            return cls(mean, projection, None, 0.0)
-        softening = 0.1 * float(logits.std(1).median()) * logits.shape[1] ** 0.5 or 1.0
-        directions = _directions(logits, softening)
-        axes = principal_axes(directions, weights)[1][:, : min(_N_AXES, logits.shape[1] - 1)]
-        return cls(mean, projection, axes / _spacing(directions @ axes), softening)
+        points = (rows - mean) @ projection
+        softening = _SOFTENING * float(points.norm(dim=1).median()) or 1.0
+        neighborhood = Neighborhood.of(_softened(points, softening), local=False)
+        return cls(mean, projection, softening, neighborhood)
 
-    def __call__(self, features: Features) -> Tensor:
-        points = (features.deepest - self.mean) @ self.projection
-        if self.direction is None or features.logits is None:
-            return points
-        return torch.cat([points, _directions(features.logits, self.softening) @ self.direction], 1)
+    @classmethod
+    def of_logits(cls, logits: Tensor, weights: Tensor) -> "View":
+        """Take the logits' leading axes, without the common shift that the softmax ignores."""
+        mean = weights @ logits / weights.sum()
+        centered = logits - mean
+        axes = principal_axes(centered - centered.mean(1, keepdim=True), weights)[1]
+        axes = (axes - axes.mean(0))[:, : min(_N_AXES, len(mean) - 1)]
+        return cls(mean, axes.clone(), None, Neighborhood.of(centered @ axes, local=False))
 
-
-def _directions(logits: Tensor, softening: float) -> Tensor:
-    centered = logits - logits.mean(1, keepdim=True)
-    return centered / (centered.norm(dim=1, keepdim=True) + softening)
+    def __call__(self, values: Tensor) -> Tensor:
+        points = torch.addmm(-self.mean @ self.projection, values, self.projection)
+        return self.neighborhood(_softened(points, self.softening))
 
 
-def _spacing(points: Tensor) -> float:
-    """Return the usual distance from a row to its neighbours."""
-    return float(nearest(points[:500], points, _N_NEIGHBORS + 1)[0].mean(1).median()) or 1.0
+def _softened(points: Tensor, softening: float | None) -> Tensor:
+    return points if softening is None else points / (points.norm(dim=1, keepdim=True) + softening)
 
 
 @dataclass(frozen=True)
 class Combination:
-    """Distances to neighbours in the input and in the network's embedding, as one score."""
+    """Minus the soft maximum of several alarms, so that any one of them can flag a row.
 
-    in_inputs: Neighborhood
-    embedding: Embedding | None = None
-    in_embedding: Neighborhood | None = None
+    They are the distances to neighbours in the input, the hidden layer and the logits, and how far
+    the worst cell lies outside its column's range, from ``low`` to ``high``.
+    """
+
+    low: Tensor
+    high: Tensor
+    inputs: Neighborhood
+    hidden: View | None
+    logits: View | None
 
     @classmethod
     def of(cls, reference: Reference) -> "Combination":
-        in_inputs = Neighborhood.of(reference.features.inputs, local=True)
-        if reference.features.hidden is None:
-            return cls(in_inputs)
-        embedding = Embedding.of(reference)
-        return cls(in_inputs, embedding, Neighborhood.of(embedding(reference.features), local=False))
+        rows, logits = reference.features.inputs, reference.features.logits
+        low, high = rows.amin(0), rows.amax(0)
+        if not reference.tabular:  # A pixel may take any value that another did.
+            low[:-1], high[:-1] = -math.inf, math.inf
+        several = logits is not None and logits.shape[1] > 2
+        return cls(
+            low,
+            high,
+            Neighborhood.of(rows, local=True),
+            None if reference.features.hidden is None else View.of_hidden(reference),
+            View.of_logits(logits, reference.weights) if logits is not None and several else None,
+        )
+
+    def alarms(self, features: Features) -> Tensor:
+        """Return a column for each alarm."""
+        x = features.inputs
+        beyond = (x - x.clamp(self.low, self.high)).abs_().amax(1)
+        alarms = [2 * (_RANGE_WEIGHT * beyond).log(), self.inputs(x)]
+        for view, values in ((self.hidden, features.hidden), (self.logits, features.logits)):
+            if view is not None and values is not None:
+                alarms.append(view(values))
+        return torch.stack(alarms, 1)
 
     def __call__(self, features: Features) -> Tensor:
-        z = self.in_inputs(features.inputs)
-        if self.embedding is None or self.in_embedding is None:
-            return -z
-        # The network counts double, as it knows the classes. But it may be blind to a column, so
-        # an input that is clearly far counts for more again.
-        return -(z + 2 * self.in_embedding(self.embedding(features)) + 2 * (z - 2).relu()) / 3
+        return -self.alarms(features).logsumexp(1)
 
 
 Method = Combination | Mahalanobis | Neco | NearestNeighbors

@@ -34,6 +34,7 @@ class Reference:
     features: Features
     classes: Tensor
     weights: Tensor
+    tabular: bool
 
     @classmethod
     def of(
@@ -49,7 +50,7 @@ class Reference:
                 logits += [] if features.logits is None else [features.logits]
         joined = Features(torch.cat(inputs), *(torch.cat(t) for t in (hidden, logits) if t))
         codes = torch.from_numpy(np.unique(labels, return_inverse=True)[1].ravel())
-        return cls(joined, codes.to(joined.inputs.device), joined.inputs.new_tensor(weights))
+        return cls(joined, codes, torch.from_numpy(weights), len(reader.space.shape) == 1)
 
     def deepest(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the deepest features, with their class codes and weights."""
