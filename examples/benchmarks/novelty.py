@@ -14,6 +14,7 @@ The data are read from $SKLAPLACE_DATA.
 
 import argparse
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,10 @@ def load(name: str) -> pd.DataFrame:
     return table.sample(MAX_ROWS, random_state=0) if len(table) > MAX_ROWS else table
 
 
+def task_of(name: str) -> str:
+    return "classification" if name in CLASSIFICATION else "regression"
+
+
 def split(table: pd.DataFrame, name: str) -> list[Any]:
     """Return the training and the test rows, and then the targets of each."""
     X, y = table.drop(columns="target"), table["target"]
@@ -83,7 +88,10 @@ def detectors(X: Any, y: Any, **settings: Any) -> dict[str, NoveltyDetector]:
 
 
 def aurocs(
-    ours: dict[str, NoveltyDetector], theirs: dict[str, Score], inliers: Any, outliers: dict[str, Any]
+    ours: dict[str, NoveltyDetector],
+    theirs: dict[str, Score],
+    inliers: Any,
+    outliers: dict[str, Any],
 ) -> pd.DataFrame:
     """Return a row for each set of outliers, and a column for each detector."""
     results = {}
@@ -97,7 +105,7 @@ def with_mean(table: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([table, table.mean().to_frame("mean").T])
 
 
-def unseen_classes(sets: list[str], quick: bool) -> None:
+def unseen_classes(sets: list[str], quick: bool, memory: str) -> None:
     results = {}
     for name in (name for name in MANY_CLASSES if name in sets):
         table, runs = load(name), []
@@ -105,7 +113,7 @@ def unseen_classes(sets: list[str], quick: bool) -> None:
             unseen = table["target"] == label
             outliers = table[unseen].drop(columns="target").sample(frac=1, random_state=0)
             X, X_test, y, _ = split(table[~unseen], name)
-            ours, theirs = detectors(X, y), peers(X, harness.peer_preprocessor())
+            ours, theirs = detectors(X, y, memory=memory), peers(X, harness.peer_preprocessor())
             runs.append(aurocs(ours, theirs, X_test, {label: outliers[:MAX_OUTLIERS]}))
         results[name] = pd.concat(runs).mean()
     title = "Unseen classes: AUROC (target: auto 0.03 above neighbours; aim 0.90)"
@@ -133,18 +141,35 @@ def spoilt(X: pd.DataFrame, training: pd.DataFrame) -> Iterator[tuple[str, pd.Da
     yield "newly missing", X.mask(cells(training.columns[training.notna().all()]))
 
 
-def faults(sets: list[str], quick: bool) -> None:
-    results, alarms = {}, {}
+def blame(detector: NoveltyDetector, clean: pd.DataFrame, rows: pd.DataFrame) -> float:
+    """Return the share of the flagged rows in which ``explain`` puts the spoilt column first."""
+    changed = (rows.to_numpy() != clean.to_numpy()) & clean.notna().to_numpy()
+    first = changed[np.arange(len(rows)), detector.explain(rows).argmax(axis=1)]
+    return first[detector.predict(rows) < 0].mean()
+
+
+def faults(sets: list[str], quick: bool, memory: str) -> None:
+    results, alarms, blamed = {}, {}, {}
     for name in sets:
-        task = "classification" if name in CLASSIFICATION else "regression"
+        task = task_of(name)
         X, X_test, y, _ = split(load(name), name)
-        ours, theirs = detectors(X, y, task=task), peers(X, harness.peer_preprocessor())
-        results[task, name] = aurocs(ours, theirs, X_test, dict(spoilt(X_test[:MAX_OUTLIERS], X)))
+        ours, theirs = (
+            detectors(X, y, task=task, memory=memory),
+            peers(X, harness.peer_preprocessor()),
+        )
+        clean = X_test[:MAX_OUTLIERS]
+        outliers = dict(spoilt(clean, X))
+        results[task, name] = aurocs(ours, theirs, X_test, outliers)
+        blamed[name] = {kind: blame(ours["auto"], clean, rows) for kind, rows in outliers.items()}
         alarms[name] = {method: np.mean(d.predict(X_test) < 0) for method, d in ours.items()}
     table = pd.concat(results, names=["task", "set", "fault"])
     means = table.groupby(["fault", "task"], sort=False).mean().sort_index()
-    harness.show("Faults: mean AUROC (target: auto 0.95)", means.set_axis(means.index.map(", ".join)))
+    harness.show(
+        "Faults: mean AUROC (target: auto 0.95)", means.set_axis(means.index.map(", ".join))
+    )
     harness.show("Faults: AUROC of auto", table["auto"].droplevel("task").unstack())
+    means = pd.DataFrame(blamed).mean(axis="columns").to_frame("mean")
+    harness.show("Flagged rows whose spoilt column comes first in explain", means, "{:.1%}")
     title = "False alarms at a rate of 0.05 (target: a mean of 4% to 6%)"
     harness.show(title, with_mean(pd.DataFrame(alarms).T), "{:.1%}")
 
@@ -157,7 +182,7 @@ def small_convnet() -> nn.Module:
     )
 
 
-def images(sets: list[str], quick: bool) -> None:
+def images(sets: list[str], quick: bool, memory: str) -> None:
     def read(name: str) -> tuple[np.ndarray, np.ndarray]:
         with np.load(Path(os.environ["SKLAPLACE_DATA"], "images", f"{name}.npz")) as data:
             order = np.random.default_rng(0).permutation(len(data["y"]))[: 800 if quick else None]
@@ -174,31 +199,33 @@ def images(sets: list[str], quick: bool) -> None:
         iterator_train__shuffle=True,
         verbose=0,
     )
-    ours = detectors(X, y, estimator=LaplaceClassifier(net, subset_of_weights="last_layer"))
+    ours = detectors(
+        X, y, estimator=LaplaceClassifier(net, subset_of_weights="last_layer", memory=memory)
+    )
     theirs = peers(X, FunctionTransformer(lambda X: X.reshape(len(X), -1)))
     outliers = {"notMNIST": read("notmnist")[0][:2500], "Fashion": read("fashion900")[0]}
     harness.show("MNIST: AUROC (target: auto 0.98)", aurocs(ours, theirs, X_test, outliers))
 
 
-def speed(sets: list[str], quick: bool) -> None:
+def speed(sets: list[str], quick: bool, memory: str) -> None:
     results, n_rows = {}, 10_000 if quick else 100_000
-    for name in (name for name in MANY_CLASSES if name in sets):
+    for name in sets:
         X, X_test, y, _ = split(load(name), name)
         rows = X_test.sample(n_rows, replace=True, random_state=0)
         scores = {
-            "auto": NoveltyDetector().fit(X, y).score_samples,
+            "auto": NoveltyDetector(task=task_of(name), memory=memory).fit(X, y).score_samples,
             "auto, no y": NoveltyDetector().fit(X).score_samples,
             "neighbours": peers(X, harness.peer_preprocessor())["neighbours"],
         }
         seconds = dict.fromkeys(scores, np.inf)
-        for method in 3 * list(scores):
+        for method in 2 * list(scores):
             with harness.stopwatch() as cost:
                 scores[method](rows)
             seconds[method] = min(seconds[method], cost["fit_seconds"])
         results[f"{name}, {len(X):,} × {X.shape[1]}"] = seconds
     table = with_mean(pd.DataFrame(results).T)
     table["auto / neighbours"] = table["auto"] / table["neighbours"]
-    title = f"Processor seconds to score {n_rows:,} rows, best of three (target: a ratio of 1)"
+    title = f"Processor seconds to score {n_rows:,} rows, best of two (target: a ratio of 1)"
     harness.show(title, table, "{:.2f}")
 
 
@@ -209,11 +236,13 @@ def main() -> None:
     )
     parser.add_argument("--quick", action="store_true", help=f"{QUICK}, and few images")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--memory", metavar="FOLDER", help="keep the trained networks here")
     options = parser.parse_args()
-    with threadpool_limits(1):
+    sets = QUICK if options.quick else CLASSIFICATION + REGRESSION
+    with threadpool_limits(1), tempfile.TemporaryDirectory() as scratch:
         torch.set_num_threads(1)
         for part in options.parts:
-            parts[part](QUICK if options.quick else CLASSIFICATION + REGRESSION, options.quick)
+            parts[part](sets, options.quick, options.memory or scratch)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch import Tensor
 from sklaplace._core.rows import batch_size
 
 _ROWS_PER_CELL = 64
-_N_CANDIDATES = 256
+_N_CANDIDATES = 192
 _N_GROUPS = 8
 _N_NEAREST = 3
 _N_FOR_SPACING = 10
@@ -30,7 +30,7 @@ def nearest(x: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _lengths(rows: Tensor) -> Tensor:
-    """Return squared lengths, nudged so that a tie goes to the earlier row whatever the rounding."""
+    """Return squared lengths, nudged so that a tie goes to the earlier row despite rounding."""
     lengths = rows.square().sum(1)
     nudges = torch.arange(len(rows), dtype=rows.dtype, device=rows.device)
     return lengths + 1e-13 * lengths.median() * nudges
@@ -46,18 +46,15 @@ class Neighborhood:
 
     Attributes
     ----------
-    rows
-        The reference rows, in random order.
-    spacing
-        For each of them, the unit in which the distance to it is measured.
+    matrix
+        Takes (x, |x|², 1) to the squared distance to each reference row, in units of its spacing.
     centers, candidates
         Each cell's centre, and the positions of the rows that are in it or nearest to it.
     mean, deviation
         Those of the logarithm for a reference row, among the others.
     """
 
-    rows: Tensor
-    spacing: Tensor
+    matrix: Tensor
     centers: Tensor
     candidates: list[Tensor]
     mean: float = 0.0
@@ -65,7 +62,10 @@ class Neighborhood:
 
     @classmethod
     def of(cls, rows: Tensor, *, local: bool) -> Self:
-        """With ``local``, a distance counts for less where the reference rows lie far apart."""
+        """Index rows that are in random order.
+
+        With ``local``, a distance counts for less where the reference rows lie far apart.
+        """
         centers = _cell_centers(rows)
         cells = _members(rows, centers)
         spacing, candidates = rows.new_zeros(len(rows)), []
@@ -77,7 +77,9 @@ class Neighborhood:
         # The cap keeps a stray reference row from making all that is far away look near.
         low, typical, high = apart.quantile(apart.new_tensor([0.02, 0.5, 0.95])).tolist()
         spacing = spacing.clamp(low, high) if local else torch.full_like(spacing, typical)
-        plain = cls(rows, spacing, centers, candidates)
+        lengths = rows.square().sum(1, keepdim=True)
+        matrix = torch.cat([-2 * rows, torch.ones_like(lengths), lengths], 1)
+        plain = cls(matrix.div_(spacing[:, None].square()), centers, candidates)
         if len(rows) <= _N_NEAREST:
             return plain
         logs = plain._logs(rows, themselves=True)
@@ -87,29 +89,22 @@ class Neighborhood:
         return (self._logs(x) - self.mean) / self.deviation
 
     def _logs(self, x: Tensor, *, themselves: bool = False) -> Tensor:
-        n_groups = min(_N_GROUPS, len(self.rows))
+        n_groups = min(_N_GROUPS, len(self.matrix))
         minima = x.new_empty(len(x), n_groups)
         lengths = x.norm(dim=1, keepdim=True).square()
         extended = torch.cat([x, lengths, torch.ones_like(lengths)], 1)
         for members, candidates in zip(_members(x, self.centers), self.candidates, strict=True):
             if not len(members):
                 continue
-            matrix = self._matrix(candidates)
+            matrix = self.matrix.index_select(0, candidates)
             for block in members.split(max(16, _BLOCK // len(matrix))):
-                squares = matrix @ extended[block].T
+                squares = matrix @ extended.index_select(0, block).T
                 if themselves:
                     squares[candidates[:, None] == block] = math.inf
                 minima[block] = squares.view(-1, n_groups, len(block)).amin(0).T
         least = minima.topk(min(_N_NEAREST, n_groups), largest=False).values
         # The constant is a tenth of the spacing: a copy of a reference row is not endlessly near.
         return (least.clamp_min(0) + 0.01).sqrt().mean(1).log()
-
-    def _matrix(self, positions: Tensor) -> Tensor:
-        """Return what takes (x, |x|², 1) to squared distances, in units of the spacing."""
-        rows = self.rows[positions]
-        lengths = rows.square().sum(1, keepdim=True)
-        matrix = torch.cat([-2 * rows, torch.ones_like(lengths), lengths], 1)
-        return matrix / self.spacing[positions, None].square()
 
 
 def _cell_centers(rows: Tensor) -> Tensor:

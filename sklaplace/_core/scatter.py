@@ -26,8 +26,9 @@ def folded(features: Tensor) -> Tensor:
 
 def class_means(features: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
     """Return the weighted mean of each class. ``classes`` has every code from zero up."""
-    shares = torch.nn.functional.one_hot(classes).T * weights
-    return shares @ features / shares.sum(1, keepdim=True)
+    totals = classes.bincount(weights)
+    sums = features.new_zeros(len(totals), features.shape[1])
+    return sums.index_add_(0, classes, features * weights[:, None]) / totals[:, None]
 
 
 def principal_axes(centered: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

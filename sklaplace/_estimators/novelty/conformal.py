@@ -19,11 +19,13 @@ def calibration_size(n_rows: int) -> int:
     return max(min(size, n_rows // 3), 1)
 
 
-def split(positions: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def split(
+    positions: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the positions that train, and those that calibrate.
 
-    The draw ignores labels and copies: anything else would make the calibration rows differ in
-    kind from new ones.
+    The draw is not stratified, which would make the calibration rows differ in kind from new ones.
+    It heeds ``labels`` only where it would leave a class with no row to train on.
     """
     if len(positions) < 2:
         raise ValueError(
@@ -31,6 +33,9 @@ def split(positions: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, 
             "set the threshold. Pass more rows, or X_val."
         )
     shuffled, size = rng.permutation(positions), calibration_size(len(positions))
+    if labels is not None:
+        last = len(shuffled) - 1 - np.unique(labels[shuffled[::-1]], return_index=True)[1]
+        shuffled = np.concatenate([np.delete(shuffled, last), shuffled[last]])
     return np.sort(shuffled[size:]), np.sort(shuffled[:size])
 
 

@@ -1,6 +1,5 @@
 """Flagging the rows that a model should not be trusted on."""
 
-from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -43,19 +42,19 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         a default :class:`RGPRClassifier` or :class:`RGPRRegressor`, and so does ``None``; but
         ``None`` without ``y`` works on the input alone. Anything frozen needs ``X_val`` in ``fit``.
     method : {"auto", "knn", "mahalanobis", "neco", "model"}, default="auto"
-        ``"auto"`` combines the distances to the nearest training rows in the input and in the
-        network. The next three work on the last hidden layer, or on the input where there is none:
-        the distance to the fifth nearest row, the Mahalanobis distance to the nearest class, and
-        the share of a row that lies along the principal axes. ``"model"`` is the model's own
-        ``score_samples``.
+        ``"auto"`` combines the distances to the nearest training rows in the input, the last hidden
+        layer and the logits, with how far a cell lies outside its column's range. The next three
+        work on the last hidden layer, or on the input where there is none: the distance to the
+        fifth nearest row, the Mahalanobis distance to the nearest class, and the share of a row
+        that lies along the principal axes. ``"model"`` is the model's own ``score_samples``.
     false_alarm_rate : float, default=0.05
         The share of ordinary rows that may be flagged. It takes ``1 / false_alarm_rate - 1``
         calibration rows; with fewer, ``fit`` warns.
     task : {"auto", "classification", "regression"}, default="auto"
         What ``y`` is, where ``estimator`` does not say. ``"auto"`` takes text, booleans,
         categories, and whole numbers of at most 30 distinct values for classes.
-    max_reference_rows : int, default=4000
-        The most training rows that are stored. The time to score a row grows with it.
+    max_reference_rows : int, default=10000
+        The most training rows that are stored. More than 100,000 never are.
     random_state : int, RandomState or None, default=0
         Seeds the choice of calibration rows, and the default model. A given model keeps its own.
     memory : "auto", path, joblib.Memory or None, default="auto"
@@ -66,7 +65,10 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
     Attributes
     ----------
     estimator_ : estimator or None
-        The fitted model, which did not train on the calibration rows.
+        The fitted model, which did not train on the calibration rows. It is None if there
+        was no ``estimator``, and no ``y`` that varies.
+    layer_ : str or None
+        The name of the hidden layer in use, if one is.
     offset_ : float
         The score below which a row is flagged.
     false_alarm_rate_ : float
@@ -96,7 +98,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         method: str = "auto",
         false_alarm_rate: float = 0.05,
         task: str = "auto",
-        max_reference_rows: int = 4000,
+        max_reference_rows: int = 10_000,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -185,11 +187,11 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         X, space = as_rows(X, "X"), self._reader.space
         parts = np.empty((X.shape[0], width_of(X)))
         with self._working():
-            for part, features, surprising in replace(self._reader, layer=None)(X):
+            for part, features, surprising in Reader(self._reader.space)(X):
                 points = features.inputs
                 positions = nearest(points, self._reference_inputs, _N_EXPLAINING)[1]
                 squares = [(self._reference_inputs[p] - points).square() for p in positions.T]
-                parts[part] = space.by_column(torch.stack(squares).mean(0).cpu().numpy(), surprising)
+                parts[part] = space.by_column(torch.stack(squares).mean(0).numpy(), surprising)
         totals = parts.sum(axis=1, keepdims=True)
         return np.divide(parts, totals, out=parts, where=totals > 0).reshape(X.shape)
 
@@ -219,16 +221,22 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         weights = check_weights(sample_weight, X.shape[0])
         rng = np.random.default_rng(resolve_seed(self.random_state)[0])
         training = np.flatnonzero(weights)
+        model = self.estimator_ = self._choose_model(y, training)
+        labels = models.class_codes(model, y)
         if given:
             X_val = as_rows(X_val, "X_val")
         else:
-            training, held_back = conformal.split(training, rng)
+            training, held_back = conformal.split(training, labels, rng)
             X_val = take_rows(X, held_back)
 
-        self._fit_model(X, y, weights, training)
+        models.fit_model(model, X, y, weights, training)
+        # Fitting estimator_ again must not move the scores from under the threshold.
+        self._model = model._copy() if isinstance(model, DurableEstimator) else model
         pool = rng.permutation(training)[: reference.POOL]
         keys = row_keys(X, pool)
-        self._fit_method(X, y, weights, pool, keys)
+        self._reader = self._make_reader(X, weights, pool)
+        drawn, shares = reference.draw(keys, weights[pool], int(self.max_reference_rows))
+        self._fit_method(X, labels, pool[drawn], shares)
         self._calibration = conformal.Calibration.of(self._score(X_val, "X_val"))
         self.offset_, self.false_alarm_rate_ = self._calibration.threshold(self.false_alarm_rate)
         self.n_calibration_rows_ = X_val.shape[0]
@@ -243,55 +251,55 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
             numeric_rows(self, X, reset=False)  # Before the split, to name the caller's rows.
         return X
 
-    def _fit_model(self, X: Any, y: Any, weights: np.ndarray, training: np.ndarray) -> None:
-        if len(training) < len(weights):
-            X, weights = take_rows(X, training), weights[training]
-            y = None if y is None else take_rows(y, training)
-        self.estimator_ = models.fit_model(
-            self.estimator,
-            X,
-            y,
-            None if (weights == 1).all() else weights,
-            self.task,
-            random_state=self.random_state,
-            memory=self.memory,
-        )
-        if self.estimator_ is None and self.method == "model":
+    def _choose_model(self, y: Any, kept: np.ndarray) -> Any:
+        y = None if y is None else take_rows(y, kept)
+        settings = {"random_state": self.random_state, "memory": self.memory}
+        model = models.choose_model(self.estimator, y, self.task, **settings)
+        if model is None and self.method == "model":
             raise ValueError(
                 "method='model' needs a model, but there is no estimator, and no y that varies. "
                 "Pass y, or use method='auto'."
             )
+        return model
+
+    def _make_reader(self, X: Any, weights: np.ndarray, pool: np.ndarray) -> Reader:
+        """Study the model and the columns on the rows at ``pool``, which are in random order."""
+        studied = pool[: reference.rows_that_fit(width_of(X))]
+        sample, layer, codes = take_rows(X, studied), None, None
+        if self._model is not None:
+            final, rows = unwrap(self._model, sample)
+            layer = find_hidden_layer(final, rows)
+            codes = layer.codes(rows) if layer is not None and rows is sample else None
+        space = InputSpace.of(sample, weights[studied], codes)
+        if self.method == "model" or (layer is None and self.method != "auto"):
+            return Reader(space)
+        return Reader(space, self._model, layer)
 
     def _fit_method(
-        self, X: Any, y: Any, weights: np.ndarray, pool: np.ndarray, keys: np.ndarray
+        self, X: Any, labels: np.ndarray | None, positions: np.ndarray, shares: np.ndarray
     ) -> None:
-        """Fit the score to the rows at ``pool``, which are in random order."""
-        model, studied = self.estimator_, pool[: reference.rows_that_fit(width_of(X))]
-        sample = take_rows(X, studied)
-        layer = None if model is None else find_hidden_layer(model, sample)
-        codes = None if layer is None else layer.codes(model, sample)
-        space = InputSpace.of(sample, weights[studied], codes)
-        self._reader = Reader(space, model, None if self.method == "model" else layer)
-
-        drawn, shares = reference.draw(keys, weights[pool], int(self.max_reference_rows))
-        labels = models.labels_of(model, X, y, pool[drawn])
-        rows = reference.Reference.of(self._reader, X, pool[drawn], labels, shares)
+        if labels is None:
+            labels = models.predicted_classes(self._model, X, positions)
+        else:
+            labels = labels[positions]
+        rows = reference.Reference.of(self._reader, X, positions, labels, shares)
         self._method = None if self.method == "model" else METHODS[self.method].of(rows)
-        self._reference_inputs, self.n_reference_rows_ = rows.features.inputs, len(drawn)
+        self._reference_inputs, self.n_reference_rows_ = rows.features.inputs, len(positions)
+        self.layer_ = None if self._reader.layer is None else self._reader.layer.tap
 
     def _check_validation(self, X_val: Any, keys: np.ndarray) -> None:
         reference.warn_if_seen(keys, X_val)
-        _, features, _ = next(replace(self._reader, layer=None)(X_val, "X_val"))
-        both = (self._reference_inputs.cpu().numpy(), features.inputs.numpy())
+        _, features, _ = next(Reader(self._reader.space)(X_val, "X_val"))
+        both = (self._reference_inputs.numpy(), features.inputs.numpy())
         warn_if_rescaled(*(Rows(x, torch.float64, features.inputs.device) for x in both))
 
     def _score(self, X: Any, name: str) -> np.ndarray:
         if self._method is None:
-            model, rows = unwrap(self.estimator_, X)
+            model, rows = unwrap(self._model, X)
             return np.asarray(model.score_samples(rows), dtype=np.float64)
         scores = np.empty(X.shape[0])
         for part, features, _ in self._reader(X, name):
-            scores[part] = self._method(features).cpu().numpy()
+            scores[part] = self._method(features).numpy()
         return scores
 
     def set_params(self, **params: Any) -> Self:

@@ -9,11 +9,13 @@ import torch
 from sklearn.base import is_classifier
 from torch import Tensor
 
+from sklaplace._bridge.tables import take_rows
 from sklaplace._core.progress import bar
 from sklaplace._core.rows import batch_size
 from sklaplace._core.scatter import folded
 from sklaplace._estimators.novelty.hidden import HiddenLayer
 from sklaplace._estimators.novelty.inputs import InputSpace
+from sklaplace._unwrap import unwrap
 
 #: Features are clipped here, so that no square overflows. What did overflow is put here too.
 _LIMIT = 1e30
@@ -36,28 +38,33 @@ class Features:
 
 @dataclass(frozen=True)
 class Reader:
-    """The input space, and the hidden layer of ``model`` if one is to be used."""
+    """The input space, and whatever ``model`` has to add: a hidden layer, or else its logits."""
 
     space: InputSpace
-    model: Any
-    layer: HiddenLayer | None
+    model: Any = None
+    layer: HiddenLayer | None = None
 
-    def __call__(
-        self, X: Any, name: str = "X"
-    ) -> Iterator[tuple[slice, Features, np.ndarray]]:
+    def __call__(self, X: Any, name: str = "X") -> Iterator[tuple[slice, Features, np.ndarray]]:
         """Yield each batch's place, its features, and a mask of its surprising cells."""
         self.space.check(X, name)
-        layer, n_rows = self.layer, X.shape[0]
-        rows = None if layer is None else layer.rows(self.model, X, name)
-        size = min(_MOST_ROWS, batch_size(self.space.size + (layer.numbers_per_row if layer else 0)))
+        n_rows, hidden, logits = X.shape[0], None, None
+        model, rows = (None, X) if self.model is None else unwrap(self.model, X)
+        classifier = model is not None and is_classifier(model)
+        cost = self.space.size + (len(model.classes_) if classifier else 0)
+        if self.layer is not None:
+            rows, cost = self.layer.owner._rows(rows, name), cost + self.layer.width
+        size = min(_MOST_ROWS, batch_size(cost))
         with bar(n_rows, "Scoring rows", "row", wanted=n_rows > size) as done:
             for start in range(0, n_rows, size):
                 part = slice(start, min(start + size, n_rows))
                 points, surprising = self.space(X, part)
-                tensors = [torch.from_numpy(points)]
-                if layer is not None and rows is not None:
-                    tensors += layer(rows, part)[: 1 + is_classifier(layer.owner)]
-                yield part, Features(*map(_bounded, tensors)), surprising
+                if self.layer is not None:
+                    hidden, logits = map(_bounded, self.layer(rows, part))
+                elif classifier:
+                    block = take_rows(rows, np.arange(part.start, part.stop))
+                    logits = _bounded(torch.from_numpy(model.predict_log_proba(block)))
+                inputs = _bounded(torch.from_numpy(points))
+                yield part, Features(inputs, hidden, logits if classifier else None), surprising
                 done.update(part.stop - start)
 
 

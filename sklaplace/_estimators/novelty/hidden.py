@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,9 @@ from sklaplace._bridge.adapter import sample_of
 from sklaplace._core.anatomy import code_columns, hidden_layers
 from sklaplace._core.network import Network
 from sklaplace._core.rows import Rows, batch_size
-from sklaplace._core.scatter import MAX_WIDTH, folded
+from sklaplace._core.scatter import folded
 from sklaplace._estimators.base import GaussianEstimator, thaw
 from sklaplace._estimators.durable import DurableEstimator
-from sklaplace._unwrap import unwrap
 from sklaplace.nets._module import AveragedMembers
 
 #: Of a built-in network, the first members are run until they have this many units between them.
@@ -34,31 +33,22 @@ class HiddenLayer:
 
     owner: GaussianEstimator
     tap: str
+    width: int = 0
 
     @property
     def _network(self) -> Network:
         return self.owner._adapter.network
 
-    @property
-    def numbers_per_row(self) -> int:
-        """A bound on how many numbers describe a row."""
-        builtin = isinstance(self._network.module, AveragedMembers)
-        return (2 * _N_UNITS if builtin else MAX_WIDTH) + self._network.n_outputs
-
-    def rows(self, model: Any, X: Any, name: str = "X") -> Rows:
-        """Validate rows of ``model``, which is or holds the owner, and wrap them."""
-        return self.owner._rows(unwrap(model, X)[1], name)
-
-    def codes(self, model: Any, X: Any) -> np.ndarray | None:
-        """Mark the columns of ``X`` that an embedding looks up, if they reach it as they are."""
-        if self.owner._takes_raw() or unwrap(model, X)[1] is not X:
+    def codes(self, X: Any) -> np.ndarray | None:
+        """Mark the columns of the owner's rows that an embedding looks up."""
+        if self.owner._takes_raw():
             return None
         size = min(256, max(2, batch_size(self._network.numbers_per_row)))
-        return code_columns(self._network, sample_of(self.rows(model, X), size)).cpu().numpy()
+        return code_columns(self._network, sample_of(self.owner._rows(X), size)).cpu().numpy()
 
     @torch.no_grad()
     def __call__(self, rows: Rows, part: slice) -> tuple[Tensor, Tensor]:
-        """Return some rows' float64 activations and outputs, on the CPU. They may have overflowed."""
+        """Return float64 activations and outputs, on the CPU. They may have overflowed."""
         module = self._network.module
         run: Run = self._run_whole
         size = min(_TILE, batch_size(self._network.numbers_per_row))
@@ -101,16 +91,17 @@ def _first_members(module: AveragedMembers) -> Run:
 
 
 def find_hidden_layer(model: Any, X: Any) -> HiddenLayer | None:
-    """Look through pipelines, into an ensemble's first member, and under a method on top.
+    """Look in the model, in an ensemble's first member, and under a method on top.
 
     Return None if there is no network with a hidden layer.
     """
-    inner, X = unwrap(model, X)
+    inner = model
     while isinstance(inner, DurableEstimator):
         if isinstance(inner, GaussianEstimator):
-            network = inner._adapter.network
-            if taps := hidden_layers(network, sample_of(inner._rows(X))):
-                return HiddenLayer(inner, taps[-1])
+            rows = inner._rows(X)
+            if taps := hidden_layers(inner._adapter.network, sample_of(rows)):
+                layer = HiddenLayer(inner, taps[-1])
+                return replace(layer, width=layer(rows, slice(0, 1))[0].shape[1])
         below = next(iter(getattr(inner, "estimators_", ())), getattr(inner, "estimator_", None))
         inner = thaw(below)
     return None

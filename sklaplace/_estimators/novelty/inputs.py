@@ -23,7 +23,7 @@ _RARE = 0.02
 
 
 def as_rows(X: Any, name: str) -> Any:
-    """Return a frame, a CSR matrix or an array of at least two axes, copying as little as can be."""
+    """Return a frame, a CSR matrix or an array of at least two axes, with no needless copy."""
     if isinstance(X, Mapping | torch.utils.data.Dataset):
         raise TypeError(
             f"{name} must be an array, a data frame or a sparse matrix; got {type(X).__name__}. "
@@ -31,14 +31,13 @@ def as_rows(X: Any, name: str) -> Any:
         )
     if isinstance(X, torch.Tensor):
         X = X.detach().cpu().numpy()
-    if sparse.issparse(X):
-        X = X.tocsr()
-    elif not hasattr(X, "columns") and not isinstance(X, np.ndarray):
-        array = np.asarray(X)
-        X = array if array.ndim > 2 else Table(X, "NoveltyDetector").data
-    if len(X.shape) < 2 or 0 in X.shape:
-        Table(X, "NoveltyDetector")  # Raises the usual error.
-    return X
+    elif hasattr(X, "__dask_graph__"):
+        X = X.compute()
+    if sparse.issparse(X) and len(X.shape) == 2 and 0 not in X.shape:
+        return X.tocsr()
+    if not hasattr(X, "columns") and (array := np.asarray(X)).ndim > 2 and array.size:
+        return array
+    return Table(X, "NoveltyDetector").data
 
 
 def width_of(X: Any) -> int:
@@ -108,7 +107,12 @@ class InputSpace:
         return len(self.scale) + 1
 
     def check(self, X: Any, name: str) -> None:
-        """Refuse rows of another shape. The encoder checks a table's columns."""
+        """Refuse rows of another shape. The encoder checks a frame's columns, by name."""
+        if not hasattr(X, "columns") and len(X.shape) == 2 and X.shape[1:] != self.shape:
+            raise ValueError(
+                f"{name} has {X.shape[1]} features, but NoveltyDetector is expecting "
+                f"{' × '.join(map(str, self.shape))} features as input."
+            )
         if max(len(X.shape) - 1, len(self.shape)) > 1 and X.shape[1:] != self.shape:
             raise ValueError(
                 f"{name} has rows of shape {X.shape[1:]}, but NoveltyDetector was fitted on rows "

@@ -14,7 +14,6 @@ from sklaplace._estimators.novelty.reference import Reference
 _N_NEIGHBORS = 5
 _N_AXES = 24
 _SOFTENING = 0.1
-_RANGE_WEIGHT = 2.0
 _NECO_SHARE = 0.9
 
 
@@ -64,7 +63,7 @@ class NearestNeighbors:
 
     @classmethod
     def of(cls, reference: Reference) -> "NearestNeighbors":
-        return cls(reference.features.deepest.contiguous())
+        return cls(reference.features.deepest)
 
     def __call__(self, features: Features) -> Tensor:
         return -nearest(features.deepest, self.rows, _N_NEIGHBORS)[0].amax(1)
@@ -84,7 +83,10 @@ class View:
 
     @classmethod
     def of_hidden(cls, reference: Reference) -> "View":
-        """Take the direction along the leading axes, half whitened within the classes."""
+        """Take the leading axes, half whitened within the classes.
+
+        A classifier's activations grow with its confidence, so it is their direction that is kept.
+        """
         rows, classes, weights = reference.deepest()
         mean = weights @ rows / weights.sum()
         axes = principal_axes(rows - mean, weights)[1][:, :_N_AXES]
@@ -92,7 +94,9 @@ class View:
         within = short - class_means(short, classes, weights)[classes]
         projection = axes @ whitening(within, weights, ridge=1e-2, power=0.5)
         points = (rows - mean) @ projection
-        softening = _SOFTENING * float(points.norm(dim=1).median()) or 1.0
+        softening = None
+        if reference.features.logits is not None:
+            softening = _SOFTENING * float(points.norm(dim=1).median()) or 1.0
         neighborhood = Neighborhood.of(_softened(points, softening), local=False)
         return cls(mean, projection, softening, neighborhood)
 
@@ -144,17 +148,17 @@ class Combination:
         )
 
     def alarms(self, features: Features) -> Tensor:
-        """Return a column for each alarm."""
+        """Return a column for each alarm. All but the first are z-scores."""
         x = features.inputs
         beyond = (x - x.clamp(self.low, self.high)).abs_().amax(1)
-        alarms = [2 * (_RANGE_WEIGHT * beyond).log(), self.inputs(x)]
+        alarms = [2 * (2 * beyond).log(), self.inputs(x)]
         for view, values in ((self.hidden, features.hidden), (self.logits, features.logits)):
             if view is not None and values is not None:
                 alarms.append(view(values))
         return torch.stack(alarms, 1)
 
     def __call__(self, features: Features) -> Tensor:
-        return -self.alarms(features).logsumexp(1)
+        return -2 * (self.alarms(features) / 2).logsumexp(1)
 
 
 Method = Combination | Mahalanobis | Neco | NearestNeighbors

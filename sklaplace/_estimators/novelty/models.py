@@ -18,6 +18,7 @@ from sklaplace._estimators.base import thaw
 from sklaplace._estimators.durable import DurableEstimator
 from sklaplace._estimators.novelty.inputs import width_of
 from sklaplace._estimators.rgpr import RGPRClassifier, RGPRRegressor
+from sklaplace._estimators.targets import Labels
 
 #: Whole-numbered targets with more distinct values are taken to be quantities.
 _MOST_CLASSES = 30
@@ -30,8 +31,8 @@ def guess_task(y: Any) -> str:
         return "classification"
     if values.ndim == 2 and values.shape[1] > 1:
         return "regression"
-    if values.dtype.kind == "O":
-        values = np.array(values.tolist())
+    if values.dtype.kind == "O":  # A gap among numbers must not make them pass for labels.
+        values = np.array([value for value in values.ravel() if value is not None])
     if values.dtype.kind not in "iuf":
         return "classification"
     distinct = np.unique(values)
@@ -44,7 +45,9 @@ def task_of(model: Any) -> str | None:
     if model is None:
         return None
     model = thaw(model)
-    return "classification" if is_classifier(model) else "regression" if is_regressor(model) else None
+    return (
+        "classification" if is_classifier(model) else "regression" if is_regressor(model) else None
+    )
 
 
 def holds_trained_model(estimator: Any) -> bool:
@@ -84,8 +87,8 @@ def check_estimator(estimator: Any, task: str) -> None:
         )
 
 
-def fit_model(estimator: Any, X: Any, y: Any, weights: Any, task: str, **settings: Any) -> Any:
-    """Return the fitted model, or None if there is neither a model nor anything to learn.
+def choose_model(estimator: Any, y: Any, task: str, **settings: Any) -> Any:
+    """Return a model to fit, a frozen one, or None if there is no model and nothing to learn.
 
     ``settings`` configure the default model, which a net or None gets.
     """
@@ -99,27 +102,44 @@ def fit_model(estimator: Any, X: Any, y: Any, weights: Any, task: str, **setting
             f"NoveltyDetector requires y to be passed, to fit a model with {type(given).__name__}, "
             "but the target y is None. To work on the input alone, leave estimator as None."
         )
-    if given is None or isinstance(given, NeuralNet):
-        task = task_of(given) or (guess_task(y) if task == "auto" else task)
-        model = (RGPRClassifier if task == "classification" else RGPRRegressor)(estimator, **settings)
-    else:
-        model = clone(given)
-    return model.fit(X, y, **({} if weights is None else {_weight_name(model): weights}))
+    if given is not None and not isinstance(given, NeuralNet):
+        return clone(given)
+    task = task_of(given) or (guess_task(y) if task == "auto" else task)
+    return (RGPRClassifier if task == "classification" else RGPRRegressor)(estimator, **settings)
 
 
-def labels_of(model: Any, X: Any, y: Any, positions: np.ndarray) -> np.ndarray:
-    """Return the classes of some rows: as given, else as predicted; or zeros, without classes."""
+def class_codes(model: Any, y: Any) -> np.ndarray | None:
+    """Return each row's class as a number, or None if there are no labels."""
+    if y is None or task_of(final_step(model)) != "classification":
+        return None
+    labels = np.asarray(y)
+    if labels.ndim == 2 and labels.shape[1] == 1:  # The model warns of it.
+        labels = labels[:, 0]
+    return np.unique(Labels.check(labels, "y"), return_inverse=True)[1]
+
+
+def fit_model(model: Any, X: Any, y: Any, weights: np.ndarray, training: np.ndarray) -> None:
+    """Fit the model to the rows at ``training``, unless it is frozen."""
+    if model is None or isinstance(model, FrozenEstimator):
+        return
+    if len(training) < len(weights):
+        X, y, weights = take_rows(X, training), take_rows(y, training), weights[training]
+    model.fit(X, y, **({} if (weights == 1).all() else {_weight_name(model): weights}))
+
+
+def predicted_classes(model: Any, X: Any, positions: np.ndarray) -> np.ndarray:
+    """Return the classes that a model gives some rows; zeros, if it is no classifier."""
     if task_of(final_step(model)) != "classification":
         return np.zeros(len(positions))
-    if y is not None:
-        return np.asarray(y)[positions]
     parts = slices(len(positions), width_of(X))
     return np.concatenate([model.predict(take_rows(X, positions[part])) for part in parts])
 
 
 def _is_constant(y: Any) -> bool:
     values = np.asarray(y)
-    return bool((values == values[0]).all())
+    return (
+        len(set(map(repr, values))) == 1 if values.dtype == object else (values == values[0]).all()
+    )
 
 
 def _snapshot(model: Any) -> FrozenEstimator:

@@ -48,7 +48,9 @@ class Reference:
                 room -= len(inputs[-1])
                 hidden += [] if features.hidden is None else [features.hidden]
                 logits += [] if features.logits is None else [features.logits]
-        joined = Features(torch.cat(inputs), *(torch.cat(t) for t in (hidden, logits) if t))
+        joined = Features(
+            torch.cat(inputs), *(torch.cat(t) if t else None for t in (hidden, logits))
+        )
         codes = torch.from_numpy(np.unique(labels, return_inverse=True)[1].ravel())
         return cls(joined, codes, torch.from_numpy(weights), len(reader.space.shape) == 1)
 
