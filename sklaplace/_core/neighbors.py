@@ -10,7 +10,7 @@ from torch import Tensor
 from sklaplace._core.rows import batch_size
 
 _ROWS_PER_CELL = 64
-_N_CANDIDATES = 192
+_N_CANDIDATES = 256
 _N_GROUPS = 8
 _N_NEAREST = 3
 _N_FOR_SPACING = 10
@@ -67,16 +67,16 @@ class Neighborhood:
         With ``local``, a distance counts for less where the reference rows lie far apart.
         """
         centers = _cell_centers(rows)
-        cells = _members(rows, centers)
-        spacing, candidates = rows.new_zeros(len(rows)), []
-        for members in cells:
-            candidates.append(_candidates(rows, members))
-            around = nearest(rows[members], rows[candidates[-1]], _N_FOR_SPACING + 1)[0]
-            spacing[members] = around.sum(1) / max(around.shape[1] - 1, 1)
+        blocks = rows.split(max(16, _BLOCK // len(rows)))
+        count = min(_N_FOR_SPACING + 1, len(rows))
+        around = [torch.cdist(block, rows).topk(count, largest=False).values for block in blocks]
+        spacing = torch.cat(around)[:, 1:].sum(1) / max(count - 1, 1)
         apart = spacing[spacing > 0] if bool(spacing.any()) else rows.new_ones(1)
         # The cap keeps a stray reference row from making all that is far away look near.
         low, typical, high = apart.quantile(apart.new_tensor([0.02, 0.5, 0.95])).tolist()
+        reach = spacing.clamp_min(low)
         spacing = spacing.clamp(low, high) if local else torch.full_like(spacing, typical)
+        candidates = [_candidates(rows, cell, reach, spacing) for cell in _members(rows, centers)]
         lengths = rows.square().sum(1, keepdim=True)
         matrix = torch.cat([-2 * rows, torch.ones_like(lengths), lengths], 1)
         plain = cls(matrix.div_(spacing[:, None].square()), centers, candidates)
@@ -123,10 +123,15 @@ def _members(x: Tensor, centers: Tensor) -> tuple[Tensor, ...]:
     return cells.argsort(stable=True).split(cells.bincount(minlength=len(centers)).tolist())
 
 
-def _candidates(rows: Tensor, members: Tensor) -> Tensor:
-    """Return the members and the rows nearest to any of them, as a whole number of groups."""
-    blocks = members.split(batch_size(len(rows)))
-    gaps = torch.stack([torch.cdist(rows[block], rows).amin(0) for block in blocks]).amin(0)
+def _candidates(rows: Tensor, members: Tensor, reach: Tensor, spacing: Tensor) -> Tensor:
+    """Return the members and the rows nearest to any of them, as a whole number of groups.
+
+    A member with distant neighbours has a long ``reach``, so that they are not crowded out.
+    """
+    gaps = torch.full_like(spacing, math.inf)
+    for block in members.split(max(16, _BLOCK // len(rows))):
+        distances = torch.cdist(rows[block], rows) / spacing
+        gaps = gaps.minimum((distances * (spacing / reach)[block, None]).amin(0))
     gaps[members] = -1
     wanted = len(rows) if len(members) == len(rows) else max(_N_CANDIDATES, 2 * len(members))
     chosen = gaps.argsort(stable=True)[:wanted]

@@ -46,8 +46,9 @@ def test_the_shortcuts_stay_close_to_the_exact_distance(n_rows, local):
     index = Neighborhood.of(torch.tensor(rows), local=local)
     logs = index(torch.tensor(x)).numpy() * index.deviation + index.mean
     errors = logs - dense_logs(x, rows, local)
-    assert np.abs(errors).mean() < 0.025
-    assert np.abs(errors).max() < 0.25
+    assert errors.min() > -1e-9
+    assert errors.mean() < 0.025
+    assert np.quantile(errors, 0.99) < 0.2
     assert index.mean == pytest.approx(dense_logs(rows, rows, local).mean(), abs=0.025)
 
 

@@ -154,10 +154,10 @@ class TestConformal:
         detector = over(model, method=method, false_alarm_rate=rate)
         rows = np.r_[X_NEW, FAULTY, X_VAL]
         scores, p = detector.score_samples(rows), detector.p_values(rows)
-        counted = (1 + (scores[-99:] <= scores[:, None]).sum(1)) / 100
-        np.testing.assert_allclose(p, counted, atol=0.0101)  # A near tie counts as a tie.
-        assert (p >= counted).all()
-        assert (p == counted).mean() > 0.99
+        exact, with_near_ties = (
+            (1 + (scores[-99:] <= scores[:, None] + margin).sum(1)) / 100 for margin in (0, 5e-5)
+        )
+        assert ((exact <= p) & (p <= with_near_ties)).all()
         assert detector.false_alarm_rate_ == pytest.approx(reached)
         np.testing.assert_array_equal(detector.predict(rows) == -1, p <= rate)
         np.testing.assert_array_equal(detector.decision_function(rows), scores - detector.offset_)

@@ -48,7 +48,7 @@ class Reader:
         """Yield each batch's place, its features, and a mask of its surprising cells."""
         self.space.check(X, name)
         n_rows, hidden, logits = X.shape[0], None, None
-        model, rows = (None, X) if self.model is None else unwrap(self.model, X)
+        model, rows = unwrap(self.model, X)
         classifier = model is not None and is_classifier(model)
         cost = self.space.size + (len(model.classes_) if classifier else 0)
         if self.layer is not None:

@@ -71,8 +71,8 @@ class HiddenLayer:
 
 def _first_members(module: AveragedMembers) -> Run:
     """Run a few members in float32, which finds novel rows as well as all do, and much sooner."""
-    width = module.second[0].out_features
-    seconds = list(module.second)[: math.ceil(_N_UNITS / width)]  # type: ignore[operator]
+    width = module.first.out_features // len(module.second)
+    seconds: list[Any] = list(module.second)[: math.ceil(_N_UNITS / width)]
     units = slice(len(seconds) * width)
     embedding = copy.deepcopy(module.embedding).float()
     first = module.first.weight[units].float(), module.first.bias[units].float()
