@@ -34,13 +34,27 @@ from sklaplace import (
     unwrap,
 )
 from sklaplace._estimators.novelty.models import guess_task
-from tests.support import frozen_net, make_data, make_net, quick_builtin
+from tests.support import MLP, frozen_net, make_data, make_net, quick_builtin
 
 METHODS = ["auto", "knn", "mahalanobis", "neco", "model"]
 X, Y = make_data(n=200)
 X_VAL, X_NEW = make_data(n=99, seed=1)[0], make_data(n=150, seed=2)[0]
 FAULTY = X_NEW + np.eye(4)[np.arange(150) % 4] * 9
 STOCHASTIC = "Repeating a row changes which rows train and which calibrate; weighting it does not."
+
+
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.body = nn.Embedding(2, 1, dtype=torch.float64), MLP()
+
+    def forward(self, code, rest):
+        return self.body(torch.cat([self.table(code), rest], 1))
+
+
+class Joined(Named):
+    def forward(self, x):
+        return super().forward(x[:, 0].long(), x[:, 1:])
 
 
 @pytest.fixture(scope="module")
@@ -265,6 +279,28 @@ class TestModels:
         with pytest.raises(ValueError, match=r"rows of shape \(1, 8, 7\)"):
             detector.predict(images[..., :7])
 
+    @pytest.mark.parametrize("method", ["auto", "model"])
+    def test_a_dict_gives_what_one_array_does(self, method):
+        def split(rows):
+            return {"rest": rows[:, 1:], "code": rows[:, 0].astype(int)}
+
+        old, new = (np.c_[rows[:, 0] > 0, rows[:, 1:]] for rows in (X, X_NEW))
+        joined, by_name = (
+            NoveltyDetector(ICLAClassifier(make_net(module=module)), method=method).fit(rows, Y)
+            for module, rows in ((Joined, old), (Named, split(old)))
+        )
+        np.testing.assert_allclose(by_name.p_values(split(new)), joined.p_values(new))
+        parts = by_name.explain(split(new))
+        np.testing.assert_allclose(np.c_[parts["code"], parts["rest"]], joined.explain(new))
+        assert not parts["code"].any()
+        with pytest.raises(ValueError, match="is not a dict"):
+            by_name.predict(new)
+
+    def test_a_constant_score_is_warned_of(self, model, monkeypatch):
+        monkeypatch.setattr(LaplaceClassifier, "score_samples", lambda _, rows: np.ones(len(rows)))
+        with pytest.warns(UserWarning, match="may flag nothing"):
+            over(model, method="model")
+
     @pytest.mark.parametrize(
         ("y", "task"),
         [
@@ -332,7 +368,7 @@ class TestRows:
         as_polars = pl.DataFrame({name: values.tolist() for name, values in rows.items()})
         expected = on_people.score_samples(rows)
         np.testing.assert_allclose(on_people.score_samples(as_polars), expected)
-        with pytest.raises(ValueError, match="Column owner is where age was|'owner' is where"):
+        with pytest.raises(ValueError, match=r"Column owner is where age was|'owner' is where"):
             on_people.predict(rows[rows.columns[::-1]])
 
     @pytest.mark.parametrize(
@@ -437,6 +473,11 @@ class TestEcosystem:
             detector.fit(X, y)
         with pytest.raises(NotFittedError):
             detector.explain(X)
+
+    def test_columns_with_integer_labels_are_not_misread(self):
+        detector = NoveltyDetector(ICLAClassifier(make_net())).fit(pd.DataFrame(X), Y)
+        with pytest.raises(ValueError, match=r"Column 3 .*is where 0 was"):
+            detector.predict(pd.DataFrame(X)[[3, 2, 1, 0]])
 
     def test_nan_is_named_before_it_reaches_a_users_net(self):
         rows = pd.DataFrame(X, columns=list("abcd")).copy()

@@ -80,3 +80,13 @@ def warn_if_too_few(n_rows: int, rate: float, *, given: bool) -> None:
         f"{1 / (n_rows + 1):.3g}. Pass {remedy}.",
         stacklevel=4,
     )
+
+
+def warn_if_constant(calibration: Calibration) -> None:
+    """Warn of a model that gives every row the same score, as a plain regressor does."""
+    if len(calibration.scores) > 1 and calibration.scores[0] == calibration.scores[-1]:
+        warnings.warn(
+            "The model's score_samples is the same for every calibration row, so method='model' "
+            "may flag nothing. Use method='auto'.",
+            stacklevel=4,
+        )

@@ -1,5 +1,6 @@
 """Flagging the rows that a model should not be trusted on."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,12 +13,14 @@ from skorch import NeuralNet
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.fitting import warn_if_trained
 from sklaplace._bridge.tables import check_weights, take_rows
+from sklaplace._core.fields import Fields
 from sklaplace._core.neighbors import nearest
 from sklaplace._core.rows import Rows
 from sklaplace._estimators.base import thaw
 from sklaplace._estimators.durable import DurableEstimator
 from sklaplace._estimators.inputs import numeric_rows, warn_if_rescaled
-from sklaplace._estimators.novelty import conformal, models, reference
+from sklaplace._estimators.named_inputs import packed_rows
+from sklaplace._estimators.novelty import conformal, models, named, reference
 from sklaplace._estimators.novelty.features import Reader
 from sklaplace._estimators.novelty.hidden import find_hidden_layer
 from sklaplace._estimators.novelty.inputs import InputSpace, as_rows, row_keys, width_of
@@ -125,7 +128,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_samples, ...)
+        X : array-like, data frame, sparse matrix or dict of arrays, of shape (n_samples, ...)
             Ordinary rows. Over a frozen model, they are taken to be the rows it was trained on.
         y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
             Labels or target values for the model.
@@ -158,7 +161,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         """Return how much each row is like the training data; higher is more alike."""
         check_is_fitted(self)
         with self._working():
-            return self._score(as_rows(X, "X"), "X")
+            return self._score(self._rows(X, "X"), "X")
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Return ``score_samples`` minus ``offset_``, which is negative for flagged rows."""
@@ -176,15 +179,15 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         scores = self.score_samples(X)
         return self._calibration.p_values(scores)
 
-    def explain(self, X: Any) -> np.ndarray:
+    def explain(self, X: Any) -> Any:
         """Return each original column's part in each row's novelty, in the shape of ``X``.
 
         Whatever the method, that is the column's share of the squared distance, in the scaled
         input, to the three nearest reference rows. A row's parts sum to one, or are all zero if it
-        equals these rows.
+        equals these rows. The result is an array, or a dict of arrays if ``X`` is one.
         """
         check_is_fitted(self)
-        X, space = as_rows(X, "X"), self._reader.space
+        X, space = self._rows(X, "X"), self._reader.space
         parts = np.empty((X.shape[0], width_of(X)))
         with self._working():
             for part, features, surprising in Reader(self._reader.space)(X):
@@ -193,7 +196,10 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
                 squares = [(self._reference_inputs[p] - points).square() for p in positions.T]
                 parts[part] = space.by_column(torch.stack(squares).mean(0).numpy(), surprising)
         totals = parts.sum(axis=1, keepdims=True)
-        return np.divide(parts, totals, out=parts, where=totals > 0).reshape(X.shape)
+        np.divide(parts, totals, out=parts, where=totals > 0)
+        return (
+            parts.reshape(X.shape) if self._fields is None else named.by_name(parts, self._fields)
+        )
 
     def _check_parameters(self) -> None:
         check_option("method", self.method, (*METHODS, "model"))
@@ -216,7 +222,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
                 "A frozen model has already seen X, so no part of X can set the threshold. Pass "
                 "X_val: ordinary rows that the model was neither trained nor tuned on."
             )
-        X = self._check_rows(X)
+        original, X = X, self._check_rows(X)
         check_consistent_length(X, y)
         weights = check_weights(sample_weight, X.shape[0])
         rng = np.random.default_rng(resolve_seed(self.random_state)[0])
@@ -224,14 +230,16 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         model = self.estimator_ = self._choose_model(y, training)
         labels = models.class_codes(model, y)
         if given:
-            X_val = as_rows(X_val, "X_val")
+            X_val = self._rows(X_val, "X_val")
         else:
             training, held_back = conformal.split(training, labels, rng)
             X_val = take_rows(X, held_back)
 
-        models.fit_model(model, X, y, weights, training)
+        models.fit_model(model, original if self._fields else X, y, weights, training)
         # Fitting estimator_ again must not move the scores from under the threshold.
         self._model = model._copy() if isinstance(model, DurableEstimator) else model
+        if model is not None and self._fields is not None:
+            self._model = named.taking_matrix(self._model, self._fields)
         pool = rng.permutation(training)[: reference.POOL]
         keys = row_keys(X, pool)
         self._reader = self._make_reader(X, weights, pool)
@@ -242,14 +250,24 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         self.n_calibration_rows_ = X_val.shape[0]
         if given:
             self._check_validation(X_val, keys)
+        if self.method == "model":
+            conformal.warn_if_constant(self._calibration)
         conformal.warn_if_too_few(X_val.shape[0], self.false_alarm_rate, given=given)
 
     def _check_rows(self, X: Any) -> Any:
+        self._fields: Fields | None = None
+        if isinstance(X, Mapping):
+            return packed_rows(self, X, reset=True, name="X")
         X = as_rows(X, "X")
         validate_data(self, X, skip_check_array=True)
         if not get_tags(self).input_tags.allow_nan:
-            numeric_rows(self, X, reset=False)  # Before the split, to name the caller's rows.
+            numeric_rows(self, X, reset=True)  # Before the split, to name the caller's rows.
         return X
+
+    def _rows(self, X: Any, name: str) -> Any:
+        if self._fields is None and not isinstance(X, Mapping):
+            return as_rows(X, name)
+        return packed_rows(self, X, reset=False, name=name)
 
     def _choose_model(self, y: Any, kept: np.ndarray) -> Any:
         y = None if y is None else take_rows(y, kept)
@@ -269,8 +287,13 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         if self._model is not None:
             final, rows = unwrap(self._model, sample)
             layer = find_hidden_layer(final, rows)
-            codes = layer.codes(rows) if layer is not None and rows is sample else None
-        space = InputSpace.of(sample, weights[studied], codes)
+            if layer is not None and (rows is sample or self._fields is not None):
+                codes = layer.codes(rows)
+        images = [slice(0, width_of(X))] if len(X.shape) > 2 else []
+        if self._fields is not None:
+            pairs = zip(self._fields.fields, named.spans(self._fields), strict=True)
+            images = [span for field, span in pairs if len(field.shape) > 1]
+        space = InputSpace.of(sample, weights[studied], codes, images)
         if self.method == "model" or (layer is None and self.method != "auto"):
             return Reader(space)
         return Reader(space, self._model, layer)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,11 +24,8 @@ _RARE = 0.02
 
 def as_rows(X: Any, name: str) -> Any:
     """Return a frame, a CSR matrix or an array of at least two axes, with no needless copy."""
-    if isinstance(X, Mapping | torch.utils.data.Dataset):
-        raise TypeError(
-            f"{name} must be an array, a data frame or a sparse matrix; got {type(X).__name__}. "
-            "Join the inputs into one array, and have the module split it."
-        )
+    if isinstance(X, torch.utils.data.Dataset):
+        raise TypeError(f"{name} is a Dataset. Pass its rows as an array, or a dict of arrays.")
     if isinstance(X, torch.Tensor):
         X = X.detach().cpu().numpy()
     elif hasattr(X, "__dask_graph__"):
@@ -78,6 +75,8 @@ class InputSpace:
     scale
         Applied to the encoder's output. An image's pixels share one deviation, and a code that
         an embedding looks up is scaled to zero.
+    pixels
+        Marks the coordinates that are pixels.
     surprise
         For each original column, how far away a surprise in it lies.
     """
@@ -85,21 +84,29 @@ class InputSpace:
     encoder: TabularEncoder
     shape: tuple[int, ...]
     scale: np.ndarray
+    pixels: np.ndarray
     surprise: np.ndarray
 
     @classmethod
-    def of(cls, X: Any, weights: np.ndarray, codes: np.ndarray | None) -> "InputSpace":
-        """Learn from training rows. ``codes`` marks the columns whose sizes mean nothing."""
+    def of(
+        cls, X: Any, weights: np.ndarray, codes: np.ndarray | None, images: list[slice]
+    ) -> "InputSpace":
+        """Learn from training rows.
+
+        ``codes`` marks the columns whose sizes mean nothing, and ``images`` has runs of pixels.
+        """
         table = flat_block(X, slice(0, X.shape[0]))
         encoder = TabularEncoder().fit(table, sample_weight=weights)
-        scale = np.ones(len(encoder._origin) - 2)
-        if len(X.shape) > 2:
-            varies = np.ptp(encoder._encode(table)[0][:, encoder._numeric_mask], axis=0) > 0
-            common = np.sqrt(np.mean((encoder._scale * varies) ** 2)) or 1.0
-            scale[: len(varies)] = encoder._scale / common
+        origin = encoder._origin[:-2]
+        scale, pixels = np.ones(len(origin)), np.zeros(len(origin) + 1, dtype=bool)
+        varies = np.ptp(encoder._encode(table)[0], axis=0) > 0 if images else pixels
+        for span in images:
+            run = np.flatnonzero(np.isin(encoder._quantities, np.arange(span.start, span.stop)))
+            common = np.sqrt(np.mean((encoder._scale[run] * varies[run]) ** 2)) or 1.0
+            scale[run], pixels[run] = encoder._scale[run] / common, True
         if codes is not None:
-            scale[codes[encoder._origin[:-2]]] = 0
-        return cls(encoder, X.shape[1:], scale, _surprise_sizes(encoder, table))
+            scale[codes[origin]] = 0
+        return cls(encoder, X.shape[1:], scale, pixels, _surprise_sizes(encoder, table))
 
     @property
     def size(self) -> int:

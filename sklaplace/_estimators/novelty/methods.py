@@ -136,8 +136,8 @@ class Combination:
     def of(cls, reference: Reference) -> "Combination":
         rows, logits = reference.features.inputs, reference.features.logits
         low, high = rows.amin(0), rows.amax(0)
-        if not reference.tabular:  # A pixel may take any value that another did.
-            low[:-1], high[:-1] = -math.inf, math.inf
+        # A pixel that was always dark may well be lit in an ordinary image.
+        low[reference.pixels], high[reference.pixels] = -math.inf, math.inf
         several = logits is not None and logits.shape[1] > 2
         return cls(
             low,

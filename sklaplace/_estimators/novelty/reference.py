@@ -34,7 +34,7 @@ class Reference:
     features: Features
     classes: Tensor
     weights: Tensor
-    tabular: bool
+    pixels: Tensor
 
     @classmethod
     def of(
@@ -52,7 +52,7 @@ class Reference:
             torch.cat(inputs), *(torch.cat(t) if t else None for t in (hidden, logits))
         )
         codes = torch.from_numpy(np.unique(labels, return_inverse=True)[1].ravel())
-        return cls(joined, codes, torch.from_numpy(weights), len(reader.space.shape) == 1)
+        return cls(joined, codes, torch.from_numpy(weights), torch.from_numpy(reader.space.pixels))
 
     def deepest(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the deepest features, with their class codes and weights."""
