@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import torch
-from sklearn.base import is_classifier
+from sklearn.base import is_classifier, is_outlier_detector
 from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
 from torch import nn
@@ -92,6 +92,8 @@ def ridge_net(X, Y, prior, noise):
 
 def everything(model, X):
     """Return all that a model says of each row, side by side."""
+    if is_outlier_detector(model):
+        return np.column_stack([model.decision_function(X), model.p_values(X), model.explain(X)])
     main = [model.predict_proba(X)] if is_classifier(model) else model.predict(X, return_std=True)
     parts = [*main, *model.predict_latent(X), *model.predict_uncertainty(X), model.score_samples(X)]
     return np.column_stack([np.asarray(part) for part in parts])

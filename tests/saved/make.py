@@ -14,6 +14,7 @@ from sklaplace import (
     ICLAClassifier,
     LaplaceClassifier,
     LaplaceRegressor,
+    NoveltyDetector,
     ResidualGPRegressor,
     RGPRClassifier,
     RGPRRegressor,
@@ -51,6 +52,11 @@ def models():
                 quick_builtin(False), hessian_structure="kron", noise="heteroscedastic"
             )
         ),
+        "novelty_raw": NoveltyDetector(quick_builtin(True), false_alarm_rate=0.2),
+        **{
+            f"novelty_{method}": NoveltyDetector(make_net(), method=method, false_alarm_rate=0.2)
+            for method in ("knn", "mahalanobis", "neco")
+        },
     }
 
 
