@@ -1,6 +1,5 @@
 """Flagging the rows that a model should not be trusted on."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -256,7 +255,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
 
     def _check_rows(self, X: Any) -> Any:
         self._fields: Fields | None = None
-        if isinstance(X, Mapping):
+        if named.is_named(X):
             return packed_rows(self, X, reset=True, name="X")
         X = as_rows(X, "X")
         validate_data(self, X, skip_check_array=True)
@@ -265,7 +264,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         return X
 
     def _rows(self, X: Any, name: str) -> Any:
-        if self._fields is None and not isinstance(X, Mapping):
+        if self._fields is None and not named.is_named(X):
             return as_rows(X, name)
         return packed_rows(self, X, reset=False, name=name)
 
