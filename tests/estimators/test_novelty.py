@@ -14,7 +14,7 @@ from sklearn.base import is_classifier
 from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import NearestNeighbors
@@ -28,7 +28,9 @@ from sklaplace import (
     LaplaceClassifier,
     LaplaceRegressor,
     NoveltyDetector,
+    ResidualGPRegressor,
     RGPRClassifier,
+    SVGPClassifier,
     TabularEncoder,
     scorers,
     unwrap,
@@ -256,6 +258,18 @@ class TestModels:
     def test_no_hidden_layer(self, method):
         net = make_net(module=lambda: nn.Linear(4, 3, dtype=torch.float64))
         detector = NoveltyDetector(LaplaceClassifier(net), method=method).fit(X, Y)
+        assert detector.layer_ is None
+        assert auroc(detector, X_NEW, FAULTY) > 0.99
+
+    @pytest.mark.parametrize(
+        ("estimator", "task"),
+        [
+            (SVGPClassifier(n_inducing=10), "multiclass"),
+            (ResidualGPRegressor(Ridge()), "one_target"),
+        ],
+    )
+    def test_no_network(self, estimator, task):
+        detector = NoveltyDetector(estimator).fit(*make_data(task))
         assert detector.layer_ is None
         assert auroc(detector, X_NEW, FAULTY) > 0.99
 
