@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ from sklaplace._core.anatomy import NoLastLayerError, last_layers
 from sklaplace._core.gaussian import Gaussian
 from sklaplace._core.gp.kernels import Part, Sum
 from sklaplace._core.gp.points import FeaturePoints, locate
+from sklaplace._core.gp.posterior import Posterior
 from sklaplace._core.network import Network
 from sklaplace._estimators.classification import GaussianClassifier
 from sklaplace._estimators.gp.base import Learnt, best_factor
 from sklaplace._estimators.gp.fitting import Observed
-from sklaplace._estimators.gp.sample import Sample
+from sklaplace._estimators.gp.sample import LeftOut, Sample, tuning_size
 from sklaplace._estimators.gp.variational import VariationalEstimator, finish
 from sklaplace._estimators.out_of_sample import out_of_sample
 from sklaplace._estimators.parameters import check_option, is_number
@@ -26,6 +27,16 @@ from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor
 
 _MOST_COMPONENT_ROWS = 1000
+
+
+class _Joint(NamedTuple):
+    """What one joint training gives. ``weights`` is empty if the net stayed as it was."""
+
+    network: Network
+    weights: dict[str, Tensor]
+    data: Observed
+    posterior: Posterior
+    noise: Tensor | None
 
 
 class _DeepKernel(VariationalEstimator):
@@ -42,39 +53,49 @@ class _DeepKernel(VariationalEstimator):
             )
 
     def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
-        network, sample, seed = problem.network, Sample.of(problem.training, None), problem.seed
-        rows, points = sample.examples.rows, _fit_points(problem, sample)
-        data = Observed.of(problem, sample, *locate(points, network, rows))
+        sample, seed = Sample.of(problem.training, None), problem.seed
+        points = _fit_points(problem, sample)
+        data = Observed.of(problem, sample, *locate(points, problem.network, sample.examples.rows))
+        final = self._train_jointly(problem, points, data, noise, np.arange(len(data.z)))
+        if problem.held_out is not None:
+            left_out, sample = final.data.left_out(final.posterior, final.noise, seed)
+            return Learnt(points, final.posterior, left_out, final.weights), sample
+
+        unseen = Sample.of(out_of_sample(problem), None).head(tuning_size(len(data.unit)))
+        left_out = _left_out(problem, points, final, unseen)
+        # Joint training learns the rows again. So each row's mean comes from a run without it.
+        for fold in _folds(len(unseen.examples), len(data.z)) if final.weights else ():
+            others = np.flatnonzero(~np.isin(sample.checksums, unseen.checksums[fold]))
+            companion = self._train_jointly(problem, points, data, noise, others)
+            mean = _left_out(problem, points, companion, unseen).latent.mean
+            left_out.latent.mean[fold] = mean[fold]
+        return Learnt(points, final.posterior, left_out, final.weights), unseen
+
+    def _train_jointly(
+        self,
+        problem: Problem,
+        points: FeaturePoints,
+        data: Observed,
+        noise: Tensor | None,
+        positions: np.ndarray,
+    ) -> _Joint:
+        """Train the kernel and the net on some of the rows, and then condition on them all."""
+        network, some = problem.network, data.take(positions)
         kernel = Sum((Part(self.kernel, 0, data.z.shape[1]),))
         options: dict[str, Any] = {"variance": 4.0 if data.classifier else 1.0, "move_points": True}
         if weights := self._free_weights(network):
 
-            def moving(positions: np.ndarray) -> Tensor:
-                return points(network, rows.take(positions).tensor(), weights)[1]
+            def moving(batch: np.ndarray) -> Tensor:
+                return points(network, some.sample.examples.rows.take(batch).tensor(), weights)[1]
 
             group = {"params": list(weights.values()), "lr": float(self.net_learning_rate)}
             options.update(locate=moving, extra=[group])
-        models = self._train(data, kernel, noise, seed, **options)
+        models = self._train(some, kernel, noise, problem.seed, **options)
         if weights:
             weights = {name: weight.detach() for name, weight in weights.items()}
             network = _with_weights(network, weights)
-            data = replace(data, z=locate(points, network, rows)[1])
-
-        posterior, noise = finish(data, models, seed)
-        if problem.held_out is not None:
-            left_out, sample = data.left_out(posterior, noise, seed)
-            return Learnt(points, posterior, left_out, weights), sample
-
-        # The features have learnt these rows. Move each one's as far as its outputs would move.
-        sample = Sample.of(out_of_sample(problem), None)
-        at = sample.examples.rows
-        data = Observed(sample, *locate(points, network, at), data.unit, data.classifier)
-        left_out, sample = data.left_out(posterior, noise, seed)
-        z = data.z[: len(sample.examples)]
-        moved = z + _displacement(problem, sample, z)
-        shift = posterior.moments(moved)[0] - posterior.moments(z)[0]
-        latent = replace(left_out.latent, mean=left_out.latent.mean + shift)
-        return Learnt(points, posterior, replace(left_out, latent=latent), weights), sample
+            data = replace(data, z=locate(points, network, data.sample.examples.rows)[1])
+        return _Joint(network, weights, data, *finish(data, models, problem.seed))
 
     def _free_weights(self, network: Network) -> dict[str, Tensor]:
         """Return copies of the weights that train along with the process."""
@@ -114,6 +135,25 @@ def _with_weights(network: Network, weights: dict[str, Tensor]) -> Network:
     return network
 
 
+def _folds(n_unseen: int, n_rows: int) -> list[slice]:
+    """Share out the rows to be predicted, so that at least half of all the rows remain."""
+    if n_rows < 2:
+        return []
+    return [slice(None)] if 2 * n_unseen <= n_rows else [slice(0, None, 2), slice(1, None, 2)]
+
+
+def _left_out(problem: Problem, points: FeaturePoints, joint: _Joint, unseen: Sample) -> LeftOut:
+    """Predict rows without their part in the posterior, or in the net's first training.
+
+    For the latter, each one's features move as far as its outputs would.
+    """
+    means, z = locate(points, joint.network, unseen.examples.rows)
+    data, posterior = replace(joint.data, sample=unseen, means=means, z=z), joint.posterior
+    left_out, _ = data.left_out(posterior, joint.noise, problem.seed)
+    shift = posterior.moments(z + _displacement(problem, unseen, z))[0] - posterior.moments(z)[0]
+    return replace(left_out, latent=replace(left_out.latent, mean=left_out.latent.mean + shift))
+
+
 def _displacement(problem: Problem, sample: Sample, z: Tensor) -> Tensor:
     """Return the change in the points that goes, by least squares, with unseen rows' outputs."""
     assert sample.outputs is not None
@@ -143,6 +183,8 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
         As for :class:`SVGPClassifier`.
     net_learning_rate : float, default=1e-4
         Adam's, for the net's weights while they train with the process. At 0 they stay as they are.
+        Otherwise, with no rows held out, that training runs up to twice more, to find its errors
+        on rows that it has not seen.
     link, n_mc_samples, ood_score, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
 

@@ -1,8 +1,9 @@
 """Fit a posterior to examples' points: in closed form, or variationally for logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,6 +48,11 @@ class Observed:
         if problem.classifier:
             return cls(sample, means, z, z.new_ones(means.shape[1]), True)
         return cls(sample, means, z, problem.mean_square(sample.examples, means).sqrt(), False)
+
+    def take(self, positions: np.ndarray) -> "Observed":
+        """Return some of the rows, in the same unit."""
+        index, sample = torch.tensor(positions, device=self.z.device), self.sample.take(positions)
+        return replace(self, sample=sample, means=self.means[index], z=self.z[index])
 
     @property
     def weights(self) -> Tensor:

@@ -232,3 +232,12 @@ def test_intervals_hold_over_a_model_that_overfits_resampled_rows():
     model = ResidualGPRegressor(RandomForestRegressor(5)).fit(rows[resampled], target[resampled])
     low, high = model.predict_interval(rows[150:]).T
     assert 0.84 < np.mean((low < target[150:]) & (target[150:] < high)) < 0.96
+
+
+def test_intervals_hold_when_joint_training_learns_the_rows_by_heart():
+    (rows, target), (new, truth) = make_data("one_target", 100), make_data("one_target", 2000, 1)
+    net = make_net("one_target", module__width=32)
+    model = DeepKernelRegressor(net, n_inducing=16, max_iter=80, net_learning_rate=0.02)
+    low, high = model.fit(rows, target).predict_interval(new).T
+    assert np.std(target - model.predict(rows)) < np.std(truth - model.predict(new)) / 2
+    assert 0.82 < np.mean((low < truth) & (truth < high)) < 0.98
