@@ -28,7 +28,8 @@ class KernelModel(nn.Module):
     Parameters
     ----------
     features
-        f. If ``fixed``, it stays in evaluation mode, and its weights do not train.
+        f. If ``fixed``, it stays in evaluation mode, and its weights do not train. Its
+        outputs, which cannot adapt to σ, are then scaled to unit size on the first training batch.
     size, length_scale
         The length of each centroid e_c, and σ.
     momentum
@@ -37,6 +38,7 @@ class KernelModel(nn.Module):
 
     sums: Tensor
     counts: Tensor
+    unit: Tensor
 
     def __init__(
         self,
@@ -56,6 +58,8 @@ class KernelModel(nn.Module):
         self.projection = nn.LazyLinear(n_classes * size, False, like.device, like.dtype)
         self.register_buffer("counts", like.new_ones(n_classes))
         self.register_buffer("sums", like.new_empty((n_classes, size)).normal_(std=length_scale))
+        self.register_buffer("unit", like.new_ones(()))
+        self._unscaled = fixed
         self.length_scale, self.momentum, self.fixed = length_scale, momentum, fixed
 
     def train(self, mode: bool = True) -> "KernelModel":
@@ -75,7 +79,10 @@ class KernelModel(nn.Module):
 
         named = {name: follow(x) for name, x in kwargs.items()}
         features = first_tensor(self.features(*map(follow, args), **named))
-        embeddings = self.projection(features.reshape(len(features), -1))
+        if self.training and self._unscaled:
+            self.unit.fill_(float(features.detach().double().square().mean().sqrt()) or 1.0)
+            self._unscaled = False
+        embeddings = self.projection(features.reshape(len(features), -1) / self.unit)
         embeddings = embeddings.unflatten(1, self.sums.shape)
         gaps = embeddings.double() - self.sums / self.counts[:, None]
         distances = gaps.square().mean(2) / (2 * self.length_scale**2) + _NEAREST

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
 from scipy.special import expit, log_expit, log_softmax
 from sklearn.base import ClassifierMixin
 from sklearn.frozen import FrozenEstimator
@@ -18,6 +17,7 @@ from skorch import NeuralNet, NeuralNetBinaryClassifier
 from sklaplace._bridge.fitting import _warn_if_instance, warn_if_trained
 from sklaplace._bridge.partitions import by_partition, computed
 from sklaplace._bridge.tables import check_weights
+from sklaplace._core.factor_search import best_factor
 from sklaplace._estimators.map import MAPClassifier
 from sklaplace._estimators.out_of_sample import out_of_sample
 from sklaplace._estimators.parameters import check_count, check_positive_or, is_number
@@ -43,12 +43,14 @@ def _tune_temperature(problem: Problem) -> float:
     examples, logits = sample.examples, sample.outputs.cpu().numpy()
     labels, weights = examples.targets.cpu().numpy(), examples.weights.cpu().numpy()
 
-    def loss(log_temperature: float) -> float:
-        logs = _log_probabilities(logits, math.exp(log_temperature))
+    def loss(temperature: float) -> float:
+        logs = _log_probabilities(logits, temperature)
         # A weak prior decides where the rows cannot, as when none is misclassified.
-        return float(log_temperature**2 / 2 - weights @ logs[np.arange(len(labels)), labels])
+        return math.log(temperature) ** 2 / 2 - float(
+            weights @ logs[np.arange(len(labels)), labels]
+        )
 
-    return math.exp(minimize_scalar(loss, bounds=np.log(_TEMPERATURES)).x)
+    return best_factor(loss, *_TEMPERATURES)
 
 
 class DUQClassifier(ClassifierMixin, Wrapper):
@@ -62,10 +64,10 @@ class DUQClassifier(ClassifierMixin, Wrapper):
     ----------
     estimator : skorch net, FrozenEstimator or None, default=None
         A net whose module is f, and returns features of any size. It is cloned, and trained by its
-        own settings, but with DUQ's loss. A frozen net's module is used as it is, and only the
-        W_c are trained. ``None`` is a built-in network for raw tables, and a
-        :class:`~sklaplace.nets.TabularNetClassifier` sets its ``width``, ``max_epochs`` and
-        ``device``.
+        own settings, but with DUQ's loss. A frozen net's module is used as it is, with its
+        outputs scaled to unit size, and only the W_c are trained. ``None`` is a built-in network
+        for raw tables, and a :class:`~sklaplace.nets.TabularNetClassifier` sets its ``width``,
+        ``max_epochs`` and ``device``.
     centroid_size : int, default=16
         The length of each e_c.
     length_scale : float, default=0.1
@@ -159,6 +161,9 @@ class DUQClassifier(ClassifierMixin, Wrapper):
             if torch.get_default_device().type != "cpu":  # Where skorch expects to be.
                 stack.enter_context(torch.device("cpu"))
             problem = self._kernels._fit(X, y, weights, X_val, y_val)
+        if isinstance(self.estimator, FrozenEstimator):  # Its weights have learnt these rows too.
+            network = problem.network
+            network.trainable = [name for name, _ in network.module.named_parameters()]
         tuned = isinstance(self.temperature, str)
         self.temperature_ = _tune_temperature(problem) if tuned else float(self.temperature)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from sklaplace import DUQClassifier, scorers
 from sklaplace._core.centroids import KernelLoss, KernelModel
-from sklaplace.nets import TabularNetClassifier
+from sklaplace.nets import SAM, TabularNetClassifier
 from tests.support import MLP, frozen_net, make_data, make_net, quick_builtin
 
 X, y = make_data()
@@ -107,6 +107,32 @@ def test_a_frozen_net_supplies_fixed_features():
         assert all(torch.equal(value, before[k]) for k, value in module.state_dict().items())
     assert all(weight.requires_grad for weight in net.module_.parameters())
     assert model.score(X, y) > 0.75
+
+
+def test_a_frozen_net_that_overfits_gives_useful_scores_and_probabilities():
+    (rows, labels), test = make_data(n=200), make_data(n=2000, seed=1)
+    options = {"module__width": 64, "module__activation": nn.ReLU, "batch_size": 200}
+    net = frozen_net("multiclass", rows, labels, lr=0.01, max_epochs=150, **options)
+    model = DUQClassifier(net).fit(rows, labels)
+    assert net.forward(rows).abs().max() > 30
+    assert np.median(model.score_samples(test[0])) > 0.5
+    assert scorers.neg_nll(model, *test) > -0.9  # Guessing gives -1.1.
+
+
+def test_the_temperature_is_found_beyond_a_lesser_dip():
+    net, (X_val, y_val) = make_net(lr=1e-9, max_epochs=1), make_data(n=300, seed=2)
+    model = DUQClassifier(net, centroid_momentum=0, length_scale=0.008)
+    best = scorers.neg_nll(model.fit(X, y, X_val=X_val, y_val=y_val), X_val, y_val)
+    for temperature in np.geomspace(0.25, 50, 12):
+        other = scorers.neg_nll(model.set_params(temperature=temperature).fit(X, y), X_val, y_val)
+        assert best > other - np.log(temperature) ** 2 / 2 / len(y_val) - 1e-6
+
+
+@pytest.mark.parametrize("weights", [None, np.linspace(0.5, 1.5, len(X))])
+def test_under_sam_the_centroids_move_once_a_step(weights):
+    net = make_net(optimizer=SAM, max_epochs=3, batch_size=len(X))
+    module = DUQClassifier(net, centroid_momentum=0.5).fit(X, y, weights).net_.module_
+    assert_allclose(module.counts, 0.5**3 + (1 - 0.5**3) * np.bincount(y))
 
 
 def test_a_frozen_builtin_net_reads_raw_rows():

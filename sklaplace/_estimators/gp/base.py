@@ -1,16 +1,16 @@
 """What the Gaussian processes share: a posterior at the points that a network's rows map to."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from sklaplace._core.factor_search import best_factor
 from sklaplace._core.gaussian import Gaussian, View, concatenate
 from sklaplace._core.gp.points import Points
 from sklaplace._core.gp.posterior import Posterior, independent
@@ -140,15 +140,6 @@ class ProcessEstimator(GaussianEstimator):
         sample, latent = self._recall(problem, tuning_size(50 * k if view == "joint" else k))
         likelihood = self._likelihood.at(problem.network, sample.examples.rows)
         return Unseen(sample.examples, independent(latent.mean, latent.variance, view), likelihood)
-
-
-def best_factor(loss: Callable[[float], Tensor], low: float, high: float) -> float:
-    """Return the factor between two limits at which a loss is least."""
-    grid = np.linspace(math.log(low), math.log(high), 13)
-    best = int(np.argmin([float(loss(math.exp(t))) for t in grid]))
-    bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
-    found = minimize_scalar(lambda t: float(loss(math.exp(t))), bounds=bounds, method="bounded")
-    return math.exp(found.x)
 
 
 def _fit_noise(problem: Problem, sample: Sample, latent: Gaussian, setting: str) -> Noise:

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from sklaplace._bridge.cache import Memo
 from sklaplace._core.anatomy import NoLastLayerError, last_layers
+from sklaplace._core.factor_search import best_factor
 from sklaplace._core.gaussian import Gaussian
 from sklaplace._core.gp.kernels import Part, Sum
 from sklaplace._core.gp.points import FeaturePoints, locate
 from sklaplace._core.gp.posterior import Posterior
 from sklaplace._core.network import Network
 from sklaplace._estimators.classification import GaussianClassifier
-from sklaplace._estimators.gp.base import Learnt, best_factor
+from sklaplace._estimators.gp.base import Learnt
 from sklaplace._estimators.gp.fitting import Observed
 from sklaplace._estimators.gp.sample import LeftOut, Sample, tuning_size
 from sklaplace._estimators.gp.variational import VariationalEstimator, finish
