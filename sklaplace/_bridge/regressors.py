@@ -37,9 +37,15 @@ def deal_folds(table: np.ndarray, n_folds: int, seed: int) -> Folds:
 
 def split_folds(cv: Any, X: Any, kept: np.ndarray) -> Folds:
     """Return a splitter's training and test positions, among the ``kept`` rows of ``X``."""
+    try:
+        splits = list(check_cv(cv).split(X))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"cv cannot split X alone: {error} If it needs y or groups, pass "
+            "cv=list(splitter.split(X, y, groups))."
+        ) from error
     folds = [
-        (np.flatnonzero(np.isin(kept, train)), np.flatnonzero(np.isin(kept, test)))
-        for train, test in check_cv(cv).split(X)
+        (np.flatnonzero(np.isin(kept, a)), np.flatnonzero(np.isin(kept, b))) for a, b in splits
     ]
     if any(np.intersect1d(train, test).size for train, test in folds):
         raise ValueError("cv tests on rows that it trains on. Its two parts must be disjoint.")

@@ -120,9 +120,12 @@ class _ResidualGP(ProcessEstimator):
     def _numeric(self, problem: Problem) -> Tensor:
         """Mark the units of a row that the kernel reads."""
         if problem.inputs is not None:
-            return problem.inputs
-        size = min(256, max(2, batch_size(problem.network.numbers_per_row)))
-        numeric = ~code_columns(problem.network, sample_of(problem.training.rows, size))
+            numeric = problem.inputs.clone()
+        else:
+            size = min(256, max(2, batch_size(problem.network.numbers_per_row)))
+            numeric = ~code_columns(problem.network, sample_of(problem.training.rows, size))
+        if self._takes_raw() and not isinstance(self.kernel, str):
+            numeric[-2:] = False  # A user's length scales are for the columns, not the two counts.
         if self.kernel != "rio" and not bool(numeric.any()):
             raise ValueError(
                 "Every column of X is a code that an embedding looks up, so the kernel has nothing "
@@ -272,7 +275,7 @@ class ResidualGPRegressor(_ResidualGP, GaussianRegressor):
         its leave-one-out estimates. ``"training"`` takes those of ``X`` under the final model.
     cv : int, splitter or list of splits, default=5
         The cross-validation of a scikit-learn regressor. An integer means shuffled folds, which
-        keep copies of a row together.
+        keep copies of a row together. A network takes no splits.
     n_inducing : int or "auto", default="auto"
         How many of the rows serve as inducing points. With no more rows than this, inference is
         exact. ``"auto"`` is exact up to 2,000 rows, and takes 512 points above.
@@ -341,6 +344,12 @@ class ResidualGPRegressor(_ResidualGP, GaussianRegressor):
         if not (splits or (isinstance(cv, Integral) and int(cv) > 1)):
             raise ValueError(
                 f"cv must be an integer of at least 2, a splitter or a list of splits; got {cv!r}."
+            )
+        if splits and not _is_plain(model):
+            raise ValueError(
+                "cv splits the rows for a scikit-learn regressor, and a network is not "
+                "cross-validated. Leave cv at its default, and pass the rows to hold out as X_val "
+                "and y_val."
             )
         if _is_plain(model) and not _is_regressor(model):
             raise ValueError(

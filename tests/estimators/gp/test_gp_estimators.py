@@ -17,6 +17,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GroupKFold
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -236,6 +237,8 @@ def test_a_frozen_regressor_needs_rows_that_it_has_not_seen():
         (ResidualGPRegressor(LogisticRegression()), "regressor"),
         (ResidualGPRegressor(SVR(kernel="precomputed")), "rows themselves"),
         (ResidualGPRegressor(FrozenEstimator(Ridge())), "not fitted"),
+        (ResidualGPRegressor(cv=GroupKFold()), "a network is not cross-validated"),
+        (ResidualGPRegressor(Ridge(), cv=GroupKFold()), "If it needs y or groups"),
         (ResidualGPRegressor(Ridge(), cv=1), "cv must"),
         (ResidualGPRegressor(Ridge(), cv=[([0, 1], [1, 2])]), "disjoint"),
     ],

@@ -21,7 +21,7 @@ from sklaplace import (
     SVGPRegressor,
 )
 from sklaplace.kernels import DoubleSidedCubicSpline
-from tests.support import frozen_net, make_data, make_net
+from tests.support import frozen_net, make_data, make_net, quick_builtin
 
 NOISE = 0.3
 X, y = make_data("one_target", 50)
@@ -116,6 +116,15 @@ def test_rio_adds_a_kernel_on_the_out_of_fold_predictions():
     assert_latent(model, NEW, final + mean, variance)
 
 
+@pytest.mark.parametrize("base", [LinearRegression(), quick_builtin(False)], ids=["line", "net"])
+def test_a_scikit_learn_kernel_has_a_length_scale_for_each_column(base):
+    kernel = RBF([1, 2, 3, 4], "fixed")
+    model = ResidualGPRegressor(base, kernel=kernel, residuals="training", noise=NOISE).fit(X, y)
+    seen, new = (model.estimator_.predict(rows).ravel() for rows in (X, NEW))
+    mean, variance = exact(kernel, scaled(X), y - seen, scaled(NEW))
+    assert_latent(model, NEW, new + mean, variance)
+
+
 def test_inducing_points_give_the_formulas_of_titsias():
     kernel, line = ConstantKernel(1, "fixed") * RBF(2, "fixed"), LinearRegression().fit(X, y)
     model = ResidualGPRegressor(
@@ -123,10 +132,10 @@ def test_inducing_points_give_the_formulas_of_titsias():
     ).fit(X, y)
     points, residuals = model._posterior.processes[0].prior.points.numpy(), y - line.predict(X)
     kernel = np.mean(residuals**2) * kernel
-    own, seen, new = kernel(points), kernel(points, padded(X)), kernel(points, padded(NEW))
+    own, seen, new = kernel(points), kernel(points, scaled(X)), kernel(points, scaled(NEW))
     inverse = np.linalg.inv(own + seen @ seen.T / NOISE**2)
     mean = new.T @ inverse @ seen @ residuals / NOISE**2
-    variance = kernel.diag(padded(NEW)) - np.diag(new.T @ (np.linalg.inv(own) - inverse) @ new)
+    variance = kernel.diag(scaled(NEW)) - np.diag(new.T @ (np.linalg.inv(own) - inverse) @ new)
     assert model.n_inducing_ == 12
     assert_latent(model, NEW, line.predict(NEW) + mean, variance)
 
