@@ -55,7 +55,7 @@ def train(
     evidence: list[Any] = []
     failure = None
     if not isinstance(template, BuiltinNet):
-        _warn_if_instance(template)
+        warn_if_instance(template)
         with seeded(seed, template.device):
             fresh = clone(template).initialize()
             try:
@@ -90,7 +90,7 @@ def train(
     return fit_once(template, [rows, y, weights, seed, evidence], cache, fit)
 
 
-def _warn_if_instance(template: NeuralNet) -> None:
+def warn_if_instance(template: NeuralNet) -> None:
     if isinstance(template.module, nn.Module) and not template.get_params_for("module"):
         warnings.warn(
             "The net holds a module instance, so its present weights are carried over into every "

@@ -14,7 +14,7 @@ from sklearn.utils import Tags, check_consistent_length, get_tags
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 
-from sklaplace._bridge.fitting import _warn_if_instance, warn_if_trained
+from sklaplace._bridge.fitting import warn_if_instance, warn_if_trained
 from sklaplace._bridge.partitions import by_partition, computed
 from sklaplace._bridge.tables import check_weights
 from sklaplace._core.factor_search import best_factor
@@ -197,7 +197,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
                 "DUQ has one output for each class, which NeuralNetBinaryClassifier cannot train. "
                 "Wrap the feature extractor in NeuralNetClassifier."
             )
-        _warn_if_instance(given)
+        warn_if_instance(given)
         return around_own(given, head), None
 
     def _encoded(self, X: Any) -> Any:

@@ -43,7 +43,7 @@ def out_of_sample_noise(problem: Problem, setting: str) -> tuple[Noise, Normal |
         network, sample = problem.network, out_of_sample(problem)
         level = problem.mean_square(sample.examples, sample.outputs)
         if setting != "constant":
-            source = _noise_features(problem)
+            source = noise_features(problem)
             if varying := fit_varying_noise(
                 network, source, sample, level, force=setting != "auto"
             ):
@@ -53,7 +53,7 @@ def out_of_sample_noise(problem: Problem, setting: str) -> tuple[Noise, Normal |
     return problem.memo(("noise", setting), fit)
 
 
-def _noise_features(problem: Problem) -> NoiseFeatures:
+def noise_features(problem: Problem) -> NoiseFeatures:
     if problem.noise_head is not None:
         return NoiseFeatures(head=copy.deepcopy(problem.noise_head).eval().requires_grad_(False))
     try:

@@ -18,8 +18,8 @@ from torch.nn import functional as F
 
 from sklaplace._core.centroids import KernelLoss, KernelModel
 from sklaplace._core.network import graph_free_memo
-from sklaplace.nets._checks import check_size
-from sklaplace.nets._net import TabularNet, _resolve_device
+from sklaplace.nets._checks import check_size, resolve_device
+from sklaplace.nets._net import TabularNet
 
 _WIDTH = 64
 _BATCH_SIZE = 128
@@ -109,7 +109,7 @@ def around_builtin(net: TabularNet, head: Head, n_rows: int, n_inputs: int) -> N
         )
     noise = min(2.5 * n_rows ** (-1 / 3), 0.5)  # The fewer the rows, the more smoothing.
     features = partial(TableFeatures, n_inputs, check_size("width", net.width) or _WIDTH, noise)
-    max_epochs, device = check_size("max_epochs", net.max_epochs), _resolve_device(net.device)
+    max_epochs, device = check_size("max_epochs", net.max_epochs), resolve_device(net.device)
     return _net(partial(head.on, features), head, n_rows, max_epochs, str(device))
 
 

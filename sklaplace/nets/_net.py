@@ -16,7 +16,7 @@ from skorch.history import History
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.saving import Saved, loaded_state, saved_state
 from sklaplace._bridge.tables import take_rows
-from sklaplace.nets._checks import check_size
+from sklaplace.nets._checks import check_size, resolve_device
 from sklaplace.nets._losses import Loss
 from sklaplace.nets._options import choose_options, penalties_by_name
 from sklaplace.nets._recipe import choose_recipe
@@ -58,7 +58,7 @@ class TabularNet(NeuralNet, BuiltinNet):
     ) -> tuple[TabularEncoder, Trained]:
         """Train on class indices or standardised targets, and set no attribute."""
         sizes = {name: check_size(name, getattr(self, name)) for name in _SIZES}
-        device = _resolve_device(self.device)
+        device = resolve_device(self.device)
         check_consistent_length(X, targets)
         encoder = TabularEncoder().fit(X, sample_weight=weights)
         rows = np.flatnonzero(weights)
@@ -211,17 +211,3 @@ class TabularNet(NeuralNet, BuiltinNet):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(loaded_state(state))
-
-
-def _resolve_device(device: Any) -> torch.device:
-    if isinstance(device, str) and device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        resolved = torch.device(device)
-    except (RuntimeError, TypeError):
-        resolved = None
-    if resolved is None or resolved.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be 'auto', 'cpu' or a CUDA device; got {device!r}.")
-    if resolved.type == "cuda" and (resolved.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device={device!r} is not available on this machine.")
-    return resolved

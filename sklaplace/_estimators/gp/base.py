@@ -23,7 +23,7 @@ from sklaplace._core.tuning import OutOfSample
 from sklaplace._core.varying_noise import fit_varying_noise
 from sklaplace._estimators.base import GaussianEstimator, Unseen
 from sklaplace._estimators.gp.sample import LeftOut, Sample, tuning_size
-from sklaplace._estimators.noise_fitting import _noise_features
+from sklaplace._estimators.noise_fitting import noise_features
 from sklaplace._estimators.parameters import broadcast
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor
@@ -149,7 +149,7 @@ def _fit_noise(problem: Problem, sample: Sample, latent: Gaussian, setting: str)
     options = [(Noise(level), Normal(level.expand(len(examples), -1)))]
     if setting != "constant":
         errors = OutOfSample(examples, latent.mean, True, sample.log_variance)
-        source, force = _noise_features(problem), setting != "auto"
+        source, force = noise_features(problem), setting != "auto"
         if varying := fit_varying_noise(problem.network, source, errors, level, force=force):
             options = [varying] if force else [*options, varying]
 

@@ -22,7 +22,7 @@ from sklaplace._estimators.parameters import check_option
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor
 from sklaplace._estimators.targets import Labels
-from sklaplace.nets._net import _resolve_device
+from sklaplace.nets._checks import resolve_device
 
 
 class _SVGP(VariationalEstimator):
@@ -34,7 +34,7 @@ class _SVGP(VariationalEstimator):
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_option("kernel", self.kernel, ("matern", "rbf"))
-        _resolve_device(self.device)
+        resolve_device(self.device)
 
     def _takes_raw(self) -> bool:
         return True
@@ -47,7 +47,7 @@ class _SVGP(VariationalEstimator):
             n_outputs = 1 if len(self._targets.classes) == 2 else len(self._targets.classes)
         else:
             self._targets, n_outputs = standardized(data), data.y.shape[1]
-        numbers, device = self._encoder._encode(data.X)[0], _resolve_device(self.device)
+        numbers, device = self._encoder._encode(data.X)[0], resolve_device(self.device)
         self._adapter = stand_in(numbers.shape[1], n_outputs, device, given=False)
         problem = self._pose(data, self._adapter.rows(numbers), Split())
         self._inspect(problem)
