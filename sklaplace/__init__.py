@@ -2,9 +2,11 @@
 
 from sklaplace import datasets, diagnostics, kernels, metrics, nets, plots, scorers
 from sklaplace._estimators.duq import DUQClassifier
-from sklaplace._estimators.ensemble import DeepEnsembleClassifier, DeepEnsembleRegressor
+from sklaplace._estimators.ensemble.classifier import DeepEnsembleClassifier
+from sklaplace._estimators.ensemble.regressor import DeepEnsembleRegressor
 from sklaplace._estimators.gp.deep_kernel import DeepKernelClassifier, DeepKernelRegressor
-from sklaplace._estimators.gp.residual import ResidualGPClassifier, ResidualGPRegressor
+from sklaplace._estimators.gp.residual_classifier import ResidualGPClassifier
+from sklaplace._estimators.gp.residual_regressor import ResidualGPRegressor
 from sklaplace._estimators.gp.svgp import SVGPClassifier, SVGPRegressor
 from sklaplace._estimators.icla import ICLAClassifier
 from sklaplace._estimators.laplace import LaplaceClassifier, LaplaceRegressor

@@ -1,13 +1,11 @@
 """SWA-Gaussian (Maddox, Garipov, Izmailov, Vetrov and Wilson, arXiv 1902.02476)."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.cache import Cache, Memo
@@ -16,35 +14,23 @@ from sklaplace._core.curvature import Curvature
 from sklaplace._core.evidence import Hyperparameters
 from sklaplace._core.iterates import Schedule
 from sklaplace._core.jacobians import Layout
-from sklaplace._core.likelihoods import Categorical, Likelihood, LikelihoodModel, Normal
+from sklaplace._core.likelihoods import Likelihood, LikelihoodModel
 from sklaplace._core.memory import TooLargeError, total_memory
 from sklaplace._core.swag import Average, average_iterates
 from sklaplace._estimators.approximation import choose
 from sklaplace._estimators.classification import GaussianClassifier
 from sklaplace._estimators.data import Data
 from sklaplace._estimators.linearized import LinearizedEstimator
-from sklaplace._estimators.noise_fitting import training_noise
 from sklaplace._estimators.noise_setting import resolve_noise
 from sklaplace._estimators.parameters import check_option, check_positive_or, is_number
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor
+from sklaplace._estimators.swag_mean import move_to_mean, training_likelihood
 from sklaplace.nets._arithmetic import steady_arithmetic
-
-T = TypeVar("T")
 
 _LEAST = {"rank": 0, "n_iterates": 2, "steps_per_iterate": 1, "batch_size": 2}
 _PRICED_ROWS = 2000  # Jacobians are taken on the tuning rows alone, however many rows there are.
 _WORKING_COPIES = 10  # Of the weights, beside the low-rank part.
-
-
-class _Within(Memo):
-    """A memo for what is computed from a network that ``key`` derives from the outer one's."""
-
-    def __init__(self, outer: Memo, key: object) -> None:
-        self._outer, self._key = outer, key
-
-    def __call__(self, key: Any, compute: Callable[[], T]) -> T:
-        return self._outer((self._key, key), compute)
 
 
 class _SWAG(LinearizedEstimator):
@@ -112,7 +98,7 @@ class _SWAG(LinearizedEstimator):
             training = problem.training
             steady = steady_arithmetic() if isinstance(self.net_, BuiltinNet) else nullcontext()
             with seeded(seed, training.rows.device), steady:
-                likelihood = _training_likelihood(problem)
+                likelihood = training_likelihood(problem)
                 return subset, average_iterates(
                     network, layout, training, likelihood, schedule, seed
                 )
@@ -121,8 +107,7 @@ class _SWAG(LinearizedEstimator):
         key = ("swag", self.subset_of_weights, schedule, seed)
         self.subset_of_weights_, average = memo(key, collect)
         self.learning_rate_, self._curvature = average.learning_rate, Curvature(average.covariance)
-        problem.memo = _Within(memo, key)
-        _move(problem, average)
+        move_to_mean(problem, average, memo, key)
         return problem
 
     def _fit_scale(
@@ -146,41 +131,6 @@ class _SWAG(LinearizedEstimator):
         self._hyperparameters, self.covariance_scale_ = at, 1 / at.prior
         self._measure_surprise(problem)
         return at
-
-
-@torch.no_grad()
-def _training_likelihood(problem: Problem) -> Likelihood:
-    """Return the likelihood that SGD climbs, which depends on no parameter of the posterior."""
-    network, rows, head = problem.network, problem.training.rows, problem.noise_head
-    if problem.classifier:
-        return Categorical("probit", problem.training.weights.new_zeros((0, network.n_outputs)))
-    if head is None:
-        return training_noise(problem).at(network, rows)
-    return Normal(torch.cat([head(x) for _, x in rows.batches(network.numbers_per_row)]).exp())
-
-
-def _move(problem: Problem, average: Average) -> None:
-    """Put the problem's network at the mean, and keep its out-of-fold outputs honest.
-
-    The companions that made them did not move. What the mean gains on those rows may be
-    overfitting, and is not counted; what it loses there is real.
-    """
-    network = problem.network
-    if problem.out_of_fold is None:
-        average.move(network)
-        return
-    positions, outputs, log_variance = problem.out_of_fold
-    examples = problem.training.take(positions)
-    before = network.outputs(examples.rows)
-    average.move(network)
-    own = before.new_tensor(outputs)
-    shifted = own + network.outputs(examples.rows) - before
-    likelihood = _training_likelihood(replace(problem, training=examples))
-    fits = [
-        examples.average(likelihood.log_likelihood(f, examples.targets)) for f in (own, shifted)
-    ]
-    if bool(fits[1] < fits[0]):
-        problem.out_of_fold = positions, shifted.cpu().numpy(), log_variance
 
 
 class SWAGClassifier(_SWAG, GaussianClassifier):
