@@ -20,11 +20,19 @@ from torch import nn
 from torch.testing import assert_close
 
 from sklaplace import (
+    DeepKernelClassifier,
+    DeepKernelRegressor,
+    DUQClassifier,
     ICLAClassifier,
     LaplaceClassifier,
     LaplaceRegressor,
+    ResidualGPClassifier,
+    ResidualGPRegressor,
     RGPRClassifier,
     RGPRRegressor,
+    SWAGClassifier,
+    SWAGRegressor,
+    scorers,
 )
 from sklaplace._bridge.seeding import seeded
 from sklaplace._bridge.supervision import fit_supervised
@@ -340,6 +348,43 @@ def test_regressors_train_once_in_each_way_that_suits_them(way, builtin, n_train
     usual = LaplaceRegressor(plain).fit(rows, targets)
     assert np.abs(laplace.predict(rows) - usual.predict(rows)).max() > 1e-3
     assert laplace.score(rows, targets) > 0.8 * usual.score(rows, targets) > 0
+
+
+def other_bases(net, classifier=True):
+    swag, deep, residual = SWAGClassifier, DeepKernelClassifier, ResidualGPClassifier
+    if not classifier:
+        swag, deep, residual = SWAGRegressor, DeepKernelRegressor, ResidualGPRegressor
+    short = {"n_inducing": 12, "max_iter": 5}
+    swag = swag(net, n_iterates=3, steps_per_iterate=5)
+    return swag, deep(net, **short), residual(net, **short if classifier else {})
+
+
+@pytest.mark.parametrize("builtin", [False, True])
+@pytest.mark.parametrize(
+    ("way", "task"),
+    [(way, "multiclass") for way in WAYS] + [("fisher", "one_target"), ("sam", "one_target")],
+)
+def test_swag_and_the_processes_start_from_the_net_that_each_way_trains(way, task, builtin):
+    (rows, targets), classifier = make_data(task), task == "multiclass"
+    plain = quick_builtin(classifier).set_params(max_epochs=15)
+    if not builtin:
+        plain = make_net(task, optimizer=torch.optim.SGD, lr=0.2)
+    net = clone(plain).set_params(**WAYS[way])
+    reference = (LaplaceClassifier if classifier else LaplaceRegressor)(net).fit(rows, targets)
+    for model in other_bases(net, classifier):
+        assert model.fit(rows, targets).predict_latent(rows).variance.min() > 0
+        assert_close(model.net_.forward(rows), reference.net_.forward(rows), rtol=0, atol=0)
+        assert model.score(rows, targets) > reference.score(rows, targets) - 0.15
+
+
+def test_outlier_exposure_outlasts_what_the_other_methods_do_after_it():
+    aurocs = []
+    for callbacks in ([], [OutlierExposure(uniform_noise)]):
+        net = make_net(module=layers, max_epochs=30, callbacks=callbacks)
+        models = *other_bases(net), DUQClassifier(net)
+        score = scorers.ood_auroc(NOISE)
+        aurocs.append([score(m.fit(DIGITS, LABELS), UNSEEN, UNSEEN_LABELS) for m in models])
+    assert (np.diff(aurocs, axis=0) > 0.02).all(), aurocs
 
 
 def test_the_cache_knows_a_frame_of_outliers_by_its_values(n_trainings):
