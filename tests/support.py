@@ -93,5 +93,6 @@ def ridge_net(X, Y, prior, noise):
 def everything(model, X):
     """Return all that a model says of each row, side by side."""
     main = [model.predict_proba(X)] if is_classifier(model) else model.predict(X, return_std=True)
-    parts = [*main, *model.predict_latent(X), *model.predict_uncertainty(X), model.score_samples(X)]
-    return np.column_stack([np.asarray(part) for part in parts])
+    if hasattr(model, "predict_uncertainty"):  # DUQ has no Gaussian.
+        main = [*main, *model.predict_latent(X), *model.predict_uncertainty(X)]
+    return np.column_stack([np.asarray(part) for part in (*main, model.score_samples(X))])

@@ -62,12 +62,6 @@ def fitted(name):
     return clone(MODELS[name]).fit(*data_for(MODELS[name]))
 
 
-def answers(model, X):
-    if isinstance(model, DUQClassifier):
-        return np.c_[model.predict_proba(X), model.score_samples(X)]
-    return everything(model, X)
-
-
 def briefly(model):
     epochs = 4 if isinstance(model, DUQClassifier) else 10
     return clone(model).set_params(estimator__max_epochs=epochs)
@@ -87,13 +81,13 @@ def test_scikit_learns_checks(estimator, check):
 @every_model
 def test_copies_threads_and_subsets_predict_the_same(name):
     model = fitted(name)
-    expected = answers(model, NEW)
+    expected = everything(model, NEW)
     for other in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
-        assert_array_equal(answers(other, NEW), expected)
+        assert_array_equal(everything(other, NEW), expected)
     with ThreadPoolExecutor(4) as pool:
-        for i, result in enumerate(pool.map(lambda i: answers(model, NEW[i::4]), range(4))):
+        for i, result in enumerate(pool.map(lambda i: everything(model, NEW[i::4]), range(4))):
             assert_allclose(result, expected[i::4], atol=1e-7)
-    assert np.isfinite(answers(model, np.r_[0 * NEW, 1e30 * NEW])).all()
+    assert np.isfinite(everything(model, np.r_[0 * NEW, 1e30 * NEW])).all()
 
 
 @every_model
@@ -102,18 +96,18 @@ def test_a_fit_neither_reads_nor_changes_torchs_state(name):
     torch.manual_seed(1)
     state = torch.get_rng_state()
     with torch.inference_mode():
-        result = answers(model.fit(*data_for(model)), NEW)
+        result = everything(model.fit(*data_for(model)), NEW)
     assert torch.equal(torch.get_rng_state(), state)
-    assert_allclose(result, answers(fitted(name), NEW))
+    assert_allclose(result, everything(fitted(name), NEW))
 
 
 @pytest.mark.parametrize("name", [*GAUSSIAN, "own duq"])
 def test_no_tensor_is_made_on_the_default_device(name):
     net = fitted(name.replace("duq", "swag")).net_
     model = clone(MODELS[name]).set_params(estimator=FrozenEstimator(net), memory=None)
-    expected = answers(model.fit(*data_for(model)), NEW)
+    expected = everything(model.fit(*data_for(model)), NEW)
     with torch.device("meta"):
-        assert_allclose(answers(model.fit(*data_for(model)), NEW), expected)
+        assert_allclose(everything(model.fit(*data_for(model)), NEW), expected)
 
 
 class Halves(MLP):
@@ -128,13 +122,13 @@ class Halves(MLP):
 )
 def test_dicts_and_dask_arrays_are_the_same_as_arrays(model):
     X, y = make_data()
-    expected = answers(clone(model).fit(X, y), NEW)
+    expected = everything(clone(model).fit(X, y), NEW)
     halves = [{"left": rows[:, :2], "right": rows[:, 2:]} for rows in (X, NEW)]
     found = clone(model).set_params(estimator=make_net(module=Halves)).fit(halves[0], y)
-    assert_allclose(answers(found, halves[1]), expected, atol=1e-6)
+    assert_allclose(everything(found, halves[1]), expected, atol=1e-6)
     chunked = functools.partial(pytest.importorskip("dask.array").from_array, chunks=16)
     found = clone(model).fit(chunked(X), chunked(y))
-    assert_allclose(answers(found, chunked(NEW)), expected, atol=1e-6)
+    assert_allclose(everything(found, chunked(NEW)), expected, atol=1e-6)
 
 
 class Interrupt(Callback):

@@ -6,11 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.linear_model import Ridge
 from skorch import NeuralNetClassifier
 from torch import nn
 
 from sklaplace import (
+    DeepEnsembleClassifier,
+    DeepEnsembleRegressor,
     DeepKernelClassifier,
+    DUQClassifier,
     ICLAClassifier,
     LaplaceClassifier,
     LaplaceRegressor,
@@ -18,9 +22,11 @@ from sklaplace import (
     RGPRClassifier,
     RGPRRegressor,
     SVGPRegressor,
+    SWAGClassifier,
 )
 from sklaplace._bridge.saving import FORMAT_VERSION
 from sklaplace.kernels import DoubleSidedCubicSpline
+from sklaplace.nets import SAM, FisherPenalty, TabularNetClassifier
 from tests.support import MLP, QUICK, everything, make_data, make_net, quick_builtin
 
 
@@ -45,6 +51,13 @@ def models():
         "deep_kernel_classifier": DeepKernelClassifier(make_net(), n_inducing=8, max_iter=5),
         "residual_gp_regressor": ResidualGPRegressor(regression, kernel=DoubleSidedCubicSpline()),
         "svgp_regressor_raw": SVGPRegressor(n_inducing=8, max_iter=5),
+        "residual_gp_over_a_regressor": ResidualGPRegressor(Ridge()),
+        "swag_classifier": SWAGClassifier(
+            make_net(optimizer=SAM, callbacks=[FisherPenalty()]), n_iterates=3
+        ),
+        "duq_classifier_raw": DUQClassifier(TabularNetClassifier(max_epochs=20, width=8)),
+        "ensemble_classifier": DeepEnsembleClassifier(make_net(), n_estimators=2),
+        "ensemble_regressor_raw": DeepEnsembleRegressor(quick_builtin(False), n_estimators=2),
         "rgpr_classifier_raw": RGPRClassifier(quick_builtin(True)),
         "rgpr_regressor_raw": RGPRRegressor(
             LaplaceRegressor(
