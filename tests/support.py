@@ -95,5 +95,6 @@ def everything(model, X):
     if is_outlier_detector(model):
         return np.column_stack([model.decision_function(X), model.p_values(X), model.explain(X)])
     main = [model.predict_proba(X)] if is_classifier(model) else model.predict(X, return_std=True)
-    parts = [*main, *model.predict_latent(X), *model.predict_uncertainty(X), model.score_samples(X)]
-    return np.column_stack([np.asarray(part) for part in parts])
+    if hasattr(model, "predict_uncertainty"):  # DUQ has no Gaussian.
+        main = [*main, *model.predict_latent(X), *model.predict_uncertainty(X)]
+    return np.column_stack([np.asarray(part) for part in (*main, model.score_samples(X))])

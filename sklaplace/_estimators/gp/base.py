@@ -1,16 +1,16 @@
 """What the Gaussian processes share: a posterior at the points that a network's rows map to."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from sklaplace._core.factor_search import best_factor
 from sklaplace._core.gaussian import Gaussian, View, concatenate
 from sklaplace._core.gp.points import Points
 from sklaplace._core.gp.posterior import Posterior, independent
@@ -23,7 +23,7 @@ from sklaplace._core.tuning import OutOfSample
 from sklaplace._core.varying_noise import fit_varying_noise
 from sklaplace._estimators.base import GaussianEstimator, Unseen
 from sklaplace._estimators.gp.sample import LeftOut, Sample, tuning_size
-from sklaplace._estimators.noise_fitting import _noise_features
+from sklaplace._estimators.noise_fitting import noise_features
 from sklaplace._estimators.parameters import broadcast
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor
@@ -142,15 +142,6 @@ class ProcessEstimator(GaussianEstimator):
         return Unseen(sample.examples, independent(latent.mean, latent.variance, view), likelihood)
 
 
-def best_factor(loss: Callable[[float], Tensor], low: float, high: float) -> float:
-    """Return the factor between two limits at which a loss is least."""
-    grid = np.linspace(math.log(low), math.log(high), 13)
-    best = int(np.argmin([float(loss(math.exp(t))) for t in grid]))
-    bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
-    found = minimize_scalar(lambda t: float(loss(math.exp(t))), bounds=bounds, method="bounded")
-    return math.exp(found.x)
-
-
 def _fit_noise(problem: Problem, sample: Sample, latent: Gaussian, setting: str) -> Noise:
     """Return the noise that, added to the latent variance, best explains unseen rows' errors."""
     examples = sample.examples
@@ -158,7 +149,7 @@ def _fit_noise(problem: Problem, sample: Sample, latent: Gaussian, setting: str)
     options = [(Noise(level), Normal(level.expand(len(examples), -1)))]
     if setting != "constant":
         errors = OutOfSample(examples, latent.mean, True, sample.log_variance)
-        source, force = _noise_features(problem), setting != "auto"
+        source, force = noise_features(problem), setting != "auto"
         if varying := fit_varying_noise(problem.network, source, errors, level, force=force):
             options = [varying] if force else [*options, varying]
 
