@@ -10,7 +10,7 @@ from skorch import NeuralNet
 from skorch.exceptions import DeviceWarning
 from torch import Tensor, nn
 
-from sklaplace._core.network import graph_free_memo
+from sklaplace._core.network import Network, graph_free_memo
 
 #: The layout of a pickled estimator. Raise it, and migrate in ``loaded_state``, on any change.
 FORMAT_VERSION = 1
@@ -88,9 +88,9 @@ def _gpu_name(device: torch.device) -> str | None:
 def _portable(value: Any, seen: dict[int, Any]) -> Any:
     """Replace what is on a GPU, copying only the containers on the way to it."""
     if id(value) not in seen:
-        seen[id(value)] = value
-        seen[id(value)] = _replaced(value, seen)
-    return seen[id(value)]
+        seen[id(value)] = value, value  # Holds the original, so that its id stays its own.
+        seen[id(value)] = value, _replaced(value, seen)
+    return seen[id(value)][1]
 
 
 def _replaced(value: Any, seen: dict[int, Any]) -> Any:
@@ -111,6 +111,8 @@ def _replaced(value: Any, seen: dict[int, Any]) -> Any:
     if type(value) is not dict and (not ours or isinstance(value, NeuralNet | _Moved | type)):
         return value  # skorch's nets, and estimators inside other libraries', see to themselves.
     old = vars(value) if ours else value
+    if isinstance(value, Network):  # Another thread may be running its own module.
+        old = vars(copy.copy(value))
     new = {name: _portable(item, seen) for name, item in old.items()}
     if all(new[name] is old[name] for name in old):
         return value

@@ -194,7 +194,8 @@ def row_gradients(network: Network, names: tuple[str, ...], x: Tensor, vectors: 
         )
 
     try:
-        with warnings.catch_warnings():
+        # A tensor from inside vmap can be neither copied nor saved afterwards.
+        with network.forgetting(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             grads = torch.func.vmap(one_row)(x, vectors)
     except (RuntimeError, NotImplementedError):  # vmap cannot follow every module.

@@ -84,6 +84,7 @@ class Network:
             if isinstance(part, nn.RNNBase):
                 # cuDNN runs these backwards in training mode only, which differs by the dropout.
                 part.train().dropout = 0.0
+                part.flatten_parameters()  # Copying took them out of the one block that it wants.
         self._lock = threading.RLock()
         self.readout, self.fields = Readout(), fields
         self.last_layer: str | None = None
@@ -121,7 +122,13 @@ class Network:
         self.module.requires_grad_(False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        state = {name: value for name, value in vars(self).items() if name != "_lock"}
+        if not isinstance(self.module, nn.Module):  # A copy stands in for it already.
+            return state
+        with self._lock:  # While another thread runs the module, it has hooks and borrowed weights.
+            shared = {id(t): t for t in (*self.module.parameters(), *self.module.buffers())}
+            state["module"] = copy.deepcopy(self.module, shared | graph_free_memo(self.module))
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
@@ -160,6 +167,19 @@ class Network:
                 f"The last of those are {known[-10:]}."
             )
         self.last_layer = name
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """Undo what the module stores on itself meanwhile, while other threads wait."""
+        with self._lock:
+            before = [(vars(part), dict(vars(part))) for part in self.module.modules()]
+            try:
+                yield
+            finally:
+                for attributes, earlier in before:
+                    for name in attributes.keys() - earlier.keys():
+                        del attributes[name]
+                    attributes.update(earlier)
 
     @contextmanager
     def watching(self, names: Sequence[str], watcher: Watcher) -> Iterator[None]:

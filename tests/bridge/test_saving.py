@@ -4,6 +4,8 @@ import copy
 import importlib
 import io
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from skorch.exceptions import DeviceWarning
 
 from sklaplace import LaplaceClassifier, RGPRClassifier, RGPRRegressor, TabularEncoder
 from sklaplace._bridge import saving
-from tests.support import everything, make_data, make_net, quick_builtin
+from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
 
 
 class OnlyLater:
@@ -54,6 +56,32 @@ def test_a_model_from_a_gpu_that_is_gone_predicts_on_the_cpu(task, monkeypatch):
         loaded = pickle.loads(saved)
     assert_array_equal(everything(loaded, X), expected)
     assert_array_equal(everything(model, X), expected)
+
+
+class Pausing(MLP):
+    """Keeps an activation on itself, and can be held up in the middle of a pass."""
+
+    entered = None
+
+    def forward(self, x):
+        self.hidden = self.first(x)
+        if self.entered is not None and not self.entered.is_set():
+            self.entered.set()
+            threading.Event().wait(0.2)
+        return self.last(self.hidden.tanh())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_model_may_be_saved_while_it_predicts(duplicate, monkeypatch):
+    X, y = make_data()
+    model = LaplaceClassifier(frozen_net("multiclass", X, y, Pausing)).fit(X, y)
+    monkeypatch.setattr(Pausing, "entered", threading.Event())
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(model.predict_proba, X)
+        assert Pausing.entered.wait(30)
+        twin = duplicate(model)
+    assert not any(part._forward_hooks for part in twin._adapter.network.module.modules())
+    assert_array_equal(twin.predict_proba(X), running.result())
 
 
 @pytest.mark.cuda
