@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._core.gaussian import Gaussian
+from sklaplace._core.moments import Moments
 from sklaplace._core.rows import Rows
 
 
@@ -20,11 +21,15 @@ class Surprise:
     variance: float
 
     @classmethod
-    def of(cls, latent: Gaussian, weights: Tensor, n_columns: int) -> "Surprise":
-        """Take the training rows' mean variance, plus one column's share of the outputs' own."""
-        weights = weights / weights.sum()
-        spread = (latent.mean - weights @ latent.mean).square() / n_columns
-        return cls(float((weights @ (latent.variance + spread)).mean()))
+    def of(
+        cls, latent: Gaussian, weights: Tensor, n_columns: int, outputs: Moments | None = None
+    ) -> "Surprise":
+        """Take the training rows' mean variance, plus one column's share of the outputs' own.
+
+        ``outputs`` describes the latter, if there are more training rows than these.
+        """
+        spread = (outputs or Moments.of(latent.mean, weights)).deviation.square() / n_columns
+        return cls(float((weights @ latent.variance / weights.sum() + spread).mean()))
 
     def widen(self, latent: Gaussian, rows: Rows, part: slice) -> Gaussian:
         """Add the variance to a batch's Gaussian."""

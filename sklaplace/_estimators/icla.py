@@ -124,6 +124,7 @@ class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
         else:
             self._note_kept("the prior precision")
             self._adopt(self._hyperparameters)
+        self._measure_surprise(problem, self._outputs)
 
     def _by_evidence(self) -> Hyperparameters:
         if self._fisher is not None:

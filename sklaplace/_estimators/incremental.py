@@ -1,19 +1,23 @@
 """``partial_fit``, for the methods that only sum over the rows of a frozen net."""
 
 import warnings
+from itertools import zip_longest
 from typing import Any, ClassVar, Self
 
+import torch
 from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.metaestimators import available_if
 from skorch import NeuralNet
+from torch import nn
 
 from sklaplace._estimators.base import GaussianEstimator, thaw
 from sklaplace._estimators.problem import Problem
 
 #: The parameters that nothing summed so far depends on.
-_FREE = {"estimator", "prior_precision", "kernel_variance", "outliers"}
-_FREE |= {"random_state", "memory", "verbose"}
+_FREE = {"estimator", "outliers", "random_state", "memory", "verbose"}
+#: Nor does it depend on these, but the earlier rows are no longer there to tune them on.
+_TUNABLE = {"prior_precision", "kernel_variance"}
 _ENOUGH_TO_TUNE = 200
 
 
@@ -61,10 +65,11 @@ class IncrementalEstimator(GaussianEstimator):
         fitted = self.__sklearn_is_fitted__()
         with self._draft(resume=fitted) as draft:
             if fitted:
-                draft._require_same_settings()
+                draft._require_same_settings(can_tune=X_val is not None)
                 if classes is not None:
                     draft._targets.encode(draft._targets.check(classes, "classes"), "classes")
                 draft._add(X, y, sample_weight, X_val, y_val)
+                draft._remember_settings()
             else:
                 draft._fit(X, y, sample_weight, X_val, y_val, classes=classes)
         return self
@@ -97,18 +102,30 @@ class IncrementalEstimator(GaussianEstimator):
     def _remember_settings(self) -> None:
         self._settings = self._describe_settings()
 
-    def _require_same_settings(self) -> None:
+    def _require_same_settings(self, *, can_tune: bool) -> None:
         now, net = self._describe_settings(), thaw(self.estimator)
         while isinstance(net, GaussianEstimator):
             net = thaw(net.estimator)
         changed = [name for name, value in self._settings.items() if now.get(name) != value]
         if net is not self.net_ or not self._settings:
             changed = ["estimator"]
-        if changed:
+        elif not _has_weights_of(net.module_, self._adapter.network.module):
             raise ValueError(
-                f"{changed[0]} has changed since the earlier rows were added. Call fit, or start "
-                "again on a clone."
+                "The frozen net has been trained further since the earlier rows were added, and "
+                "their curvature holds only for its old weights. Finish training it, then call fit."
             )
+        for name in changed:
+            if name.rpartition("__")[2] not in _TUNABLE:
+                raise ValueError(
+                    f"{name} has changed since the earlier rows were added. Call fit, or start "
+                    "again on a clone."
+                )
+            value = self.get_params().get(name)
+            if isinstance(value, str) and value != "marglik" and not can_tune:
+                raise ValueError(
+                    f"{name} has changed to {value!r}, which is tuned out of sample, but the "
+                    "earlier rows are gone. Pass X_val and y_val, or call fit."
+                )
 
     def _note_tuning(self, problem: Problem) -> None:
         """Record that settings were tuned out of sample, on this problem."""
@@ -123,3 +140,8 @@ class IncrementalEstimator(GaussianEstimator):
                 stacklevel=2,
             )
             self._n_tuned = _ENOUGH_TO_TUNE
+
+
+def _has_weights_of(module: nn.Module, other: nn.Module) -> bool:
+    pairs = zip_longest(module.parameters(), other.parameters())
+    return all(a is not None and b is not None and torch.equal(a.to(b), b) for a, b in pairs)

@@ -34,7 +34,8 @@ class _Laplace(LinearizedEstimator):
         return choose(problem, self.subset_of_weights, self.hessian_structure, self.curvature)
 
     def _inspect(self, problem: Problem) -> None:
-        if self.subset_of_weights == "last_layer" or self.hessian_structure != "auto":
+        named = self.last_layer_name is not None
+        if named or self.subset_of_weights == "last_layer" or self.hessian_structure != "auto":
             self._choose(problem)
 
     def _approximate(
@@ -69,6 +70,7 @@ class _Laplace(LinearizedEstimator):
         else:
             at = self._find_hyperparameters(problem, fit_noise, None)
         self._adopt(approximation, at)
+        self._measure_surprise(problem, self._outputs)
         return at
 
     def _by_evidence(self, fit_noise: bool) -> bool:

@@ -10,6 +10,7 @@ from sklaplace._core.curvature import Curvature
 from sklaplace._core.evidence import Hyperparameters
 from sklaplace._core.gaussian import Gaussian, View, concatenate
 from sklaplace._core.likelihoods import Likelihood, LikelihoodModel
+from sklaplace._core.moments import Moments
 from sklaplace._core.posterior import latents
 from sklaplace._core.rows import Rows
 from sklaplace._core.surprise import Surprise
@@ -26,6 +27,7 @@ class LinearizedEstimator(IncrementalEstimator):
     prior_precision: Any
     last_layer_name: Any
     _surprise: Surprise | None
+    _outputs: Moments | None = None
 
     def _hold(self, curvature: Curvature, key: object, model: LikelihoodModel) -> None:
         """Take a curvature, known to the memo by ``key``, and the likelihood that it is under."""
@@ -53,13 +55,18 @@ class LinearizedEstimator(IncrementalEstimator):
     def _settle(self, at: Hyperparameters) -> None:
         self._hyperparameters, self.prior_precision_ = at, at.prior
 
-    def _measure_surprise(self, problem: Problem) -> None:
-        self._surprise = None
+    def _measure_surprise(self, problem: Problem, earlier: Moments | None = None) -> None:
+        """Size the variance for unseen values. ``earlier`` describes other rows' outputs."""
+        self._surprise = self._outputs = None
         if isinstance(self.net_, BuiltinNet):
             training = problem.training
             few = training.take(np.unique(np.linspace(0, len(training) - 1, 64).astype(int)))
             latent = concatenate(latent for _, latent in self._latents(few.rows, "marginal"))
-            self._surprise = Surprise.of(latent, few.weights, self.n_features_in_)
+            outputs = Moments.of(
+                latent.mean, few.weights * training.weights.sum() / few.weights.sum()
+            )
+            self._outputs = outputs if earlier is None else earlier.joined(outputs)
+            self._surprise = Surprise.of(latent, few.weights, self.n_features_in_, self._outputs)
 
     def _latents(self, rows: Rows, view: View) -> Iterator[tuple[slice, Gaussian]]:
         network, surprise = self._adapter.network, self._surprise

@@ -17,7 +17,7 @@ from sklaplace import (
     RGPRRegressor,
 )
 from sklaplace._estimators import approximation
-from tests.support import MLP, everything, frozen_net, make_data, make_net
+from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
 
 NEW = make_data(n=10, seed=1)[0]
 PARTS = [slice(0, 7), slice(7, 8), slice(8, 20), slice(20, None)]
@@ -141,3 +141,33 @@ def test_the_cached_curvature_is_left_alone():
     before = everything(model.fit(X, y), NEW)
     model.partial_fit(X, y)
     assert_array_equal(everything(clone(model).fit(X, y), NEW), before)
+
+
+def test_a_net_that_was_trained_further_is_refused():
+    X, y = make_data()
+    net = frozen_net("multiclass", X, y)
+    model = RGPRClassifier(net, prior_precision=1.0, kernel_variance=0.1).fit(X, y)
+    net.estimator.partial_fit(X, y)
+    with pytest.raises(ValueError, match="trained further"):
+        model.partial_fit(X, y)
+
+
+def test_a_number_gives_way_to_tuning_only_with_validation_rows():
+    (X, y), (X_val, y_val) = make_data(), make_data(seed=2)
+    model = LaplaceClassifier(frozen_net("multiclass", X, y), prior_precision=5.0)
+    model.fit(X[:20], y[:20]).set_params(prior_precision=7.0).partial_fit(X[20:30], y[20:30])
+    with pytest.raises(ValueError, match="prior_precision has changed to 'nll'"):
+        model.set_params(prior_precision="nll").partial_fit(X[30:], y[30:])
+    model.partial_fit(X[30:], y[30:], X_val=X_val, y_val=y_val)
+    whole = clone(model).fit(X, y, X_val=X_val, y_val=y_val)
+    assert_allclose(model.partial_fit(X, y).prior_precision_, whole.prior_precision_, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [LaplaceClassifier, ICLAClassifier])
+def test_the_variance_for_a_new_gap_follows_all_the_rows(kind):
+    X, y = make_data()
+    model = kind(FrozenEstimator(quick_builtin(True).fit(X, y)), prior_precision=100.0)
+    gaps = np.where([True, False, False, False], np.nan, NEW)
+    whole = clone(model).fit(X, y)
+    model.partial_fit(X[:1], y[:1]).partial_fit(X[1:], y[1:])
+    assert_allclose(*(each.predict_latent(gaps).variance for each in (model, whole)), rtol=0.02)
