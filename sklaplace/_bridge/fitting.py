@@ -64,9 +64,9 @@ def train(
                 adapter, failure = None, error
         if adapter is not None:
             inspect(adapter)
-            network = adapter.network
+            network, sample = adapter.network, sample_of(adapter.rows(X))
             # The first weights and outputs catch whatever the code takes from elsewhere.
-            evidence = [network.module.state_dict(), network(sample_of(adapter.rows(X)))]
+            evidence = [network.module.state_dict(), network(sample.clone())]
         X, y = _as_skorch_takes(fresh, adapter, X, y, classifier, fields)
         if cache is not None and not all(is_self_contained(cb) for _, cb in fresh.callbacks_):
             cache = None
@@ -78,16 +78,30 @@ def train(
                 return Trained(net.fit(X, y, sample_weight=weights), Split())  # type: ignore[attr-defined]
             try:
                 return Trained(net, fit_supervised(net, X, y, weights))
-            except (RuntimeError, TypeError, IndexError):
-                if failure is None:
-                    raise
-                raise failure from failure.__cause__
+            except (RuntimeError, TypeError, IndexError, AttributeError) as error:
+                if failure is not None and not isinstance(error, AttributeError):
+                    raise failure from failure.__cause__
+                if adapter is not None:
+                    _explain_several_outputs(error, net, adapter, sample)
+                raise
 
     if cache is None:
         return fit()
     # Frames go by joblib's hash, which is safe for data: at worst it tells equal ones apart.
     rows = X if isinstance(X, np.ndarray | dict) or sparse.issparse(X) else joblib.hash(X)
     return fit_once(template, [rows, y, weights, seed, evidence], cache, fit)
+
+
+def _explain_several_outputs(
+    error: Exception, net: NeuralNet, adapter: Adapter, sample: torch.Tensor
+) -> None:
+    """Add the remedy to the error of a loss that was given a tuple or a dict."""
+    stock = type(net).get_loss.__module__.startswith("skorch.")
+    if stock and not isinstance(returned := adapter.network.run(sample), torch.Tensor):
+        error.add_note(
+            f"The module returns a {type(returned).__name__}, and skorch hands all of it to the "
+            "criterion. Override the net's get_loss, or pass a criterion that picks the prediction."
+        )
 
 
 def _warn_if_instance(template: NeuralNet) -> None:

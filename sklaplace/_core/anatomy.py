@@ -34,6 +34,7 @@ def tracked_weights(network: Network) -> dict[str, Tensor]:
 def last_layers(network: Network, sample: Tensor) -> list[str]:
     """Name the weight layers that reach the outputs through no other: one for each head."""
     if network.last_layer is not None:
+        _require_reach(network, network.last_layer, sample)
         return [network.last_layer]
     producers: dict[Any, str] = {}
 
@@ -67,6 +68,21 @@ def last_layers(network: Network, sample: Tensor) -> list[str]:
             f"to use. {_REMEDY}"
         )
     return [name for name in weight_layers(network) if name in found]
+
+
+def _require_reach(network: Network, name: str, sample: Tensor) -> None:
+    """Refuse a named layer that the outputs ignore: its posterior would give them no variance."""
+    own = {id(weight) for weight in network.module.get_submodule(name).parameters()}
+    weights = {
+        key: weight
+        for key, weight in tracked_weights(network).items()
+        if id(network.module.get_parameter(key)) in own
+    }
+    if not network(sample.clone(), weights).requires_grad:
+        raise ValueError(
+            f"last_layer_name is {name!r}, but the module's main output does not depend on that "
+            "submodule's weights. Name the one that makes the prediction."
+        )
 
 
 @torch.enable_grad()

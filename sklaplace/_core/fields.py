@@ -12,11 +12,15 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Field:
-    """One input: the shape of a row's part, and NumPy's letter for its kind, of ``"fib"``."""
+    """One input: the shape of a row's part, and NumPy's letter for its kind, of ``"fib"``.
+
+    ``columns`` are the labels that it had, if it was a data frame.
+    """
 
     name: str
     shape: tuple[int, ...]
     kind: str
+    columns: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -30,10 +34,13 @@ class Fields:
     fields: tuple[Field, ...]
 
     @classmethod
-    def of(cls, arrays: Mapping[str, np.ndarray]) -> "Fields":
+    def of(
+        cls, arrays: Mapping[str, np.ndarray], columns: Mapping[str, tuple[str, ...]]
+    ) -> "Fields":
         """Describe the training rows' inputs."""
         described = (
-            Field(k, v.shape[1:], v.dtype.kind.replace("u", "i")) for k, v in arrays.items()
+            Field(k, v.shape[1:], v.dtype.kind.replace("u", "i"), columns[k])
+            for k, v in arrays.items()
         )
         return cls(tuple(sorted(described, key=lambda field: field.name)))
 

@@ -22,13 +22,16 @@ def find_layout(network: Network, subset: Subset, sample: Tensor) -> Layout:
     """
     weights = tracked_weights(network)
     names = {id(p): name for name, p in network.module.named_parameters()}
-    layers = last_layers(network, sample) if subset == "last_layer" else weight_layers(network)
+    layers = weight_layers(network)
 
     def owned(layer: str) -> list[str]:
         return [names[id(p)] for p in network.module.get_submodule(layer).parameters()]
 
     if subset == "last_layer":
-        chosen = list(dict.fromkeys(name for layer in layers for name in owned(layer)))
+        last = last_layers(network, sample)
+        chosen = list(dict.fromkeys(name for layer in last for name in owned(layer)))
+        # One that the user has named may be a container of several.
+        layers = [k for k in layers if any(f"{k}.".startswith(f"{name}.") for name in last)]
     else:
         chosen = network.trainable or list(weights)
     if not chosen:
@@ -125,7 +128,8 @@ def _verified(
         parts = truth[:, 0].split(weight.numel(), 1)  # The matrix, then any bias.
         truth = torch.cat([part.reshape(len(sample), layer.n_outputs, -1) for part in parts], 2)
         dense, truth = block.dense().flatten(1), truth.flatten(1)
-        tolerance = max(1e-3, 16 * torch.finfo(weight.dtype).eps) * truth.norm()
+        least = 1e-2 if truth.is_cuda else 1e-3  # By default, cuDNN convolves with ten bits.
+        tolerance = max(least, 16 * torch.finfo(weight.dtype).eps) * truth.norm()
         if dense.shape == truth.shape and bool((dense - truth).norm() <= tolerance):
             kept.append(layer)
     return tuple(kept)

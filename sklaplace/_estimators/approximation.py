@@ -82,7 +82,9 @@ def choose(
 ) -> Approximation:
     """Resolve each ``"auto"`` to the richest choice that is cheap, and refuse what cannot fit."""
     n_vectors = _n_vectors(problem, kind)
-    if subset == "auto":
+    if subset == "auto" and problem.network.last_layer is not None:
+        subset = "last_layer"
+    elif subset == "auto":
         subset = _choose_subset(problem, "kron" if structure == "auto" else structure, n_vectors)
     layout = _layout(problem, cast(Subset, subset))
     if structure == "auto":
@@ -114,8 +116,6 @@ def _choose_structure(problem: Problem, layout: Layout, n_vectors: int) -> str:
 
 def _choose_subset(problem: Problem, structure: str, n_vectors: int) -> Subset:
     network = problem.network
-    if network.last_layer is not None:
-        return "last_layer"
     weights = network.module.named_parameters()
     size = sum(
         p.numel() for name, p in weights if name in network.trainable or not network.trainable

@@ -64,6 +64,8 @@ def check_data(
     if (X_val is None) != (y_val is None):
         raise ValueError("X_val and y_val go together: pass both, or neither.")
     y, sample_weight, X_val, y_val = map(computed, (y, sample_weight, X_val, y_val))
+    if reset:
+        estimator._fields = None
     if not raw:
         X = numeric_rows(estimator, X, reset=reset)
     elif is_named(X):

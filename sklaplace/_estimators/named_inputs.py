@@ -21,8 +21,9 @@ def packed_rows(estimator: Any, X: Any, *, reset: bool, name: str) -> np.ndarray
     sizes = {key: len(array) for key, array in arrays.items()}
     if len(set(sizes.values())) != 1 or not all(isinstance(key, str) for key in arrays):
         raise ValueError(f"{name} must map names to arrays of one length; got the lengths {sizes}.")
+    columns = {key: tuple(map(str, getattr(value, "columns", ()))) for key, value in X.items()}
     if reset:
-        known = estimator._fields = Fields.of(arrays)
+        known = estimator._fields = Fields.of(arrays, columns)
         estimator.n_features_in_ = sum(field.size for field in known.fields)
     assert known is not None
     shapes = {field.name: field.shape for field in known.fields}
@@ -32,7 +33,13 @@ def packed_rows(estimator: Any, X: Any, *, reset: bool, name: str) -> np.ndarray
             "inputs, and pad sequences to the same length."
         )
     for field in known.fields:
-        values = arrays[field.name]
+        values, labels = arrays[field.name], columns[field.name]
+        if labels and field.columns and labels != field.columns:
+            now, then = next(p for p in zip(labels, field.columns, strict=True) if p[0] != p[1])
+            raise ValueError(
+                f"Column {now!r} of {name}[{field.name!r}] is where {then!r} was in fit. Pass the "
+                "same columns, in the same order."
+            )
         if (
             field.kind != "f"
             and (values != values.astype(int if field.kind == "i" else bool)).any()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sklaplace._bridge.adapter import sample_of
 from sklaplace._bridge.partitions import Partitioned, computed, is_dask
-from sklaplace._bridge.tables import take_rows
+from sklaplace._bridge.tables import is_named, take_rows
 from sklaplace._core.anatomy import code_columns, hidden_layers
 from sklaplace._core.gaussian import Gaussian, View, concatenate
 from sklaplace._core.kernel_tuning import Term, tune_kernel_variance
@@ -76,7 +76,8 @@ class _RGPR(IncrementalEstimator):
                 "kernel_variance='ood' needs outliers: pass rows, or a function that makes them "
                 "from the training rows, such as sklaplace.datasets.uniform_noise."
             )
-        if self.outliers is not None and not callable(self.outliers) and not np.ndim(self.outliers):
+        given = self.outliers
+        if not (given is None or callable(given) or is_named(given) or np.ndim(given)):
             raise ValueError(f"outliers must be rows, a function or None; got {self.outliers!r}.")
         layers = self.layers
         names = isinstance(layers, list | tuple) and all(isinstance(name, str) for name in layers)

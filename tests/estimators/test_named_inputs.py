@@ -1,17 +1,21 @@
 """Modules that take a dict of inputs, return one, or end in a layer of their own."""
 
+from collections import UserDict
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import cross_val_predict
 from skorch.helper import SliceDict
 from torch import nn
 
-from sklaplace import ICLAClassifier, LaplaceClassifier, RGPRClassifier
+from sklaplace import ICLAClassifier, LaplaceClassifier, RGPRClassifier, scorers
 from tests.reference import DenseLaplace, diagonals, jacobians
-from tests.support import MLP, everything, frozen_net, make_data, make_net
+from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
 
 X, y = make_data()
 CODES = (X[:, 3] > 0) + 2 * (X[:, 2] > 0)
@@ -72,6 +76,27 @@ def test_other_inputs_are_refused(rows, message):
         model.predict(rows)
 
 
+def test_a_frame_in_a_dict_is_not_misread():
+    frame = pd.DataFrame(NAMED["numbers"], columns=["a", "b"])
+    model = ICLAClassifier(make_net(module=Named)).fit(NAMED | {"numbers": frame}, y)
+    with pytest.raises(ValueError, match=r"Column 'b' of X\['numbers'\] is where 'a' was"):
+        model.predict(NAMED | {"numbers": frame[["b", "a"]]})
+
+
+def test_outliers_may_be_a_mapping():
+    named, joined = UserDict(NAMED | {"numbers": 9 * X[:, :2]}), JOINED * [9, 9, 1, 1]
+    ours = RGPRClassifier(make_net(module=Named), outliers=named).fit(NAMED, y)
+    theirs = RGPRClassifier(make_net(module=Joined), outliers=joined).fit(JOINED, y)
+    assert_allclose(ours.kernel_variance_, theirs.kernel_variance_, rtol=1e-3)
+    assert scorers.ood_auroc(named)(ours, NAMED) == scorers.ood_auroc(joined)(theirs, JOINED)
+
+
+def test_a_later_fit_on_a_table_forgets_the_dict():
+    model = ICLAClassifier(make_net(module=Named)).fit(NAMED, y)
+    model.set_params(estimator=quick_builtin(True)).fit(X, y)
+    assert_allclose(everything(model, X), everything(clone(model).fit(X, y), X))
+
+
 class Reporting(MLP):
     def forward(self, x):
         return {"input": x, "logits": super().forward(x)}
@@ -82,6 +107,11 @@ def test_logits_are_found_in_a_returned_dict():
     reporting.module_.load_state_dict(plain.module_.state_dict())
     models = [RGPRClassifier(net).fit(X, y) for net in (plain, FrozenEstimator(reporting))]
     assert_allclose(*(everything(model, X) for model in models))
+
+
+def test_a_loss_that_cannot_take_several_outputs_is_explained():
+    with pytest.raises(TypeError, match=r"returns a dict.*get_loss"):
+        LaplaceClassifier(make_net(module=Reporting)).fit(X, y)
 
 
 class Cosine(nn.Module):
@@ -110,3 +140,23 @@ def test_the_last_layer_can_be_named():
         model = LaplaceClassifier(net, last_layer_name=name, prior_precision=2.0).fit(X, y)
         mean, covariance = DenseLaplace(net.module_, X, y, weights, 2.0).latent(X[:5])
         assert_allclose(model.predict_latent(X[:5]), (mean, diagonals(covariance)), rtol=1e-6)
+
+
+def with_nested_head():
+    module = MLP()
+    module.last = nn.Sequential(nn.Flatten(), module.last)
+    module.spare = nn.Linear(5, 3)
+    return module
+
+
+def test_a_named_container_keeps_its_layers_kronecker_factors():
+    model = LaplaceClassifier(frozen_net("multiclass", X, y, with_nested_head))
+    model.set_params(subset_of_weights="last_layer", hessian_structure="kron")
+    expected = everything(model.fit(X, y), X)
+    assert_allclose(everything(model.set_params(last_layer_name="last").fit(X, y), X), expected)
+
+
+def test_a_named_layer_that_the_outputs_ignore_is_refused(trainings):
+    with pytest.raises(ValueError, match="'spare', but the module's main output does not depend"):
+        ICLAClassifier(make_net(module=with_nested_head), last_layer_name="spare").fit(X, y)
+    assert not trainings
