@@ -1,5 +1,6 @@
 """The skeleton that every estimator shares: validate, get a trained network, fit a method to it."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -70,6 +71,7 @@ class GaussianEstimator(Wrapper):
     _likelihood: LikelihoodModel
     _targets: Any
     _fields: Fields | None = None
+    _reader: BuiltinNet | None = None  # A frozen built-in net as it was: its owner may refit it.
 
     def _check_parameters(self) -> None:
         """Refuse bad parameters, before any work is done."""
@@ -171,6 +173,7 @@ class GaussianEstimator(Wrapper):
                 trained.net.trained_labels_ = targets.classes
         self.net_ = trained.net
         self.estimator_ = self.estimator if frozen else trained.net
+        self._reader = copy.copy(trained.net) if builtin and frozen else None
         numbers = applied(self.net_._encode, data.X) if builtin else data.X
         self._adapter = adapt(self.net_, numbers, classifier=classifier, fields=self._fields)
         self._adapter.network.name_last_layer(self._last_layer_name())
@@ -238,7 +241,7 @@ class GaussianEstimator(Wrapper):
         """Validate rows against those of ``fit``, and wrap them for the network."""
         self._require_fitted()
         if isinstance(self.net_, BuiltinNet):
-            return self._adapter.rows(applied(self.net_._encode, X))
+            return self._adapter.rows(applied((self._reader or self.net_)._encode, X))
         numbers = numeric_rows(self, X, reset=False, name=name)
         if numbers.shape[1:] != self._row_shape:
             raise ValueError(
