@@ -139,7 +139,7 @@ def _check_converged(net: NeuralNet) -> None:
     losses = [b["train_loss"] for row in net.history for b in row["batches"] if "train_loss" in b]
     restores = any(getattr(callback, "load_best", False) for _, callback in net.callbacks_)
     if losses and not restores:
-        diverged |= not np.min(losses[-3:]) <= 1e4 * max(abs(losses[0]), 1)
+        diverged |= not np.min(losses[1:][-3:] or losses) <= 1e4 * max(abs(losses[0]), 1)
     if diverged:
         raise ValueError(
             "Training diverged: the net's loss or weights blew up, or became NaN. Lower its "
