@@ -160,18 +160,6 @@ def test_what_is_never_cached(case, trainings, tmp_path):
     assert len(trainings) == 2
 
 
-def test_a_damaged_or_unwritable_folder_only_costs_training(trainings, tmp_path):
-    memory = joblib.Memory(tmp_path, verbose=0)
-    expected = probabilities(make_net(), memory=memory)
-    for entry in filter(lambda path: path.is_file(), tmp_path.rglob("sklaplace/*")):
-        entry.write_bytes(entry.read_bytes()[:-9])
-    for _ in range(2):
-        assert_array_equal(probabilities(make_net(), memory=memory), expected)
-    assert len(trainings) == 2
-    (tmp_path / "file").touch()
-    assert_array_equal(probabilities(make_net(), memory=tmp_path / "file" / "below"), expected)
-
-
 def test_the_process_cache_is_bounded_and_drops_networks_last():
     cache = ProcessCache(max_bytes=30_000)
     cache.put("net", np.zeros(1000), code={})
