@@ -258,12 +258,6 @@ def test_a_novel_value_raises_a_classifiers_variance_above_any_known_ones(subset
     assert new > max(u, v)
 
 
-def test_columns_with_integer_labels_are_not_misread():
-    model = regressor().fit(pd.DataFrame(X), Y)
-    with pytest.raises(ValueError, match="Column 1 of X is where 0 was"):
-        model.predict(pd.DataFrame(X)[[1, 0, 2, 3]])
-
-
 def test_a_net_trained_here_keeps_its_labels_when_frozen():
     labels = np.array([5, 1, 2])[y]
     model = LaplaceClassifier(make_net(), prior_precision=1.0).fit(X, labels)

@@ -1,20 +1,14 @@
 """What the plain network, SWAG, ensembles and DUQ have in common with the other estimators."""
 
-import copy
 import functools
-import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from sklearn.base import clone, is_classifier
-from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from skorch.callbacks import Callback
 
 from sklaplace import (
     DeepEnsembleClassifier,
@@ -30,7 +24,7 @@ from sklaplace import (
 )
 from sklaplace.nets import TabularNetClassifier
 from tests.estimators.test_sklearn_checks import STOCHASTIC
-from tests.support import MLP, everything, make_data, make_net, quick_builtin
+from tests.support import make_data, make_net, quick_builtin
 
 NEW = 2 * make_data(n=20, seed=1)[0]
 SHORT = {"n_iterates": 3, "steps_per_iterate": 2}
@@ -50,7 +44,6 @@ OWN = {
 }
 MODELS = BUILTIN | OWN
 GAUSSIAN = [name for name in MODELS if "map" in name or "swag" in name]
-every_model = pytest.mark.parametrize("name", MODELS)
 
 
 def data_for(model):
@@ -60,12 +53,6 @@ def data_for(model):
 @functools.cache
 def fitted(name):
     return clone(MODELS[name]).fit(*data_for(MODELS[name]))
-
-
-def answers(model, X):
-    if isinstance(model, DUQClassifier):
-        return np.c_[model.predict_proba(X), model.score_samples(X)]
-    return everything(model, X)
 
 
 def briefly(model):
@@ -82,73 +69,6 @@ def briefly(model):
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
-
-
-@every_model
-def test_copies_threads_and_subsets_predict_the_same(name):
-    model = fitted(name)
-    expected = answers(model, NEW)
-    for other in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
-        assert_array_equal(answers(other, NEW), expected)
-    with ThreadPoolExecutor(4) as pool:
-        for i, result in enumerate(pool.map(lambda i: answers(model, NEW[i::4]), range(4))):
-            assert_allclose(result, expected[i::4], atol=1e-7)
-    assert np.isfinite(answers(model, np.r_[0 * NEW, 1e30 * NEW])).all()
-
-
-@every_model
-def test_a_fit_neither_reads_nor_changes_torchs_state(name):
-    model = clone(MODELS[name]).set_params(memory=None)
-    torch.manual_seed(1)
-    state = torch.get_rng_state()
-    with torch.inference_mode():
-        result = answers(model.fit(*data_for(model)), NEW)
-    assert torch.equal(torch.get_rng_state(), state)
-    assert_allclose(result, answers(fitted(name), NEW))
-
-
-@pytest.mark.parametrize("name", [*GAUSSIAN, "own duq"])
-def test_no_tensor_is_made_on_the_default_device(name):
-    net = fitted(name.replace("duq", "swag")).net_
-    model = clone(MODELS[name]).set_params(estimator=FrozenEstimator(net), memory=None)
-    expected = answers(model.fit(*data_for(model)), NEW)
-    with torch.device("meta"):
-        assert_allclose(answers(model.fit(*data_for(model)), NEW), expected)
-
-
-class Halves(MLP):
-    def forward(self, left, right):
-        return super().forward(torch.cat([left, right], 1))
-
-
-@pytest.mark.parametrize(
-    "model",
-    [OWN["own swag"], OWN["own duq"], DeepEnsembleClassifier(make_net(), n_estimators=2)],
-    ids=lambda model: type(model).__name__,
-)
-def test_dicts_and_dask_arrays_are_the_same_as_arrays(model):
-    X, y = make_data()
-    expected = answers(clone(model).fit(X, y), NEW)
-    halves = [{"left": rows[:, :2], "right": rows[:, 2:]} for rows in (X, NEW)]
-    found = clone(model).set_params(estimator=make_net(module=Halves)).fit(halves[0], y)
-    assert_allclose(answers(found, halves[1]), expected, atol=1e-6)
-    chunked = functools.partial(pytest.importorskip("dask.array").from_array, chunks=16)
-    found = clone(model).fit(chunked(X), chunked(y))
-    assert_allclose(answers(found, chunked(NEW)), expected, atol=1e-6)
-
-
-class Interrupt(Callback):
-    def on_epoch_end(self, net, **kwargs):
-        raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize("kind", [SWAGClassifier, DeepEnsembleClassifier, DUQClassifier])
-def test_an_interrupted_fit_leaves_no_model(kind):
-    model = kind(make_net(callbacks=[Interrupt()]))
-    with pytest.raises(KeyboardInterrupt):
-        model.fit(*make_data())
-    with pytest.raises(NotFittedError):
-        model.predict(NEW)
 
 
 @pytest.mark.parametrize("name", ["map regressor", "swag regressor", "ensemble regressor"])

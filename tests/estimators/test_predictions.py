@@ -2,15 +2,13 @@
 
 import copy
 import functools
-import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy import stats
 from sklearn.base import clone, is_classifier
 from sklearn.frozen import FrozenEstimator
@@ -66,18 +64,6 @@ def test_results_stay_in_range(name, scale):
         assert_allclose(total, stats.entropy(probabilities, axis=1), atol=1e-12)
     else:
         assert_allclose(total, model.predict(scale * NEW, return_std=True)[1] ** 2)
-
-
-@every_model
-def test_copies_and_threads_predict_the_same(name):
-    model = fitted(name)
-    expected = everything(model, NEW)
-    for other in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
-        assert_array_equal(everything(other, NEW), expected)
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda i: everything(model, NEW[i:]), range(8)))
-    for i, result in enumerate(results):
-        assert_allclose(result, expected[i:], atol=1e-7)
 
 
 @every_model

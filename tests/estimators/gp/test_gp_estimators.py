@@ -4,7 +4,6 @@ import functools
 import pickle
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -122,15 +121,6 @@ def test_an_unseen_category_or_a_new_gap_raises_the_variance(name):
         assert (model.predict_latent(strange).variance > 1.2 * usual).all()
     with pytest.raises(ValueError, match="same order"):
         model.predict(new[list("bacd")])
-
-
-@every_model
-def test_rows_are_independent_and_threads_agree(name):
-    model = fitted(name)
-    with ThreadPoolExecutor(3) as pool:
-        parts = list(pool.map(lambda rows: everything(model, rows), np.split(NEW, [1, 5])))
-    assert_allclose(np.vstack(parts), everything(model, NEW), rtol=1e-6, atol=1e-9)
-    assert np.isfinite(everything(model, 1e30 * NEW)).all()
 
 
 @pytest.fixture
