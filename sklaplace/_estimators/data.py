@@ -64,13 +64,12 @@ def check_data(
     if (X_val is None) != (y_val is None):
         raise ValueError("X_val and y_val go together: pass both, or neither.")
     y, sample_weight, X_val, y_val = map(computed, (y, sample_weight, X_val, y_val))
-    if reset:
-        estimator._fields = None
     if not raw:
         X = numeric_rows(estimator, X, reset=reset)
     elif is_named(X):
         raise TypeError("X is a dict, which only a module of your own takes. Pass a data frame.")
     elif reset:
+        estimator._fields = None
         X = X if hasattr(X, "shape") or isinstance(X, list | tuple) else np.asarray(X)
         validate_data(estimator, X.head if isinstance(X, Partitioned) else X, skip_check_array=True)
     y = estimator._target_type.check(y, "y")

@@ -20,6 +20,8 @@ from sklaplace._estimators.named_inputs import packed_rows
 
 def numeric_rows(estimator: BaseEstimator, X: Any, *, reset: bool, name: str = "X") -> Any:
     """Return finite numbers, as an array or a CSR matrix. A clean array is not copied."""
+    if reset:
+        estimator._fields = None
     if is_named(X) or vars(estimator).get("_fields"):
         return packed_rows(estimator, X, reset=reset, name=name)
     if not reset and _is_as_fitted(estimator, X):
