@@ -65,6 +65,8 @@ def train(
         if adapter is not None:
             inspect(adapter)
             network, sample = adapter.network, sample_of(adapter.rows(X))
+            with torch.no_grad():
+                _require_loss_takes(fresh, network.run(sample.clone()))
             # The first weights and outputs catch whatever the code takes from elsewhere.
             evidence = [network.module.state_dict(), network(sample.clone())]
         X, y = _as_skorch_takes(fresh, adapter, X, y, classifier, fields)
@@ -78,12 +80,10 @@ def train(
                 return Trained(net.fit(X, y, sample_weight=weights), Split())  # type: ignore[attr-defined]
             try:
                 return Trained(net, fit_supervised(net, X, y, weights))
-            except (RuntimeError, TypeError, IndexError, AttributeError) as error:
-                if failure is not None and not isinstance(error, AttributeError):
-                    raise failure from failure.__cause__
-                if adapter is not None:
-                    _explain_several_outputs(error, net, adapter, sample)
-                raise
+            except (RuntimeError, TypeError, IndexError):
+                if failure is None:
+                    raise
+                raise failure from failure.__cause__
 
     if cache is None:
         return fit()
@@ -92,14 +92,14 @@ def train(
     return fit_once(template, [rows, y, weights, seed, evidence], cache, fit)
 
 
-def _explain_several_outputs(
-    error: Exception, net: NeuralNet, adapter: Adapter, sample: torch.Tensor
-) -> None:
-    """Add the remedy to the error of a loss that was given a tuple or a dict."""
-    stock = type(net).get_loss.__module__.startswith("skorch.")
-    if stock and not isinstance(returned := adapter.network.run(sample), torch.Tensor):
-        error.add_note(
-            f"The module returns a {type(returned).__name__}, and skorch hands all of it to the "
+def _require_loss_takes(net: NeuralNet, returned: Any) -> None:
+    """Refuse a tuple or a dict that nothing takes apart on its way to one of torch's losses."""
+    steps = ("infer", "get_loss", "train_step", "train_step_single")
+    stock = all(getattr(type(net), step).__module__.startswith("skorch.") for step in steps)
+    plain = type(getattr(net, "criterion_", None)).__module__.startswith("torch.nn.")
+    if stock and plain and not isinstance(returned, torch.Tensor):
+        raise ValueError(
+            f"The module returned {type(returned).__name__}, and skorch hands all of it to the "
             "criterion. Override the net's get_loss, or pass a criterion that picks the prediction."
         )
 

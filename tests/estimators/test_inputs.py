@@ -215,7 +215,7 @@ def test_bad_input_to_fit_is_named(arguments, message):
         (lambda m: m.fit(FRAME, np.where(y, "a", "b")), "y must be numeric"),
         (lambda m: m.fit(FRAME, np.where(y, Y, np.nan)), "y contains NaN"),
         (lambda m: RGPRRegressor(kernel_variance="ood").fit(X, Y), "needs outliers"),
-        (lambda m: RGPRRegressor().set_params(estimator__max_epochs=3), "TabularNetRegressor"),
+        (lambda m: RGPRRegressor().set_params(estimator__max_epochs=3), "sklaplace.nets"),
     ],
 )
 def test_a_bad_call_is_named_and_loses_nothing(call, message):

@@ -110,7 +110,7 @@ def test_logits_are_found_in_a_returned_dict():
 
 
 def test_a_loss_that_cannot_take_several_outputs_is_explained():
-    with pytest.raises(TypeError, match=r"returns a dict.*get_loss"):
+    with pytest.raises(ValueError, match=r"returned dict.*get_loss"):
         LaplaceClassifier(make_net(module=Reporting)).fit(X, y)
 
 
