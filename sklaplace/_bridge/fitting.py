@@ -64,9 +64,11 @@ def train(
                 adapter, failure = None, error
         if adapter is not None:
             inspect(adapter)
-            network = adapter.network
+            network, sample = adapter.network, sample_of(adapter.rows(X))
+            with torch.no_grad():
+                _require_loss_takes(fresh, network.run(sample.clone()))
             # The first weights and outputs catch whatever the code takes from elsewhere.
-            evidence = [network.module.state_dict(), network(sample_of(adapter.rows(X)))]
+            evidence = [network.module.state_dict(), network(sample.clone())]
         X, y = _as_skorch_takes(fresh, adapter, X, y, classifier, fields)
         if cache is not None and not all(is_self_contained(cb) for _, cb in fresh.callbacks_):
             cache = None
@@ -88,6 +90,18 @@ def train(
     # Frames go by joblib's hash, which is safe for data: at worst it tells equal ones apart.
     rows = X if isinstance(X, np.ndarray | dict) or sparse.issparse(X) else joblib.hash(X)
     return fit_once(template, [rows, y, weights, seed, evidence], cache, fit)
+
+
+def _require_loss_takes(net: NeuralNet, returned: Any) -> None:
+    """Refuse a tuple or a dict that nothing takes apart on its way to one of torch's losses."""
+    steps = ("infer", "get_loss", "train_step", "train_step_single")
+    stock = all(getattr(type(net), step).__module__.startswith("skorch.") for step in steps)
+    plain = type(getattr(net, "criterion_", None)).__module__.startswith("torch.nn.")
+    if stock and plain and not isinstance(returned, torch.Tensor):
+        raise ValueError(
+            f"The module returned {type(returned).__name__}, and skorch hands all of it to the "
+            "criterion. Override the net's get_loss, or pass a criterion that picks the prediction."
+        )
 
 
 def warn_if_instance(template: NeuralNet) -> None:

@@ -69,6 +69,7 @@ def check_data(
     elif is_named(X):
         raise TypeError("X is a dict, which only a module of your own takes. Pass a data frame.")
     elif reset:
+        estimator._fields = None
         X = X if hasattr(X, "shape") or isinstance(X, list | tuple) else np.asarray(X)
         validate_data(estimator, X.head if isinstance(X, Partitioned) else X, skip_check_array=True)
     y = estimator._target_type.check(y, "y")

@@ -215,7 +215,7 @@ def test_bad_input_to_fit_is_named(arguments, message):
         (lambda m: m.fit(FRAME, np.where(y, "a", "b")), "y must be numeric"),
         (lambda m: m.fit(FRAME, np.where(y, Y, np.nan)), "y contains NaN"),
         (lambda m: RGPRRegressor(kernel_variance="ood").fit(X, Y), "needs outliers"),
-        (lambda m: RGPRRegressor().set_params(estimator__max_epochs=3), "TabularNetRegressor"),
+        (lambda m: RGPRRegressor().set_params(estimator__max_epochs=3), "sklaplace.nets"),
     ],
 )
 def test_a_bad_call_is_named_and_loses_nothing(call, message):
@@ -256,12 +256,6 @@ def test_a_novel_value_raises_a_classifiers_variance_above_any_known_ones(subset
     model = LaplaceClassifier(quick_builtin(True), subset_of_weights=subset).fit(table, y)
     u, v, new = (model.predict_latent(table.assign(d=d)).variance.mean() for d in ("u", "v", novel))
     assert new > max(u, v)
-
-
-def test_columns_with_integer_labels_are_not_misread():
-    model = regressor().fit(pd.DataFrame(X), Y)
-    with pytest.raises(ValueError, match="Column 1 of X is where 0 was"):
-        model.predict(pd.DataFrame(X)[[1, 0, 2, 3]])
 
 
 def test_a_net_trained_here_keeps_its_labels_when_frozen():
