@@ -10,21 +10,7 @@ from sklearn.linear_model import Ridge
 from skorch import NeuralNetClassifier
 from torch import nn
 
-from sklaplace import (
-    DeepEnsembleClassifier,
-    DeepEnsembleRegressor,
-    DeepKernelClassifier,
-    DUQClassifier,
-    ICLAClassifier,
-    LaplaceClassifier,
-    LaplaceRegressor,
-    NoveltyDetector,
-    ResidualGPRegressor,
-    RGPRClassifier,
-    RGPRRegressor,
-    SVGPRegressor,
-    SWAGClassifier,
-)
+import sklaplace as sl
 from sklaplace._bridge.saving import FORMAT_VERSION
 from sklaplace.kernels import DoubleSidedCubicSpline
 from sklaplace.nets import SAM, FisherPenalty, TabularNetClassifier
@@ -40,34 +26,42 @@ def rows(raw, seed):
 
 
 def models():
-    """Between them, these hold every class that a fitted estimator can."""
+    """One of each estimator at least. Those over raw rows hold an encoder and a built-in net."""
     softmax = NeuralNetClassifier(with_softmax, train_split=None, **QUICK)
     regression = make_net("targets")
     return {
-        "laplace_classifier": LaplaceClassifier(softmax, hessian_structure="diag", link="mc"),
-        "laplace_regressor": LaplaceRegressor(
+        "laplace_classifier": sl.LaplaceClassifier(softmax, hessian_structure="diag", link="mc"),
+        "laplace_regressor": sl.LaplaceRegressor(
             regression, subset_of_weights="last_layer", noise="heteroscedastic"
         ),
-        "icla_classifier": ICLAClassifier(make_net()),
-        "deep_kernel_classifier": DeepKernelClassifier(make_net(), n_inducing=8, max_iter=5),
-        "residual_gp_regressor": ResidualGPRegressor(regression, kernel=DoubleSidedCubicSpline()),
-        "svgp_regressor_raw": SVGPRegressor(n_inducing=8, max_iter=5),
-        "residual_gp_over_a_regressor": ResidualGPRegressor(Ridge()),
-        "swag_classifier": SWAGClassifier(
+        "icla_classifier": sl.ICLAClassifier(make_net()),
+        "deep_kernel_classifier": sl.DeepKernelClassifier(make_net(), n_inducing=8, max_iter=5),
+        "residual_gp_regressor": sl.ResidualGPRegressor(
+            regression, kernel=DoubleSidedCubicSpline()
+        ),
+        "svgp_regressor_raw": sl.SVGPRegressor(n_inducing=8, max_iter=5),
+        "residual_gp_over_a_regressor": sl.ResidualGPRegressor(Ridge()),
+        "swag_classifier": sl.SWAGClassifier(
             make_net(optimizer=SAM, callbacks=[FisherPenalty()]), n_iterates=3
         ),
-        "duq_classifier_raw": DUQClassifier(TabularNetClassifier(max_epochs=20, width=8)),
-        "ensemble_classifier": DeepEnsembleClassifier(make_net(), n_estimators=2),
-        "ensemble_regressor_raw": DeepEnsembleRegressor(quick_builtin(False), n_estimators=2),
-        "rgpr_classifier_raw": RGPRClassifier(quick_builtin(True)),
-        "rgpr_regressor_raw": RGPRRegressor(
-            LaplaceRegressor(
+        "duq_classifier_raw": sl.DUQClassifier(TabularNetClassifier(max_epochs=20, width=8)),
+        "ensemble_classifier": sl.DeepEnsembleClassifier(make_net(), n_estimators=2),
+        "ensemble_regressor_raw": sl.DeepEnsembleRegressor(quick_builtin(False), n_estimators=2),
+        "rgpr_classifier_raw": sl.RGPRClassifier(quick_builtin(True)),
+        "rgpr_regressor_raw": sl.RGPRRegressor(
+            sl.LaplaceRegressor(
                 quick_builtin(False), hessian_structure="kron", noise="heteroscedastic"
             )
         ),
-        "novelty_raw": NoveltyDetector(quick_builtin(True), false_alarm_rate=0.2),
+        "map_classifier": sl.MAPClassifier(make_net()),
+        "map_regressor": sl.MAPRegressor(regression),
+        "swag_regressor": sl.SWAGRegressor(regression, n_iterates=3),
+        "svgp_classifier_raw": sl.SVGPClassifier(n_inducing=8, max_iter=5),
+        "deep_kernel_regressor": sl.DeepKernelRegressor(regression, n_inducing=8, max_iter=5),
+        "residual_gp_classifier": sl.ResidualGPClassifier(make_net(), n_inducing=8),
+        "novelty_raw": sl.NoveltyDetector(quick_builtin(True), false_alarm_rate=0.2),
         **{
-            f"novelty_{method}": NoveltyDetector(make_net(), method=method, false_alarm_rate=0.2)
+            f"novelty_{method}": sl.NoveltyDetector(make_net(), method=method, false_alarm_rate=0.2)
             for method in ("knn", "mahalanobis", "neco")
         },
     }

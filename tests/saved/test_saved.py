@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import sklaplace
 from sklaplace._bridge.saving import FORMAT_VERSION
-from tests.saved.make import rows
+from tests.saved.make import models, rows
 from tests.support import everything
 
 HERE = Path(__file__).parent
@@ -21,8 +22,17 @@ SAVED = sorted(str(path.relative_to(HERE).with_suffix("")) for path in HERE.glob
 def test_a_saved_model_predicts_the_same(name):
     model = pickle.loads(gzip.decompress((HERE / f"{name}.pickle.gz").read_bytes()))
     result = everything(model, rows(name.endswith("raw"), 1)[:4])
-    assert_allclose(result, np.loadtxt(HERE / f"{name}.txt"), rtol=1e-6, atol=1e-9)
+    assert_allclose(
+        result, np.loadtxt(HERE / f"{name}.txt"), rtol=1e-4, atol=1e-7
+    )  # Some use float32.
 
 
-def test_the_present_format_has_saved_models():
-    assert (HERE / f"format{FORMAT_VERSION}").is_dir()
+def test_the_present_format_has_every_estimator():
+    saved = {
+        type(model).__name__
+        for name, model in models().items()
+        if f"format{FORMAT_VERSION}/{name}" in SAVED
+    }
+    assert saved == {
+        name for name in sklaplace.__all__ if hasattr(getattr(sklaplace, name), "predict")
+    }
