@@ -22,9 +22,7 @@ SAVED = sorted(str(path.relative_to(HERE).with_suffix("")) for path in HERE.glob
 def test_a_saved_model_predicts_the_same(name):
     model = pickle.loads(gzip.decompress((HERE / f"{name}.pickle.gz").read_bytes()))
     result = everything(model, rows(name.endswith("raw"), 1)[:4])
-    assert_allclose(
-        result, np.loadtxt(HERE / f"{name}.txt"), rtol=1e-4, atol=1e-7
-    )  # Some use float32.
+    assert_allclose(result, np.loadtxt(HERE / f"{name}.txt"), rtol=1e-4, atol=1e-7)
 
 
 def test_the_present_format_has_every_estimator():
