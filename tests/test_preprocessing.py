@@ -391,3 +391,14 @@ def test_measurements_spoilt_by_text_draw_a_warning():
 def test_a_real_table_read_by_either_library(data_home):
     path = data_home / "tables" / "titanic.csv.gz"
     assert_array_equal(encode(pd.read_csv(path)), encode(pl.read_csv(path)))
+
+
+@pytest.mark.parametrize("dtype", ["category", "string", "string[python]"])
+@pytest.mark.parametrize("new", [["b", None, "z", "a", "b"], [None, None]])
+def test_columns_read_by_their_codes_encode_as_objects_do(dtype, new):
+    def encoded(kind):
+        old = pd.DataFrame({"x": pd.Series(["c", "a", None, "b", "a"], dtype=kind)})
+        encoder = TabularEncoder().fit(old, sample_weight=[0, 1, 1, 1, 1])
+        return encoder.transform(pd.DataFrame({"x": pd.Series(new, dtype=kind)}))
+
+    np.testing.assert_array_equal(encoded(dtype), encoded(object))

@@ -103,7 +103,10 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         if matrix is not None and np.isfinite(matrix := matrix[rows]).all():
             kinds, vocabularies = [NUMBER] * matrix.shape[1], {}
         else:
-            columns = [column._replace(values=column.values[rows]) for column in table.columns()]
+            columns = [
+                column._replace(values=column.values[rows], factors=None)
+                for column in table.columns()
+            ]
             kinds, vocabularies, matrix = self._learn_columns(columns, weights)
         quantities = np.flatnonzero([kind not in (CATEGORY, EMPTY) for kind in kinds])
         center, scale = _moments(matrix.take(quantities, axis=1), weights)

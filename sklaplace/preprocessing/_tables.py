@@ -17,6 +17,7 @@ class Column(NamedTuple):
     values: np.ndarray
     categorical: bool = False  # declared so by its dtype
     zoned: bool = False  # datetime64 values that were converted to UTC
+    factors: tuple[np.ndarray, np.ndarray] | None = None  # codes, and the values they index
 
 
 class Table:
@@ -86,9 +87,10 @@ def _from_pandas(name: Any, series: Any) -> Column:
     dtype = series.dtype
     if isinstance(dtype, np.dtype):
         return Column(name, series.to_numpy())
-    if dtype.name == "category":
-        levels = np.append(dtype.categories.to_numpy(dtype=object), np.array([None]))
-        return Column(name, levels[series.array.codes], categorical=True)
+    if dtype.name in ("category", "str", "string"):
+        codes, distinct = series.array.factorize(use_na_sentinel=False)
+        levels = np.where(distinct.isna(), None, distinct.astype(object))
+        return Column(name, levels[codes], dtype.name == "category", factors=(codes, levels))
     if getattr(dtype, "tz", None) is not None:
         return Column(name, series.dt.tz_convert(None).to_numpy(), zoned=True)
     if dtype.kind == "f":

@@ -58,6 +58,9 @@ def read_quantities(column: Column) -> tuple[str, np.ndarray]:
 
 def read_levels(column: Column) -> tuple[np.ndarray, list[Key]]:
     """Return each row's position among the distinct values (-1 in a gap), and those values."""
+    if column.factors is not None:
+        codes, keys = read_levels(Column(column.name, column.factors[1]))
+        return codes[column.factors[0]], keys
     if column.values.dtype.kind in "mM":
         kind, seconds = read_quantities(column)
         amounts, codes = np.unique(seconds, return_inverse=True)
