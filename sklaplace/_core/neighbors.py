@@ -1,9 +1,10 @@
-"""Distances to the nearest of some reference rows, by matrix products."""
+"""Distances to the nearest of some reference rows, by matrix products on the CPU."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,10 +62,11 @@ class Neighborhood:
     deviation: float = 1.0
 
     @classmethod
-    def of(cls, rows: Tensor, *, local: bool) -> Self:
+    def of(cls, rows: Tensor, *, local: bool, common: Tensor | None = None) -> Self:
         """Index rows that are in random order.
 
-        With ``local``, a distance counts for less where the reference rows lie far apart.
+        With ``local``, a distance counts for less where the reference rows lie far apart. A row
+        that is marked as ``common`` counts as all three neighbours of whatever is nearest to it.
         """
         centers = _cell_centers(rows)
         blocks = rows.split(max(16, _BLOCK // len(rows)))
@@ -79,32 +81,56 @@ class Neighborhood:
         candidates = [_candidates(rows, cell, reach, spacing) for cell in _members(rows, centers)]
         lengths = rows.square().sum(1, keepdim=True)
         matrix = torch.cat([-2 * rows, torch.ones_like(lengths), lengths], 1)
-        plain = cls(matrix.div_(spacing[:, None].square()), centers, candidates)
-        if len(rows) <= _N_NEAREST:
-            return plain
-        logs = plain._logs(rows, themselves=True)
-        return replace(plain, mean=float(logs.mean()), deviation=max(float(logs.std()), 0.1))
+        index = cls(matrix.div_(spacing[:, None].square()), centers, candidates)
+        if len(rows) > _N_NEAREST:
+            logs = index._logs(rows, themselves=True)
+            index = replace(index, mean=float(logs.mean()), deviation=max(float(logs.std()), 0.1))
+        if common is None or not bool(common.any()):
+            return index
+        return replace(index, candidates=[_with_copies(own, common) for own in candidates])
 
     def __call__(self, x: Tensor) -> Tensor:
         return (self._logs(x) - self.mean) / self.deviation
 
     def _logs(self, x: Tensor, *, themselves: bool = False) -> Tensor:
         n_groups = min(_N_GROUPS, len(self.matrix))
-        minima = x.new_empty(len(x), n_groups)
-        lengths = x.norm(dim=1, keepdim=True).square()
-        extended = torch.cat([x, lengths, torch.ones_like(lengths)], 1)
-        for members, candidates in zip(_members(x, self.centers), self.candidates, strict=True):
-            if not len(members):
+        order, sizes = _cells(x, self.centers)
+        extended = x.new_ones(len(x), x.shape[1] + 2)
+        extended[:, :-2] = x if len(sizes) == 1 else x.index_select(0, order)
+        extended[:, -2] = extended[:, :-2].norm(dim=1).square()
+        minima, stop = [], 0
+        for size, candidates in zip(sizes, self.candidates, strict=True):
+            if not size:
                 continue
-            matrix = self.matrix.index_select(0, candidates)
-            for block in members.split(max(16, _BLOCK // len(matrix))):
-                squares = matrix @ extended.index_select(0, block).T
+            matrix, stop = self.matrix.index_select(0, candidates), stop + size
+            step = max(16, _BLOCK // matrix.shape[0])
+            for start in range(stop - size, stop, step):
+                block = slice(start, min(start + step, stop))
+                squares = matrix @ extended[block].T
                 if themselves:
-                    squares[candidates[:, None] == block] = math.inf
-                minima[block] = squares.view(-1, n_groups, len(block)).amin(0).T
-        least = minima.topk(min(_N_NEAREST, n_groups), largest=False).values
+                    squares[candidates[:, None] == order[block]] = math.inf
+                minima.append(squares.view(-1, n_groups, squares.shape[1]).amin(0))
+        least = _smallest(torch.cat(minima, 1), _N_NEAREST)
         # The constant is a tenth of the spacing: a copy of a reference row is not endlessly near.
-        return (least.clamp_min(0) + 0.01).sqrt().mean(1).log()
+        logs = least.clamp_min_(0).add_(0.01).sqrt_().mean(0).log_()
+        return torch.empty_like(logs).index_copy_(0, order, logs)
+
+
+def _smallest(values: Tensor, count: int) -> Tensor:
+    """Return each column's ``count`` smallest values. For short columns this outruns ``topk``."""
+    kept: list[Tensor] = []
+    for row in values:
+        for rank, best in enumerate(kept):
+            kept[rank], row = best.minimum(row), best.maximum(row)
+        kept = [*kept, row][:count]
+    return torch.stack(kept)
+
+
+def _with_copies(candidates: Tensor, common: Tensor) -> Tensor:
+    """Add each common candidate to three groups, and fill up the last round of groups."""
+    copies = candidates[common[candidates]].unique().repeat_interleave(_N_NEAREST)
+    filling = copies[-1:].repeat(-len(copies) % min(_N_GROUPS, len(common)))
+    return torch.cat([candidates, copies, filling])
 
 
 def _cell_centers(rows: Tensor) -> Tensor:
@@ -115,12 +141,22 @@ def _cell_centers(rows: Tensor) -> Tensor:
     return centers[[len(cell) > 0 for cell in _members(rows, centers)]]
 
 
-def _members(x: Tensor, centers: Tensor) -> tuple[Tensor, ...]:
-    """Return, for each centre, the positions of the rows to which it is the nearest."""
+def _cells(x: Tensor, centers: Tensor) -> tuple[Tensor, list[int]]:
+    """Return the rows' positions in the order of their nearest centres, and how many each has."""
+    if len(centers) == 1:
+        return torch.arange(len(x), device=x.device), [len(x)]
     lengths, size = _lengths(centers), max(16, _BLOCK // len(centers))
     squares = (torch.addmm(lengths, block, centers.T, alpha=-2) for block in x.split(size))
-    cells = torch.cat([block.min(1).indices for block in squares])
-    return cells.argsort(stable=True).split(cells.bincount(minlength=len(centers)).tolist())
+    # NumPy does both steps several times sooner, and sorts small integers by their digits.
+    cells = np.concatenate([block.numpy().argmin(1) for block in squares])
+    order = cells.astype(np.min_scalar_type(len(centers))).argsort(kind="stable")
+    return torch.from_numpy(order), np.bincount(cells, minlength=len(centers)).tolist()
+
+
+def _members(x: Tensor, centers: Tensor) -> tuple[Tensor, ...]:
+    """Return, for each centre, the positions of the rows to which it is the nearest."""
+    order, sizes = _cells(x, centers)
+    return order.split(sizes)
 
 
 def _candidates(rows: Tensor, members: Tensor, reach: Tensor, spacing: Tensor) -> Tensor:

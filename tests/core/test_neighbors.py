@@ -52,6 +52,17 @@ def test_the_shortcuts_stay_close_to_the_exact_distance(n_rows, local):
     assert index.mean == pytest.approx(dense_logs(rows, rows, local).mean(), abs=0.025)
 
 
+@pytest.mark.parametrize("n_rows", [2, 5, 101, 1500])
+def test_a_common_row_is_all_three_neighbours(n_rows):
+    rows = torch.tensor(cloud(n_rows, 1))
+    rows[1] = -50
+    plain = Neighborhood.of(rows, local=True)
+    index = Neighborhood.of(rows, local=True, common=torch.arange(n_rows) == 1)
+    assert float(index(rows[1:2])) * index.deviation + index.mean == pytest.approx(np.log(0.1))
+    if n_rows > 100:
+        np.testing.assert_allclose(index(rows[2:]), plain(rows[2:]), atol=1e-9)
+
+
 def test_ties_on_a_grid_do_not_depend_on_the_other_rows():
     rng = np.random.default_rng(0)
     rows = rng.permutation(np.indices((3,) * 6).reshape(6, -1).T / 3)

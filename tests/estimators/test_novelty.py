@@ -1,6 +1,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import torch
 from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn import config_context
-from sklearn.base import is_classifier
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
@@ -24,25 +25,55 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch import nn
 
 from sklaplace import (
+    DeepEnsembleClassifier,
+    DeepEnsembleRegressor,
+    DeepKernelClassifier,
+    DeepKernelRegressor,
+    DUQClassifier,
     ICLAClassifier,
     LaplaceClassifier,
     LaplaceRegressor,
+    MAPClassifier,
+    MAPRegressor,
     NoveltyDetector,
     ResidualGPRegressor,
     RGPRClassifier,
     SVGPClassifier,
+    SWAGClassifier,
+    SWAGRegressor,
     TabularEncoder,
     scorers,
     unwrap,
 )
+from sklaplace._estimators.novelty import conformal, scorer
 from sklaplace._estimators.novelty.models import guess_task
-from tests.support import MLP, frozen_net, make_data, make_net, quick_builtin
+from sklaplace.nets import TabularNetClassifier
+from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
 
 METHODS = ["auto", "knn", "mahalanobis", "neco", "model"]
 X, Y = make_data(n=200)
 X_VAL, X_NEW = make_data(n=99, seed=1)[0], make_data(n=150, seed=2)[0]
 FAULTY = X_NEW + np.eye(4)[np.arange(150) % 4] * 9
+SCALED = make_pipeline(StandardScaler(), ICLAClassifier(make_net()))
 STOCHASTIC = "Repeating a row changes which rows train and which calibrate; weighting it does not."
+OTHERS = {
+    "map classifier": (MAPClassifier, "multiclass"),
+    "map regressor": (MAPRegressor, "one_target"),
+    "swag classifier": (partial(SWAGClassifier, n_iterates=3, steps_per_iterate=2), "multiclass"),
+    "swag regressor": (partial(SWAGRegressor, n_iterates=3, steps_per_iterate=2), "one_target"),
+    "ensemble classifier": (partial(DeepEnsembleClassifier, n_estimators=2), "multiclass"),
+    "ensemble regressor": (partial(DeepEnsembleRegressor, n_estimators=2), "one_target"),
+    "duq": (DUQClassifier, "multiclass"),
+    "ensemble of duqs": (
+        lambda net: DeepEnsembleClassifier(DUQClassifier(net), n_estimators=2),
+        "multiclass",
+    ),
+    "deep kernel classifier": (
+        partial(DeepKernelClassifier, n_inducing=8, max_iter=5),
+        "multiclass",
+    ),
+    "deep kernel regressor": (partial(DeepKernelRegressor, n_inducing=8, max_iter=5), "one_target"),
+}
 
 
 class Named(nn.Module):
@@ -52,6 +83,14 @@ class Named(nn.Module):
 
     def forward(self, code, rest):
         return self.body(torch.cat([self.table(code), rest], 1))
+
+
+class FirstTwo(BaseEstimator):
+    def fit(self, X, y):
+        return self
+
+    def transform(self, X):
+        return (X["x"] if isinstance(X, dict) else X)[:, :2]
 
 
 class Joined(Named):
@@ -136,6 +175,15 @@ class TestAgainstReferences:
         expected = np.linalg.norm(along, axis=1) / np.linalg.norm(whole, axis=1)
         np.testing.assert_allclose(over(model, method="neco").score_samples(X_NEW), expected)
 
+    def test_neco_leaves_an_axis_out_where_all_are_needed(self):
+        scaler = StandardScaler().fit(X)
+        new = scaler.transform(X_NEW)
+        along = PCA(3).fit(scaler.transform(X)).transform(new)
+        found = NoveltyDetector(method="neco").fit(X, X_val=X_VAL).score_samples(X_NEW)
+        np.testing.assert_allclose(
+            found, np.linalg.norm(along, axis=1) / np.linalg.norm(new, axis=1)
+        )
+
     def test_model(self, model):
         found = over(model, method="model").score_samples(X_NEW)
         np.testing.assert_array_equal(found, model.score_samples(X_NEW))
@@ -178,13 +226,56 @@ class TestConformal:
         np.testing.assert_array_equal(detector.predict(rows) == -1, p <= rate)
         np.testing.assert_array_equal(detector.decision_function(rows), scores - detector.offset_)
 
-    def test_the_rate_holds_on_average(self):
+    @pytest.mark.parametrize("kind", ["plain", "sorted and weighted", "rounded"])
+    def test_the_rate_holds_on_average(self, kind):
         rng, rates = np.random.default_rng(0), []
-        for _ in range(150):
+        for seed in range(120):
             rows = rng.standard_t(3, size=(400, 3))
-            detector = NoveltyDetector(false_alarm_rate=0.2).fit(rows[:100])
-            rates.append(np.mean(detector.predict(rows[100:]) < 0))
-        assert np.mean(rates) == pytest.approx(0.2, abs=0.02)
+            old, new = np.split(rows.round() if kind == "rounded" else rows, [100])
+            weights = None
+            if kind == "sorted and weighted":
+                old = old[np.abs(old).max(1).argsort()]
+                weights = np.geomspace(4, 0.01, 100)
+            detector = NoveltyDetector(false_alarm_rate=0.2, random_state=seed)
+            rates.append(np.mean(detector.fit(old, sample_weight=weights).predict(new) < 0))
+        assert np.mean(rates) == pytest.approx(0.2, abs=0.025)  # Three standard errors.
+
+    @pytest.mark.parametrize(
+        ("estimator", "task", "method"),
+        [
+            *((None, None, method) for method in METHODS[:4]),
+            (quick_builtin(True), "multiclass", "auto"),
+            (quick_builtin(False), "one_target", "model"),
+            (SCALED, "multiclass", "auto"),
+        ],
+    )
+    def test_calibration_rows_move_nothing_but_the_threshold(self, estimator, task, method):
+        held_back = conformal.split(np.arange(100), None, np.random.default_rng(0))[1]
+        rows, y = make_data(task or "multiclass", n=100)
+        other_rows, other_y = rows.copy(), y.copy()
+        other_rows[held_back], other_y[held_back] = 5 * X_NEW[:19], y[:19]
+        first, second = (
+            NoveltyDetector(estimator, method=method, memory=None).fit(a, b if task else None)
+            for a, b in ((rows, y), (other_rows, other_y))
+        )
+        np.testing.assert_array_equal(first.score_samples(X_NEW), second.score_samples(X_NEW))
+        np.testing.assert_array_equal(first.explain(X_NEW), second.explain(X_NEW))
+        assert first.offset_ != second.offset_
+
+    def test_copied_rows_are_warned_of(self):
+        with pytest.warns(UserWarning, match="X repeats its rows: 90% .* sample_weight"):
+            NoveltyDetector().fit(np.r_[X, X])
+        remedied = NoveltyDetector().fit(X, sample_weight=np.full(200, 2))
+        assert remedied.offset_ == pytest.approx(NoveltyDetector().fit(X).offset_)
+
+    @pytest.mark.parametrize("method", ["auto", "knn"])
+    def test_a_common_row_is_ordinary_however_far_from_the_others(self, method):
+        rows = make_data(n=500)[0]
+        rows[::4] = -30
+        detector = NoveltyDetector(method=method).fit(rows)
+        assert detector.p_values(rows[:1])[0] > 0.5
+        assert np.mean(detector.predict(-FAULTY / 2) < 0) > 0.2
+        assert np.mean(detector.predict(-FAULTY) < 0) > 0.9
 
     def test_ties_raise_no_alarm(self):
         rows = np.random.default_rng(0).integers(2, size=(400, 2))
@@ -199,7 +290,8 @@ class TestConformal:
     def test_every_class_trains(self):
         labels = np.r_[Y[:-12], 3 + np.arange(12)]
         net = make_net(module__n_outputs=15, max_epochs=1)
-        detector = NoveltyDetector(ICLAClassifier(net)).fit(X, labels)
+        with pytest.warns(UserWarning, match=r"2 class\(es\) are so rare.*can add 0.05 "):
+            detector = NoveltyDetector(ICLAClassifier(net)).fit(X, labels)
         np.testing.assert_array_equal(detector.estimator_.classes_, np.arange(15))
 
     def test_too_few_rows(self):
@@ -219,8 +311,9 @@ class TestConformal:
             NoveltyDetector().fit(X, X_val=100 * X_VAL)
 
     @pytest.mark.parametrize("method", ["auto", "model"])
-    def test_refitting_the_model_leaves_the_scores(self, method):
-        detector = NoveltyDetector(make_net(), method=method).fit(X, Y)
+    @pytest.mark.parametrize("estimator", [make_net(), SCALED, GridSearchCV(SCALED, {}, cv=2)])
+    def test_refitting_the_model_leaves_the_scores(self, estimator, method):
+        detector = NoveltyDetector(estimator, method=method).fit(X, Y)
         before = detector.score_samples(X_NEW)
         detector.estimator_.fit(X_NEW[:60], Y[:60])
         np.testing.assert_array_equal(detector.score_samples(X_NEW), before)
@@ -234,7 +327,7 @@ class TestModels:
             (RGPRClassifier(ICLAClassifier(make_net())), "multiclass"),
             (LaplaceRegressor(make_net("targets")), "targets"),
             (quick_builtin(False), "one_target"),
-            (make_pipeline(StandardScaler(), ICLAClassifier(make_net())), "multiclass"),
+            (SCALED, "multiclass"),
         ],
     )
     def test_faults_are_found_over_any_model(self, estimator, task):
@@ -243,6 +336,35 @@ class TestModels:
         assert detector.layer_ is not None
         assert auroc(detector, X_NEW, FAULTY) > 0.99
         assert detector.estimator_.score(rows, y) > 0.4
+
+    @pytest.mark.parametrize("builtin", [False, True])
+    @pytest.mark.parametrize("name", OTHERS)
+    def test_every_other_method_lends_its_network(self, name, builtin):
+        make, task = OTHERS[name]
+        rows, y = make_data(task, n=100)
+        net = quick_builtin(task == "multiclass") if builtin else make_net(task)
+        if builtin and "duq" in name:
+            net = TabularNetClassifier(max_epochs=20, width=8)
+        detector = NoveltyDetector(make(net)).fit(rows, y)
+        assert detector.layer_ is not None
+        assert auroc(detector, X_NEW, FAULTY) > 0.99
+        assert np.mean(detector.predict(X_NEW) < 0) < 0.25
+        scores = detector.score_samples(X_NEW)
+        np.testing.assert_allclose(detector.score_samples(X_NEW[7:8]), scores[7], atol=1e-5)
+        np.testing.assert_array_equal(
+            pickle.loads(pickle.dumps(detector)).score_samples(X_NEW), scores
+        )
+        if name != "map regressor":  # Whose score is constant.
+            fitted = detector.estimator_
+            frozen = over(fitted, rows, y, method="model")
+            np.testing.assert_array_equal(frozen.score_samples(X_NEW), fitted.score_samples(X_NEW))
+
+    def test_duqs_hidden_layer_is_its_features(self):
+        detector = NoveltyDetector(DUQClassifier(make_net()), method="knn").fit(X, Y, X_val=X_VAL)
+        with torch.no_grad():
+            features = detector.estimator_.net_.module_.features
+            old, new = (features(torch.tensor(rows)) for rows in (X, X_NEW))
+        np.testing.assert_allclose(detector.score_samples(X_NEW), -np.sort(cdist(new, old))[:, 4])
 
     def test_the_network_finds_a_class_that_the_input_hides(self):
         rng = np.random.default_rng(0)
@@ -310,10 +432,10 @@ class TestModels:
         with pytest.raises(ValueError, match="is not a dict"):
             by_name.predict(new)
 
-    def test_a_constant_score_is_warned_of(self, model, monkeypatch):
-        monkeypatch.setattr(LaplaceClassifier, "score_samples", lambda _, rows: np.ones(len(rows)))
+    def test_a_constant_score_is_warned_of(self):
+        detector = NoveltyDetector(MAPRegressor(make_net("one_target")), method="model")
         with pytest.warns(UserWarning, match="may flag nothing"):
-            over(model, method="model")
+            detector.fit(*make_data("one_target"))
 
     @pytest.mark.parametrize(
         ("y", "task"),
@@ -406,7 +528,38 @@ class TestRows:
         together = on_people.score_samples(rows)
         for position in (0, 511, 16_383, 16_384, 16_999):
             alone = on_people.score_samples(rows.iloc[[position]])
-            np.testing.assert_allclose(alone, together[position], atol=1e-6)
+            np.testing.assert_allclose(alone, together[position], atol=1e-9)
+
+    @pytest.mark.parametrize("method", METHODS)
+    def test_extreme_company_changes_nothing(self, model, method):
+        detector, order = over(model, method=method), np.random.default_rng(0).permutation(300)
+        mixed = everything(detector, np.r_[X_NEW, 1e40 * FAULTY][order])[order.argsort()]
+        np.testing.assert_allclose(mixed[:150], everything(detector, X_NEW), atol=1e-9)
+
+    def test_a_frame_is_encoded_once(self, on_people, monkeypatch):
+        sizes, encode = [], TabularEncoder._encode
+        monkeypatch.setattr(
+            TabularEncoder, "_encode", lambda self, X: sizes.append(len(X)) or encode(self, X)
+        )
+        pickle.loads(pickle.dumps(on_people)).predict(people(17_000, 1)[0])
+        assert sizes == [16_384, 616]
+
+    @pytest.mark.parametrize("as_dict", [False, True])
+    @pytest.mark.parametrize("builtin", [False, True])
+    def test_a_pipelines_columns_are_not_taken_for_the_inputs(self, builtin, as_dict):
+        wrap = (lambda rows: {"x": rows}) if as_dict else np.asarray
+        own = make_net(module=lambda: nn.Sequential(nn.Linear(2, 4).double(), MLP()))
+        pipeline = make_pipeline(FirstTwo(), MAPClassifier(quick_builtin(True) if builtin else own))
+        parts = NoveltyDetector(pipeline).fit(wrap(X), Y).explain(wrap(FAULTY))
+        np.testing.assert_array_equal(
+            (parts["x"] if as_dict else parts).argmax(1), np.arange(150) % 4
+        )
+
+    def test_too_large_an_explanation_is_refused(self, monkeypatch):
+        detector = NoveltyDetector().fit(X)
+        monkeypatch.setattr(scorer, "total_memory", lambda: 4000)
+        with pytest.raises(MemoryError, match=r"150 × 4 needs .* fewer rows"):
+            detector.explain(sparse.csr_array(X_NEW))
 
     @pytest.mark.parametrize("method", METHODS[:4])
     @pytest.mark.parametrize("most", [50, 1000])
@@ -448,6 +601,24 @@ class TestEcosystem:
         with config_context(enable_metadata_routing=True):
             pipeline.fit(people(100, 0)[0], X_val=people(45, 1)[0])
         assert pipeline[-1].n_calibration_rows_ == 45
+
+    def test_dask_rows_are_scored_lazily_by_partition(self, on_people):
+        dask, dd = pytest.importorskip("dask"), pytest.importorskip("dask.dataframe")
+        rows = people(50, 1)[0].reset_index(drop=True)
+        parts = dd.from_pandas(rows, npartitions=3)
+        for name in ("score_samples", "decision_function", "predict", "p_values", "explain"):
+            lazy = getattr(on_people, name)(parts)
+            assert lazy.numblocks[0] == 3
+            found = dask.compute(lazy, scheduler="synchronous")[0]
+            np.testing.assert_allclose(found, getattr(on_people, name)(rows), atol=1e-9)
+
+    def test_dask_rows_targets_and_weights_fit(self):
+        da, dd = pytest.importorskip("dask.array"), pytest.importorskip("dask.dataframe")
+        weights, detector = 1 + np.arange(200) % 2, NoveltyDetector(ICLAClassifier(make_net()))
+        expected = detector.fit(X, Y, weights).p_values(X_NEW)
+        labels = dd.from_pandas(pd.Series(Y), npartitions=2)
+        detector.fit(da.from_array(X, 70), labels, da.from_array(weights, 90))
+        np.testing.assert_allclose(detector.p_values(da.from_array(X_NEW, (40, 2))), expected)
 
     def test_copies_and_threads_agree(self, on_people):
         rows = people(50, 1)[0]

@@ -21,11 +21,11 @@ def calibration_size(n_rows: int) -> int:
 
 def split(
     positions: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions that train, and those that calibrate.
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Return the positions that train, those that calibrate, and how many were given back.
 
     The draw is not stratified, which would make the calibration rows differ in kind from new ones.
-    It heeds ``labels`` only where it would leave a class with no row to train on.
+    It heeds ``labels`` only to give one row back to a class that it would leave with none.
     """
     if len(positions) < 2:
         raise ValueError(
@@ -33,10 +33,12 @@ def split(
             "set the threshold. Pass more rows, or X_val."
         )
     shuffled, size = rng.permutation(positions), calibration_size(len(positions))
+    n_returned = 0
     if labels is not None:
         last = len(shuffled) - 1 - np.unique(labels[shuffled[::-1]], return_index=True)[1]
+        n_returned = int(np.count_nonzero(last < size))
         shuffled = np.concatenate([np.delete(shuffled, last), shuffled[last]])
-    return np.sort(shuffled[size:]), np.sort(shuffled[:size])
+    return np.sort(shuffled[size:]), np.sort(shuffled[:size]), n_returned
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from sklearn.base import OutlierMixin
 from sklearn.utils import Tags, check_consistent_length, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -11,23 +10,19 @@ from skorch import NeuralNet
 
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.fitting import warn_if_trained
-from sklaplace._bridge.tables import check_weights, take_rows
+from sklaplace._bridge.partitions import by_partition, computed
+from sklaplace._bridge.tables import check_weights, is_named, take_rows
 from sklaplace._core.fields import Fields
-from sklaplace._core.neighbors import nearest
-from sklaplace._core.rows import Rows
 from sklaplace._estimators.base import thaw
 from sklaplace._estimators.durable import DurableEstimator
-from sklaplace._estimators.inputs import numeric_rows, warn_if_rescaled
+from sklaplace._estimators.inputs import numeric_rows
 from sklaplace._estimators.named_inputs import packed_rows
-from sklaplace._estimators.novelty import conformal, models, named, reference
-from sklaplace._estimators.novelty.features import Reader
-from sklaplace._estimators.novelty.hidden import find_hidden_layer
-from sklaplace._estimators.novelty.inputs import InputSpace, as_rows, row_keys, width_of
+from sklaplace._estimators.novelty import conformal, exchangeability, models, named
+from sklaplace._estimators.novelty.inputs import as_rows
 from sklaplace._estimators.novelty.methods import METHODS
+from sklaplace._estimators.novelty.reference import Pool
+from sklaplace._estimators.novelty.scorer import Scorer
 from sklaplace._estimators.parameters import check_count, check_option, is_number, resolve_seed
-from sklaplace._unwrap import unwrap
-
-_N_EXPLAINING = 3
 
 
 class NoveltyDetector(OutlierMixin, DurableEstimator):
@@ -156,20 +151,24 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         """
         return self.fit(X, y, **params).predict(X)
 
+    @by_partition
     def score_samples(self, X: Any) -> np.ndarray:
         """Return how much each row is like the training data; higher is more alike."""
         check_is_fitted(self)
         with self._working():
-            return self._score(self._rows(X, "X"), "X")
+            return self._scorer(self._rows(X, "X"), "X")
 
+    @by_partition
     def decision_function(self, X: Any) -> np.ndarray:
         """Return ``score_samples`` minus ``offset_``, which is negative for flagged rows."""
         return self.score_samples(X) - self.offset_
 
+    @by_partition
     def predict(self, X: Any) -> np.ndarray:
         """Return −1 for each flagged row, and +1 for the others."""
         return np.where(self.decision_function(X) < 0, -1, 1)
 
+    @by_partition
     def p_values(self, X: Any) -> np.ndarray:
         """Return each row's conformal p-value: the chance that an ordinary row scores so low.
 
@@ -178,6 +177,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         scores = self.score_samples(X)
         return self._calibration.p_values(scores)
 
+    @by_partition
     def explain(self, X: Any) -> Any:
         """Return each original column's part in each row's novelty, in the shape of ``X``.
 
@@ -186,16 +186,9 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         equals these rows. The result is an array, or a dict of arrays if ``X`` is one.
         """
         check_is_fitted(self)
-        X, space = self._rows(X, "X"), self._reader.space
-        parts = np.empty((X.shape[0], width_of(X)))
+        X = self._rows(X, "X")
         with self._working():
-            for part, features, surprising in Reader(self._reader.space)(X):
-                points = features.inputs
-                positions = nearest(points, self._reference_inputs, _N_EXPLAINING)[1]
-                squares = [(self._reference_inputs[p] - points).square() for p in positions.T]
-                parts[part] = space.by_column(torch.stack(squares).mean(0).numpy(), surprising)
-        totals = parts.sum(axis=1, keepdims=True)
-        np.divide(parts, totals, out=parts, where=totals > 0)
+            parts = self._scorer.explain(X)
         return (
             parts.reshape(X.shape) if self._fields is None else named.by_name(parts, self._fields)
         )
@@ -222,40 +215,41 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
                 "X_val: ordinary rows that the model was neither trained nor tuned on."
             )
         original, X = X, self._check_rows(X)
+        y, sample_weight = computed(y), computed(sample_weight)
         check_consistent_length(X, y)
         weights = check_weights(sample_weight, X.shape[0])
         rng = np.random.default_rng(resolve_seed(self.random_state)[0])
-        training = np.flatnonzero(weights)
+        training, rate = np.flatnonzero(weights), self.false_alarm_rate
         model = self.estimator_ = self._choose_model(y, training)
         labels = models.class_codes(model, y)
         if given:
             X_val = self._rows(X_val, "X_val")
         else:
-            training, held_back = conformal.split(training, labels, rng)
+            training, held_back, n_returned = conformal.split(training, labels, rng)
+            exchangeability.warn_if_returned(n_returned, len(held_back), rate)
             X_val = take_rows(X, held_back)
 
         models.fit_model(model, original if self._fields else X, y, weights, training)
-        # Fitting estimator_ again must not move the scores from under the threshold.
-        self._model = model._copy() if isinstance(model, DurableEstimator) else model
-        if model is not None and self._fields is not None:
-            self._model = named.taking_matrix(self._model, self._fields)
-        pool = rng.permutation(training)[: reference.POOL]
-        keys = row_keys(X, pool)
-        self._reader = self._make_reader(X, weights, pool)
-        drawn, shares = reference.draw(keys, weights[pool], int(self.max_reference_rows))
-        self._fit_method(X, labels, pool[drawn], shares)
-        self._calibration = conformal.Calibration.of(self._score(X_val, "X_val"))
-        self.offset_, self.false_alarm_rate_ = self._calibration.threshold(self.false_alarm_rate)
-        self.n_calibration_rows_ = X_val.shape[0]
+        pool = Pool.of(X, labels, weights, rng.permutation(training))
+        most = int(self.max_reference_rows)
+        scorer = self._scorer = Scorer.of(self.method, model, pool, most, self._fields)
+        self.layer_ = None if scorer.reader.layer is None else scorer.reader.layer.tap
+        self.n_reference_rows_, self.n_calibration_rows_ = scorer.n_rows, X_val.shape[0]
+
+        self._calibration = conformal.Calibration.of(scorer(X_val, "X_val"))
+        self.offset_, self.false_alarm_rate_ = self._calibration.threshold(rate)
         if given:
-            self._check_validation(X_val, keys)
+            exchangeability.warn_if_seen(pool.keys, X_val)
+            exchangeability.warn_if_other_scale(scorer, X_val)
+        else:
+            exchangeability.warn_if_copied(pool.keys, X_val, scorer.inputs.numpy())
         if self.method == "model":
             conformal.warn_if_constant(self._calibration)
-        conformal.warn_if_too_few(X_val.shape[0], self.false_alarm_rate, given=given)
+        conformal.warn_if_too_few(X_val.shape[0], rate, given=given)
 
     def _check_rows(self, X: Any) -> Any:
         self._fields: Fields | None = None
-        if named.is_named(X):
+        if is_named(X):
             return packed_rows(self, X, reset=True, name="X")
         X = as_rows(X, "X")
         validate_data(self, X, skip_check_array=True)
@@ -264,7 +258,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         return X
 
     def _rows(self, X: Any, name: str) -> Any:
-        if self._fields is None and not named.is_named(X):
+        if self._fields is None and not is_named(X):
             return as_rows(X, name)
         return packed_rows(self, X, reset=False, name=name)
 
@@ -278,51 +272,6 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
                 "Pass y, or use method='auto'."
             )
         return model
-
-    def _make_reader(self, X: Any, weights: np.ndarray, pool: np.ndarray) -> Reader:
-        """Study the model and the columns on the rows at ``pool``, which are in random order."""
-        studied = pool[: reference.rows_that_fit(width_of(X))]
-        sample, layer, codes = take_rows(X, studied), None, None
-        if self._model is not None:
-            final, rows = unwrap(self._model, sample)
-            layer = find_hidden_layer(final, rows)
-            if layer is not None and (rows is sample or self._fields is not None):
-                codes = layer.codes(rows)
-        images = [slice(0, width_of(X))] if len(X.shape) > 2 else []
-        if self._fields is not None:
-            pairs = zip(self._fields.fields, named.spans(self._fields), strict=True)
-            images = [span for field, span in pairs if len(field.shape) > 1]
-        space = InputSpace.of(sample, weights[studied], codes, images)
-        if self.method == "model" or (layer is None and self.method != "auto"):
-            return Reader(space)
-        return Reader(space, self._model, layer)
-
-    def _fit_method(
-        self, X: Any, labels: np.ndarray | None, positions: np.ndarray, shares: np.ndarray
-    ) -> None:
-        if labels is None:
-            labels = models.predicted_classes(self._model, X, positions)
-        else:
-            labels = labels[positions]
-        rows = reference.Reference.of(self._reader, X, positions, labels, shares)
-        self._method = None if self.method == "model" else METHODS[self.method].of(rows)
-        self._reference_inputs, self.n_reference_rows_ = rows.features.inputs, len(positions)
-        self.layer_ = None if self._reader.layer is None else self._reader.layer.tap
-
-    def _check_validation(self, X_val: Any, keys: np.ndarray) -> None:
-        reference.warn_if_seen(keys, X_val)
-        _, features, _ = next(Reader(self._reader.space)(X_val, "X_val"))
-        both = (self._reference_inputs.numpy(), features.inputs.numpy())
-        warn_if_rescaled(*(Rows(x, torch.float64, features.inputs.device) for x in both))
-
-    def _score(self, X: Any, name: str) -> np.ndarray:
-        if self._method is None:
-            model, rows = unwrap(self._model, X)
-            return np.asarray(model.score_samples(rows), dtype=np.float64)
-        scores = np.empty(X.shape[0])
-        for part, features, _ in self._reader(X, name):
-            scores[part] = self._method(features).numpy()
-        return scores
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, the wrapped estimator's among them."""

@@ -51,19 +51,22 @@ class Reader:
         model, rows = unwrap(self.model, X)
         classifier = model is not None and is_classifier(model)
         cost = self.space.size + (len(model.classes_) if classifier else 0)
-        if self.layer is not None:
-            rows, cost = self.layer.owner._rows(rows, name), cost + self.layer.width
+        layer = self.layer
+        if layer is not None:
+            cost += layer.width
+            numbers = None if layer.encoder is self.space.encoder else layer.rows(rows, name)
         size = min(_MOST_ROWS, batch_size(cost))
         with bar(n_rows, "Scoring rows", "row", wanted=n_rows > size) as done:
             for start in range(0, n_rows, size):
                 part = slice(start, min(start + size, n_rows))
-                points, surprising = self.space(X, part)
-                if self.layer is not None:
-                    hidden, logits = map(_bounded, self.layer(rows, part))
+                encoded, surprising = self.space.encode(X, part)
+                if layer is not None:
+                    both = layer.of_encoded(encoded) if numbers is None else layer(numbers, part)
+                    hidden, logits = map(_bounded, both)
                 elif classifier:
                     block = take_rows(rows, np.arange(part.start, part.stop))
                     logits = _bounded(torch.from_numpy(model.predict_log_proba(block)))
-                inputs = _bounded(torch.from_numpy(points))
+                inputs = _bounded(torch.from_numpy(self.space.points(encoded, surprising)))
                 yield part, Features(inputs, hidden, logits if classifier else None), surprising
                 done.update(part.stop - start)
 

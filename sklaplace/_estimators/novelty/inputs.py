@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from sklaplace._bridge.partitions import computed
 from sklaplace._bridge.tables import take_rows
 from sklaplace._core.rows import slices
 from sklaplace.preprocessing import TabularEncoder
@@ -28,8 +29,7 @@ def as_rows(X: Any, name: str) -> Any:
         raise TypeError(f"{name} is a Dataset. Pass its rows as an array, or a dict of arrays.")
     if isinstance(X, torch.Tensor):
         X = X.detach().cpu().numpy()
-    elif hasattr(X, "__dask_graph__"):
-        X = X.compute()
+    X = computed(X)
     if sparse.issparse(X) and len(X.shape) == 2 and 0 not in X.shape:
         return X.tocsr()
     if not hasattr(X, "columns") and (array := np.asarray(X)).ndim > 2 and array.size:
@@ -45,7 +45,7 @@ def width_of(X: Any) -> int:
 def flat_block(X: Any, part: slice) -> Any:
     """Return some rows as a table."""
     if part.stop - part.start < X.shape[0]:
-        X = take_rows(X, np.arange(part.start, part.stop))
+        X = X.iloc[part] if hasattr(X, "iloc") else X[part]
     return X.reshape(len(X), -1) if len(X.shape) > 2 else X
 
 
@@ -89,14 +89,20 @@ class InputSpace:
 
     @classmethod
     def of(
-        cls, X: Any, weights: np.ndarray, codes: np.ndarray | None, images: list[slice]
+        cls,
+        X: Any,
+        weights: np.ndarray,
+        codes: np.ndarray | None,
+        images: list[slice],
+        encoder: TabularEncoder | None,
     ) -> "InputSpace":
         """Learn from training rows.
 
         ``codes`` marks the columns whose sizes mean nothing, and ``images`` has runs of pixels.
+        ``encoder`` is the model's own, if it has one, so that rows are encoded once for both.
         """
         table = flat_block(X, slice(0, X.shape[0]))
-        encoder = TabularEncoder().fit(table, sample_weight=weights)
+        encoder = encoder or TabularEncoder().fit(table, sample_weight=weights)
         origin = encoder._origin[:-2]
         scale, pixels = np.ones(len(origin)), np.zeros(len(origin) + 1, dtype=bool)
         varies = np.ptp(encoder._encode(table)[0], axis=0) > 0 if images else pixels
@@ -126,15 +132,19 @@ class InputSpace:
                 f"of shape {self.shape}."
             )
 
-    def __call__(self, X: Any, part: slice) -> tuple[np.ndarray, np.ndarray]:
-        """Return some rows' coordinates, and a mask of their surprising cells."""
-        encoded, surprising = self.encoder._encode(flat_block(X, part))
+    def encode(self, X: Any, part: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Return some rows as the encoder gives them, and a mask of their surprising cells."""
+        return self.encoder._encode(flat_block(X, part))
+
+    def points(self, encoded: np.ndarray, surprising: np.ndarray) -> np.ndarray:
+        """Return the coordinates of encoded rows, which are overwritten."""
         points = encoded[:, :-1]
-        with np.errstate(over="ignore"):
-            points[:, :-1] *= self.scale
+        if (self.scale != 1).any():
+            with np.errstate(over="ignore"):
+                points[:, :-1] *= self.scale
         if surprising.any():
             points[:, -1] = np.sqrt(surprising @ self.surprise**2)
-        return points, surprising
+        return points
 
     def by_column(self, squares: np.ndarray, surprising: np.ndarray) -> np.ndarray:
         """Add up squared differences of coordinates by their original column."""

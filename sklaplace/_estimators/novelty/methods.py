@@ -48,7 +48,9 @@ class Neco:
         mean = weights @ rows / weights.sum()
         variances, axes = principal_axes(rows - mean, weights)
         count = 1 + int((variances.cumsum(0) < _NECO_SHARE * variances.sum()).sum())
-        return cls(mean, axes[:, :count].clone())
+        # With every axis along which the rows vary, they would all score one.
+        rank = int((variances > 1e-9 * variances[0]).sum())
+        return cls(mean, axes[:, : max(min(count, rank - 1), 1)].clone())
 
     def __call__(self, features: Features) -> Tensor:
         centered = features.deepest - self.mean
@@ -63,7 +65,9 @@ class NearestNeighbors:
 
     @classmethod
     def of(cls, reference: Reference) -> "NearestNeighbors":
-        return cls(reference.features.deepest)
+        rows = reference.features.deepest
+        copies = rows[reference.common[: len(rows)]].repeat(_N_NEIGHBORS - 1, 1)
+        return cls(torch.cat([rows, copies]) if len(copies) else rows)
 
     def __call__(self, features: Features) -> Tensor:
         return -nearest(features.deepest, self.rows, _N_NEIGHBORS)[0].amax(1)
@@ -97,17 +101,18 @@ class View:
         softening = None
         if reference.features.logits is not None:
             softening = _SOFTENING * float(points.norm(dim=1).median()) or 1.0
-        neighborhood = Neighborhood.of(_softened(points, softening), local=False)
+        neighborhood = reference.neighborhood(_softened(points, softening), local=False)
         return cls(mean, projection, softening, neighborhood)
 
     @classmethod
-    def of_logits(cls, logits: Tensor, weights: Tensor) -> "View":
+    def of_logits(cls, reference: Reference, logits: Tensor) -> "View":
         """Take the logits' leading axes, without the common shift that the softmax ignores."""
+        weights = reference.weights
         mean = weights @ logits / weights.sum()
         centered = logits - mean
         axes = principal_axes(centered - centered.mean(1, keepdim=True), weights)[1]
         axes = (axes - axes.mean(0))[:, : min(_N_AXES, len(mean) - 1)]
-        return cls(mean, axes.clone(), None, Neighborhood.of(centered @ axes, local=False))
+        return cls(mean, axes.clone(), None, reference.neighborhood(centered @ axes, local=False))
 
     def __call__(self, values: Tensor) -> Tensor:
         points = torch.addmm(-self.mean @ self.projection, values, self.projection)
@@ -142,9 +147,9 @@ class Combination:
         return cls(
             low,
             high,
-            Neighborhood.of(rows, local=True),
+            reference.neighborhood(rows, local=True),
             None if reference.features.hidden is None else View.of_hidden(reference),
-            View.of_logits(logits, reference.weights) if logits is not None and several else None,
+            View.of_logits(reference, logits) if logits is not None and several else None,
         )
 
     def alarms(self, features: Features) -> Tensor:

@@ -127,6 +127,19 @@ def fit_model(model: Any, X: Any, y: Any, weights: np.ndarray, training: np.ndar
     model.fit(X, y, **({} if (weights == 1).all() else {_weight_name(model): weights}))
 
 
+def detached(model: Any) -> Any:
+    """Return a fitted model in a form that fitting the original again leaves alone."""
+    if isinstance(model, DurableEstimator):
+        return model._copy()
+    if isinstance(model, Pipeline):
+        *steps, (name, last) = model.steps
+        model = copy.copy(model)
+        model.steps = [*copy.deepcopy(steps), (name, detached(last))]
+    elif "best_estimator_" in getattr(model, "__dict__", ()):
+        return detached(model.best_estimator_)
+    return model
+
+
 def predicted_classes(model: Any, X: Any, positions: np.ndarray) -> np.ndarray:
     """Return the classes that a model gives some rows; zeros, if it is no classifier."""
     if task_of(final_step(model)) != "classification":

@@ -1,20 +1,13 @@
 """Dicts of inputs: a detector works on them as one matrix, and its model gets them by name."""
 
-from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from sklaplace._core.fields import Fields
-
-
-def is_named(X: Any) -> bool:
-    """Tell a dict of inputs from other rows, of which one sparse format is a dict too."""
-    return isinstance(X, Mapping) and not sparse.issparse(X)
 
 
 def spans(fields: Fields) -> list[slice]:
