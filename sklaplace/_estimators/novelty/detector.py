@@ -31,6 +31,8 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
     About a fifth of the rows are held back from everything else, and their scores set the
     threshold. A new row from the same source is then flagged with probability at most
     ``false_alarm_rate``. The fitted detector stores up to ``max_reference_rows`` training rows.
+    Steps before it in a pipeline do see the rows held back, so put any that can overfit in
+    ``estimator`` instead.
 
     Parameters
     ----------
