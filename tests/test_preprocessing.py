@@ -402,3 +402,14 @@ def test_columns_read_by_their_codes_encode_as_objects_do(dtype, new):
         return encoder.transform(pd.DataFrame({"x": pd.Series(new, dtype=kind)}))
 
     np.testing.assert_array_equal(encoded(dtype), encoded(object))
+
+
+@pytest.mark.parametrize(
+    "levels", [[2**60, 2**60 + 1], pd.date_range("2020", periods=2, tz="Asia/Tokyo", unit="ns")]
+)
+def test_a_gap_leaves_the_other_categories_as_they_are(levels):
+    def frame(codes):
+        return pd.DataFrame({"x": pd.Categorical.from_codes(codes, levels)})
+
+    encoded = TabularEncoder().fit(frame([0, 1])).transform(frame([1, -1, 0]))
+    np.testing.assert_array_equal(encoded, [[0, 1, 0, 0], [0, 0, 0, 1], [1, 0, 0, 0]])

@@ -89,7 +89,8 @@ def _from_pandas(name: Any, series: Any) -> Column:
         return Column(name, series.to_numpy())
     if dtype.name in ("category", "str", "string"):
         codes, distinct = series.array.factorize(use_na_sentinel=False)
-        levels = np.where(distinct.isna(), None, distinct.astype(object))
+        levels = np.array(distinct.astype(object))
+        levels[distinct.isna()] = None
         return Column(name, levels[codes], dtype.name == "category", factors=(codes, levels))
     if getattr(dtype, "tz", None) is not None:
         return Column(name, series.dt.tz_convert(None).to_numpy(), zoned=True)
