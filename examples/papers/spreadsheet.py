@@ -292,5 +292,7 @@ def _decimal_mark(cells: list[_Cell], separator: str) -> str:
 
 def _value(cell: _Cell, mark: str) -> float:
     if cell.readings and mark not in cell.readings:
-        raise ValueError(f"{cell} is not a number if {mark!r} is the decimal mark. Check --decimal.")
+        raise ValueError(
+            f"{cell} is not a number if {mark!r} is the decimal mark. Check --decimal."
+        )
     return cell.readings.get(mark, math.nan)
