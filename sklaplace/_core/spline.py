@@ -94,15 +94,25 @@ def fit_spline_features(
     taps: tuple[str, ...],
     numeric: Tensor,
     earlier: SplineFeatures | None = None,
+    *,
+    encoded: bool = False,
 ) -> SplineFeatures:
-    """Measure each unit's mean and population standard deviation, ``earlier``'s rows included."""
+    """Measure each unit's mean and population standard deviation, ``earlier``'s rows included.
+
+    An ``encoded`` table ends in two counts of surprises. They add to the input's sum of cubes, but
+    are zero on ordinary rows, so they are not among the units that it is averaged over.
+    """
     summary = examples.reduce(partial(_summarize, network, taps, numeric), Summary.joined)
     if earlier is not None:
         summary = earlier.summary.joined(summary)
     inputs, *hidden = summary.moments
     # Input columns have units of their own, so a small deviation alone says nothing about them.
     quiet = summary.extremes.weight.amax(0) >= _QUIET * inputs.count
-    scales = _scale(inputs, quiet), *(_scale(moments, None) for moments in hidden)
+    share = max(len(quiet) - 2, 1) / len(quiet) if encoded else 1.0
+    scales = (
+        _scale(inputs, quiet) * share ** (1 / 3),
+        *(_scale(moments, None) for moments in hidden),
+    )
     return SplineFeatures(taps, numeric, tuple(m.mean for m in summary.moments), scales, summary)
 
 

@@ -157,7 +157,12 @@ class _RGPR(IncrementalEstimator):
         self._take_base(base)
         earlier = self._features
         self._features = fit_spline_features(
-            problem.network, problem.training, earlier.taps, earlier.numeric, earlier
+            problem.network,
+            problem.training,
+            earlier.taps,
+            earlier.numeric,
+            earlier,
+            encoded=self._takes_raw(),
         )
         if problem.held_out is None and self._objective() is not None:
             self._note_kept("the kernel variance")
@@ -190,7 +195,9 @@ class _RGPR(IncrementalEstimator):
                 )
         sample = sample_of(rows, min(256, max(2, batch_size(network.numbers_per_row))))
         numeric = ~code_columns(network, sample) if problem.inputs is None else problem.inputs
-        return fit_spline_features(network, problem.training, tuple(taps), numeric)
+        return fit_spline_features(
+            network, problem.training, tuple(taps), numeric, encoded=self._takes_raw()
+        )
 
     def _tune(self, problem: Problem, X: Any, sample_weight: Any) -> np.ndarray:
         base, network = thaw(self.estimator_), problem.network

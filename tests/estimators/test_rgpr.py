@@ -76,8 +76,8 @@ def test_the_builtin_kernel_variance_is_in_standardised_units():
     X, y = make_data("one_target")
     model = RGPRRegressor(quick_builtin(False), kernel_variance=1.0, layers=[]).fit(X, 50 * y)
     added = model.predict_latent(NEW).variance - model.estimator_.predict_latent(NEW).variance
-    encoded = model.net_.encoder_.transform(NEW)
-    assert_allclose(added[:, 0], np.var(50 * y) * np.mean(np.abs(encoded) ** 3, 1) / 3, rtol=1e-6)
+    z = (NEW - X.mean(axis=0)) / X.std(axis=0)
+    assert_allclose(added[:, 0], np.var(50 * y) * np.mean(np.abs(z) ** 3, 1) / 3, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -255,3 +255,12 @@ def test_the_default_residual_process_repairs_a_linear_model_on_a_real_table(dat
     alone = gaussian_nll(y[test], ridge.predict(rows[test]), np.full(len(test), 9.0))
     model = ResidualGPRegressor(ridge).fit(rows[train], y[train])
     assert gaussian_nll(y[test], *model.predict(rows[test], return_std=True)) < alone - 1.5
+
+
+@pytest.mark.parametrize("name", ["svgp regressor", "residual regressor", "rio over ridge"])
+def test_rgpr_averages_over_a_raw_tables_own_columns(name):
+    base, y = fitted(name), target_of(MODELS[name])
+    model = RGPRRegressor(FrozenEstimator(base), kernel_variance=0.5, layers=[]).fit(X, y)
+    added = model.predict_latent(NEW).variance - base.predict_latent(NEW).variance
+    cubes = np.abs((NEW - X.mean(axis=0)) / X.std(axis=0)) ** 3
+    assert_allclose(added, 0.5 * np.outer(cubes.mean(axis=1) / 3, y.var(axis=0)), rtol=1e-5)
