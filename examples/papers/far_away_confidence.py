@@ -32,7 +32,7 @@ COLUMNS = {
 
 def make_bases(task: Task, options: Any, seed: int) -> dict[str, Any]:
     net, shared = make_net(task, options), {"random_state": seed, "memory": options.cache}
-    steps, iterates = ({"max_iter": 10}, {"n_iterates": 3}) if options.quick else ({}, {})
+    steps, iterates = ({"max_iter": 10}, {"steps_per_iterate": 1}) if options.quick else ({}, {})
     bases = {
         "GP-DSCS": sklaplace.ResidualGPClassifier(net, kernel="dscs", **steps, **shared),
         "KFL": sklaplace.LaplaceClassifier(

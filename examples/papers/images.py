@@ -17,7 +17,7 @@ from skorch.callbacks import LRScheduler
 from torch import nn
 
 TRIALS, EPOCHS = 3, 16
-QUICK_EPOCHS, QUICK_IMAGES = 4, 500
+QUICK_EPOCHS, QUICK_IMAGES = 3, 300
 #: The most images of one set that are tested or tuned on.
 MOST_IMAGES = 2000
 

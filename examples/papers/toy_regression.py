@@ -6,7 +6,6 @@ The paper does not give its toy data, so these are two noisy stretches of a sine
 """
 
 import importlib.util
-import math
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ from tqdm import tqdm
 from sklaplace import LaplaceRegressor, MAPRegressor, RGPRRegressor
 from sklaplace.plots import BandDisplay
 
-KERNEL_VARIANCE = 0.001
 POSITIONS = (0, 1, 10, 100, 1e4, 1e6)
 
 
@@ -43,7 +41,7 @@ def fit_models(X: np.ndarray, y: np.ndarray, steps: int) -> dict[str, Any]:
     models = {
         "MAP": MAPRegressor(net, noise="constant"),
         "Laplace": laplace,
-        "Laplace-RGPR": RGPRRegressor(FrozenEstimator(laplace), kernel_variance=KERNEL_VARIANCE),
+        "Laplace-RGPR, σ² = 0.001": RGPRRegressor(FrozenEstimator(laplace), kernel_variance=0.001),
         "Laplace-RGPR, σ² = 0.1": RGPRRegressor(FrozenEstimator(laplace), kernel_variance=0.1),
     }
     return {
@@ -57,10 +55,8 @@ def draw(models: dict[str, Any], X: np.ndarray, y: np.ndarray, path: Path) -> No
     figure = Figure(figsize=(9, 6.5), layout="constrained")
     axes = figure.subplots(2, 2, sharex=True, sharey=True)
     for ax, (name, model) in zip(axes.flat, models.items(), strict=True):
-        grid, one_deviation = np.linspace(-5, 5, 400), math.erf(2**-0.5)
-        BandDisplay.from_estimator(
-            model, X, y, grid=grid, coverage=one_deviation, name="Mean", ax=ax
-        )
+        grid = np.linspace(-5, 5, 400)
+        BandDisplay.from_estimator(model, X, y, grid=grid, coverage=0.68, name="Mean", ax=ax)
         ax.set(title=name, ylim=(-8, 8))
         ax.label_outer()
     figure.savefig(path, dpi=100)
