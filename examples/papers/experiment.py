@@ -16,7 +16,7 @@ def positive(text: str) -> int:
 
 
 def make_parser(description: str | None, trials: int | None = None) -> argparse.ArgumentParser:
-    """Return a parser with ``--quick``, and for repeated experiments ``--trials`` and ``--cache``."""
+    """Return a parser with ``--quick``, and given trials, ``--trials`` and ``--cache``."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -16,7 +16,7 @@ from skorch import NeuralNetClassifier
 from skorch.callbacks import LRScheduler
 from torch import nn
 
-TRIALS, EPOCHS = 3, 16
+TRIALS, EPOCHS = 3, 10
 QUICK_EPOCHS, QUICK_IMAGES = 3, 300
 #: The most images of one set that are tested or tuned on.
 MOST_IMAGES = 2000

@@ -19,7 +19,8 @@ _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|average|mean)\W*", re.IGNORECA
 _CURRENCY = re.compile("[$€£¥]")
 _NUMBER = {
     mark: re.compile(
-        rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other} '’]\d{{3}})+)([{mark}]\d*)?(e[+-]?\d+)?",
+        rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other} '’]\d{{3}})+)"
+        rf"([{mark}]\d*)?(e[+-]?\d+)?",
         re.IGNORECASE,
     )
     for mark, other in (".,", ",.")
@@ -102,7 +103,9 @@ def _decode(content: bytes) -> str:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16")
     if b"\0" in content:
-        raise ValueError("This is not text in a known encoding. Save it as CSV in UTF-8.")
+        raise ValueError(
+            "This is not text in a known encoding: it has NUL bytes. Save it as CSV in UTF-8."
+        )
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError:  # What Excel writes on Windows; digits are the same in all such.
@@ -130,6 +133,13 @@ def _split(text: str, separator: str | None) -> tuple[list[_Row], str]:
     # Commas and spaces also occur within numbers and names, so the others come first. But a
     # separator that leaves no column of numbers is only a character of some text.
     separator = next((name for name in fitting if _has_numbers(splits[name])), fitting[0])
+    if separator == "comma" and _is_grid(splits["space"]):
+        if _is_grid(splits["comma"]):
+            raise ValueError(
+                f"Line {splits['comma'][-1].line} holds numbers whether commas or spaces separate "
+                "them. Pass --separator comma or --separator space."
+            )
+        separator = "space"
     return splits[separator], separator
 
 
@@ -155,6 +165,13 @@ def _width(rows: list[_Row]) -> int:
 
 def _has_numbers(rows: list[_Row]) -> bool:
     return 2 * sum(any(map(_readings, row.cells)) for row in rows) > len(rows)
+
+
+def _is_grid(rows: list[_Row]) -> bool:
+    """Return whether the rows are equally long, and all numbers below the first."""
+    cells = (cell for row in rows[1:] for cell in row.cells)
+    even = len({len(row.cells) for row in rows}) == 1 and _width(rows) > 1
+    return even and all(_readings(cell) and not cell.endswith(",") for cell in cells)
 
 
 def _trim(rows: list[_Row], notes: list[str]) -> list[_Row]:
@@ -223,7 +240,10 @@ def _name_columns(
     for j, name in enumerate(first):
         if not name or first.count(name) > 1:
             fault = f"the name {name!r} twice" if name else f"no name after {first[j - 1]!r}"
-            raise ValueError(f"The header, on line {line}, has {fault}. Give each column its own.")
+            raise ValueError(
+                f"The header, on line {line}, has {fault}. It must be one line, with a name of "
+                "its own for each column."
+            )
     return first, rest
 
 

@@ -60,6 +60,7 @@ REFUSED = {
     "a,,b\n1,2,3\n4,5,6\n": "no name after 'a'",
     "town,2019,2020\nUlm,1,2\nBonn,3,4\n": "names or a row of data.*--header",
     "0,1\n5,6\n7,8\n": "names or a row of data",
+    "1,5 200,5\n2,5 300,5\n": "whether commas or spaces.*--separator",
     "a\n1\n2\n": "one column",
     "a,b\n": "no rows",
     "\ufeff\n \n": "empty",
@@ -109,6 +110,12 @@ def test_options_settle_the_doubts(read):
         read(GERMAN, decimal=".")
     with pytest.raises(ValueError, match=r"no column 'cost'.*'price'"):
         read(PLAIN, target="cost")
+
+
+def test_decimal_commas_between_spaces_are_not_separators(read):
+    assert read("1,5 2,25\n3,5 4,75\n").y.tolist() == [2.25, 4.75]
+    assert read("1,5 200,5\n2,5 300,5\n", separator="space").y.tolist() == [200.5, 300.5]
+    assert read("1, 2, 3\n4, 5, 6\n").y.tolist() == [3, 6]
 
 
 def test_three_decimals_between_commas_are_decimals(read):
