@@ -21,6 +21,7 @@ import numpy as np
 import published
 import torch
 from experiment import Results, make_parser, show
+from sklearn.feature_selection import VarianceThreshold
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import ShuffleSplit
@@ -75,6 +76,8 @@ def load(source: str, options: argparse.Namespace) -> Data:
     splits = list(ShuffleSplit(options.trials, test_size=0.1, random_state=0).split(X))
     if any(np.ptp(y[train]) == 0 for train, _ in splits):
         raise ValueError(f"{target!r} hardly ever varies. Name another column with --target.")
+    if not all((np.fmax.reduce(X[train]) > np.fmin.reduce(X[train])).any() for train, _ in splits):
+        raise ValueError(f"The columns {features} hardly ever vary, so they predict nothing.")
     return Data(source, X, y, splits)
 
 
@@ -110,7 +113,7 @@ def make_bases(shape: tuple[int, ...], quick: bool, **shared: Any) -> dict[str, 
 def trial(data: Data, seed: int, options: argparse.Namespace) -> Iterator[tuple[str, dict]]:
     """Yield each method's figures on one split."""
     train, test = data.splits[seed]
-    scaler = make_pipeline(SimpleImputer(keep_empty_features=True), StandardScaler())
+    scaler = make_pipeline(VarianceThreshold(), SimpleImputer(), StandardScaler())
     X, X_test = scaler.fit_transform(data.X[train]), scaler.transform(data.X[test])
     far = SCALE * np.random.default_rng(seed).standard_normal((N_OUTLIERS, X.shape[1]))
     # Training always sees a standardised target. σ² and the figures are in the chosen unit.
@@ -155,7 +158,7 @@ def report(data: Data, results: Results, standardized: bool) -> None:
     short = [row for row in changes if results.mean(row, "out") < LEAST_FAR]
     print(f"\nInliers' error bars grow by at most {MOST_CHANGE:.0%}: {verdict(wider)}.")
     print(f"Far-away error bars reach {LEAST_FAR:,}: {verdict(short)}.")
-    if not standardized and not 0.1 < data.y.std() < 100:
+    if not standardized and not 0.5 < data.y.std() < 100:
         print(
             f"σ² = {KERNEL_VARIANCE} is out of proportion to a target whose standard deviation is "
             f"{number(data.y.std())}. Try --standardize-target."

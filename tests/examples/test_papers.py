@@ -40,6 +40,7 @@ def test_error_bars_on_a_spreadsheets_file(paper_module, tmp_path, capsys):
         ("a;b\n1;1,234\n", "own.csv: '1,234'.*--decimal"),
         ("a,b\n1,2\n", "at least 20 rows"),
         ("a,b\n" + "1,2\n" * 30, "hardly ever varies"),
+        ("a,b\n" + "1,2\n1,3\n" * 15, "predict nothing"),
     ],
 )
 def test_a_bad_file_ends_in_one_message(paper_module, tmp_path, content, message):
