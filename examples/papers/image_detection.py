@@ -58,7 +58,9 @@ def make_methods(task: Task, options: Any, seed: int) -> dict[str, Callable[[], 
     last_layer = cache(laplace(subset_of_weights="last_layer"))
 
     def temperature() -> Any:
-        return CalibratedClassifierCV(FrozenEstimator(plain()), method="temperature").fit(*task.val)
+        rows = np.arange(len(task.val.y))  # One fold, since a rare class may not fill five.
+        frozen, folds = FrozenEstimator(plain()), [(rows, rows)]
+        return CalibratedClassifierCV(frozen, method="temperature", cv=folds).fit(*task.val)
 
     def rgpr(**settings: Any) -> Any:
         return fit(sklaplace.RGPRClassifier(FrozenEstimator(last_layer()), **settings), task)
