@@ -23,7 +23,7 @@ def jacobians(module, X, names):
             torch.autograd.grad(value, weights, retain_graph=True, materialize_grads=True)
             for value in out
         ]
-        rows.append([torch.cat([g.flatten() for g in grad]).numpy() for grad in grads])
+        rows.append([torch.cat([g.flatten() for g in grad]).detach().numpy() for grad in grads])
         outputs.append(out.detach().numpy())
     return np.array(outputs), np.array(rows)
 

@@ -32,7 +32,16 @@ import sklaplace
 from sklaplace import scorers, unwrap
 from sklaplace._core import memory
 from sklaplace._core.network import Network
-from tests.support import MLP, N_OUTPUTS, everything, frozen_net, make_data, make_net, quick_builtin
+from tests.support import (
+    MLP,
+    N_OUTPUTS,
+    everything,
+    frozen_net,
+    make_data,
+    make_net,
+    no_default_device,
+    quick_builtin,
+)
 
 TESTED_APART = {"NoveltyDetector"}  # Neither a classifier nor a regressor.
 KINDS = {
@@ -240,7 +249,7 @@ def test_a_frozen_net_is_neither_changed_nor_followed_and_sets_the_device(name, 
     else:
         net = frozen_net(task, X, y, max_epochs=3)
     model, weights = over(name, net), copy.deepcopy(net.module_.state_dict())
-    with torch.device("meta"):  # A tensor that is made without a device is then of no use.
+    with no_default_device():
         before = answers(fit(model))
     torch.testing.assert_close(net.module_.state_dict(), weights, rtol=0, atol=0)
     assert not any(part._forward_hooks for part in net.module_.modules())
@@ -250,7 +259,7 @@ def test_a_frozen_net_is_neither_changed_nor_followed_and_sets_the_device(name, 
 
 @every_kind
 def test_moved_columns_and_infinity_are_refused_by_name(name):
-    frame = pd.DataFrame(X)  # Integer labels, which scikit-learn alone would not compare.
+    frame = pd.DataFrame(X.copy())  # Integer labels, which scikit-learn alone would not compare.
     model = fit(make(name), frame)
     assert_allclose(answers(model, pd.DataFrame(NEW)), expected(name))
     with pytest.raises(ValueError, match="same order"):

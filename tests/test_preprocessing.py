@@ -287,8 +287,9 @@ def test_a_frequent_value_among_identifiers_keeps_its_column():
 def test_a_new_process_knows_the_rare_values_and_imports_no_polars():
     encoder = TabularEncoder(max_categories=1).fit(column(list("aab")))
     script = (
-        "import pickle, sys; sys.modules.update(pandas=None, polars=None);"
-        "print(pickle.load(sys.stdin.buffer).transform([['b'], ['c']])[:, -2])"
+        "import pickle, sys;"
+        "print(pickle.load(sys.stdin.buffer).transform([['b'], ['c']])[:, -2]);"
+        "print('polars' in sys.modules)"
     )
     process = subprocess.run(
         [sys.executable, "-c", script],
@@ -296,7 +297,7 @@ def test_a_new_process_knows_the_rare_values_and_imports_no_polars():
         env=os.environ | {"PYTHONHASHSEED": "1"},
         capture_output=True,
     )
-    assert process.stdout.strip() == b"[0. 1.]", process.stderr.decode()
+    assert process.stdout.splitlines() == [b"[0. 1.]", b"False"], process.stderr.decode()
 
 
 def test_integer_weights_are_repeated_rows():
@@ -413,3 +414,8 @@ def test_a_gap_leaves_the_other_categories_as_they_are(levels):
 
     encoded = TabularEncoder().fit(frame([0, 1])).transform(frame([1, -1, 0]))
     np.testing.assert_array_equal(encoded, [[0, 1, 0, 0], [0, 0, 0, 1], [1, 0, 0, 0]])
+
+
+def test_what_a_scaler_leaves_of_a_constant_is_zero():
+    encoder = TabularEncoder().fit(np.c_[[-1.0, 1.0], [2e-16, 2e-16], [3e-6, 3e-6]])
+    assert_allclose(encoder.transform([[0, 5, 6e-6]])[0, :3], [0, 5, 1])

@@ -207,7 +207,7 @@ class Descent:
         parts = torch.autograd.grad(
             outputs, self._weights, vectors, retain_graph=retain, materialize_grads=True
         )
-        return torch.cat([part.to_dense().flatten() for part in parts]).double()
+        return torch.cat([part.detach().to_dense().flatten() for part in parts]).double()
 
     @torch.no_grad()
     def _mean_loss(self, batches: list[_Batch]) -> float:

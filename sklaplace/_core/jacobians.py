@@ -168,7 +168,7 @@ class Linearization:
                 )
             else:
                 grads = tuple(map(torch.zeros_like, returns))
-            by_vector.append(grads)
+            by_vector.append([grad.detach() for grad in grads])
         by_call = iter(zip(*by_vector, strict=True))
         return {
             name: _join(
@@ -218,5 +218,5 @@ def looped_gradients(
             grads = torch.autograd.grad(
                 output, list(weights.values()), vector, retain_graph=True, materialize_grads=True
             )
-            result[i, k] = torch.cat([grad.to_dense().flatten() for grad in grads])
+            result[i, k] = torch.cat([grad.detach().to_dense().flatten() for grad in grads])
     return result

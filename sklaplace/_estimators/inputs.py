@@ -41,7 +41,6 @@ def numeric_rows(estimator: BaseEstimator, X: Any, *, reset: bool, name: str = "
     for column, dtype in zip(columns, getattr(X, "dtypes", ()), strict=False):
         if str(dtype).lower().startswith(("date", "time", "duration", "period")):
             raise _not_numeric(name, column)
-    _check_labels(estimator, columns, reset=reset, name=name)
     options = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": False}
     try:
         rows = validate_data(estimator, X, reset=reset, dtype="numeric", **options)
@@ -51,6 +50,7 @@ def numeric_rows(estimator: BaseEstimator, X: Any, *, reset: bool, name: str = "
         if (column := _text_column(X, columns)) is not None:
             raise _not_numeric(name, column) from error
         raise
+    _check_labels(estimator, columns, reset=reset, name=name)
     if rows.dtype.kind not in "fiub":
         raise ValueError(f"{name} must hold numbers; got dtype {rows.dtype}.")
     if rows.dtype.kind == "f":
@@ -76,8 +76,8 @@ def _is_as_fitted(estimator: Any, X: Any) -> bool:
 
 
 def _check_labels(estimator: Any, columns: list[Any], *, reset: bool, name: str) -> None:
-    """Refuse columns that have moved. scikit-learn does so only if their labels are strings."""
-    labels = [] if all(isinstance(c, str) for c in columns) else list(map(str, columns))
+    """Refuse columns that have moved. scikit-learn ignores integer labels, and 1.8 a new polars."""
+    labels = list(map(str, columns))
     if reset:
         estimator._labels = labels
     elif labels and len(labels) == len(estimator._labels) and labels != estimator._labels:

@@ -171,7 +171,7 @@ class BandDisplay:
         self.ax_ = ax = one_panel(ax)
         self.figure_ = ax.figure
         self.line_ = draw_line(ax, self.grid, self.mean, self.name or "Mean", style)
-        label = f"{100 * self.coverage:g}% interval"
+        label = f"{100 * self.coverage:.4g}% interval"
         low, high = self.interval.T
         draw_band(self.line_, low, high, label)
         if self.latent_interval is not None:

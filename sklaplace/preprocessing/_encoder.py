@@ -245,7 +245,8 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         if table.labels and self._labels:
             # scikit-learn does not say which column moved, and ignores labels such as integers.
             labels = [repr(label) for label in table.labels]
-            if labels != self._labels and sorted(labels) == sorted(self._labels):
+            unchecked = not hasattr(self, "feature_names_in_") and len(labels) == len(self._labels)
+            if labels != self._labels and (unchecked or sorted(labels) == sorted(self._labels)):
                 found, wanted = next(
                     pair for pair in zip(labels, self._labels, strict=True) if pair[0] != pair[1]
                 )
@@ -293,7 +294,7 @@ def _moments(matrix: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nd
     """Return each column's mean and deviation, ignoring NaN.
 
     A column that is constant up to rounding has its magnitude for a deviation (one, if it is
-    zero), so that a change of units changes nothing there either.
+    zero beside the others), so that a change of units changes nothing there either.
     """
     if not matrix.shape[1]:
         return np.empty(0), np.empty(0)
@@ -306,5 +307,7 @@ def _moments(matrix: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nd
     unit = np.ascontiguousarray((matrix - middle) / radius)
     unit[:, constant] = 0
     scaler = StandardScaler().fit(unit, sample_weight=weights)
-    magnitude = np.where(middle == 0, 1, np.abs(middle))
+    spreads = (radius * scaler.scale_)[~constant]
+    residue = 1e-10 * min(1, *spreads) if len(spreads) else 0  # What a scaler leaves of one.
+    magnitude = np.where(np.abs(middle) <= residue, 1, np.abs(middle))
     return middle + radius * scaler.mean_, np.where(constant, magnitude, radius * scaler.scale_)

@@ -36,7 +36,7 @@ from sklaplace import (
 from sklaplace._estimators.gp import variational
 from sklaplace.datasets import load_uci
 from sklaplace.metrics import gaussian_nll
-from tests.support import everything, make_data, make_net, quick_builtin
+from tests.support import everything, make_data, make_net, no_default_device, quick_builtin
 
 SMALL = {"n_inducing": 10, "max_iter": 2}
 RAW = {
@@ -159,7 +159,7 @@ def test_a_fit_repeats_and_uses_no_global_state(name):
     if hasattr(model.estimator, "initialize"):  # skorch itself trains on the default device.
         model.set_params(estimator=FrozenEstimator(fitted(name).net_))
     expected = everything(model.fit(X, target_of(model)), NEW)
-    with torch.device("meta"):
+    with no_default_device():
         assert_array_equal(everything(model.fit(X, target_of(model)), NEW), expected)
     assert torch.equal(state, torch.get_rng_state())
 
