@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import cast
 
+from sklaplace._bridge.fingerprint import digest
 from sklaplace._core.anatomy import NoLastLayerError
 from sklaplace._core.curvature import Curvature, fit_curvature, vectors_per_row
 from sklaplace._core.jacobians import Layout
@@ -36,11 +37,12 @@ class Approximation:
 
     def key(self, model: LikelihoodModel) -> object:
         """Return what identifies its curvature, given the network and the rows."""
-        return self, model if isinstance(model, Noise) else None
+        return self, digest(model) if isinstance(model, Noise) else None
 
-    def curvature(self, problem: Problem, model: LikelihoodModel) -> Curvature:
+    def curvature(self, problem: Problem, model: LikelihoodModel, key: object = None) -> Curvature:
         """Return its curvature under a likelihood, from an earlier fit if there was one."""
-        return problem.memo(("curvature", self.key(model)), lambda: self.compute(problem, model))
+        key = key or self.key(model)
+        return problem.memo(("curvature", key), lambda: self.compute(problem, model))
 
     def compute(self, problem: Problem, model: LikelihoodModel) -> Curvature:
         """Return its curvature under a likelihood, by a pass over the training rows."""

@@ -49,7 +49,8 @@ class _Laplace(LinearizedEstimator):
     ) -> Hyperparameters:
         """Fit the posterior under ``model``, whose noise may still have its size to be found."""
         self._n_rows = len(problem.training)
-        self._hold(approximation.curvature(problem, model), approximation.key(model), model)
+        key = approximation.key(model)
+        self._hold(approximation.curvature(problem, model, key), key, model)
         at = self._find_hyperparameters(problem, fit_noise, likelihood)
         self._adopt(approximation, at)
         self._measure_surprise(problem)

@@ -11,6 +11,7 @@ from sklaplace._core.evidence import Hyperparameters
 from sklaplace._core.gaussian import Gaussian, View, concatenate
 from sklaplace._core.likelihoods import Likelihood, LikelihoodModel
 from sklaplace._core.moments import Moments
+from sklaplace._core.noise import Noise
 from sklaplace._core.posterior import latents
 from sklaplace._core.rows import Rows
 from sklaplace._core.surprise import Surprise
@@ -50,7 +51,8 @@ class LinearizedEstimator(IncrementalEstimator):
             return tune(self._curvature, found.path, found.sample, local, **options)
 
         self._note_tuning(problem)
-        return problem.memo(("tuned", self._key, self._folded, options), search)
+        link = None if isinstance(self._folded, Noise) else self._folded  # The key has any noise.
+        return problem.memo(("tuned", self._key, link, options), search)
 
     def _settle(self, at: Hyperparameters) -> None:
         self._hyperparameters, self.prior_precision_ = at, at.prior
@@ -61,7 +63,10 @@ class LinearizedEstimator(IncrementalEstimator):
         if isinstance(self.net_, BuiltinNet):
             training = problem.training
             few = training.take(np.unique(np.linspace(0, len(training) - 1, 64).astype(int)))
-            latent = concatenate(latent for _, latent in self._latents(few.rows, "marginal"))
+            latent = problem.memo(
+                ("typical", self._key, self._hyperparameters),
+                lambda: concatenate(g for _, g in self._latents(few.rows, "marginal")),
+            )
             outputs = Moments.of(
                 latent.mean, few.weights * training.weights.sum() / few.weights.sum()
             )
