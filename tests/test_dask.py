@@ -14,6 +14,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV
 
 from sklaplace import (
+    DeepEnsembleClassifier,
     ICLAClassifier,
     LaplaceClassifier,
     LaplaceRegressor,
@@ -150,3 +151,13 @@ def test_a_search_runs_under_joblibs_backend(client):
         search.fit(X, y)
     assert stream.data
     assert_allclose(*(each.cv_results_["mean_test_score"] for each in (search, serial)))
+
+
+def test_an_ensemble_trains_its_members_on_the_workers(client):
+    X, y = make_data()
+    model = DeepEnsembleClassifier(make_net(), n_estimators=3, memory=None)
+    serial = clone(model).fit(X, y)
+    with parallel_config(backend="dask"), distributed.get_task_stream() as stream:
+        model.set_params(n_jobs=2).fit(X, y)
+    assert stream.data
+    assert_allclose(everything(model, NEW), everything(serial, NEW))
