@@ -92,10 +92,16 @@ def evaluate(name: str, split: int, network: str) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("sets", nargs="+", choices=[*classification.SETS, *UCI_NAMES])
+    known = [*classification.SETS, *UCI_NAMES]
+    parser.add_argument("sets", nargs="*", metavar="SET", help=", ".join(known))
+    parser.add_argument("--quick", action="store_true", help="one split of heart and yacht")
     parser.add_argument("--splits", type=int, choices=range(1, 6), default=3)
     parser.add_argument("--network", choices=["builtin", "mlp"], default="builtin")
     options = parser.parse_args()
+    if options.quick:
+        options.sets, options.splits = options.sets or ["heart", "yacht"], 1
+    if not options.sets or not set(options.sets) <= set(known):
+        parser.error(f"pass --quick, or some of: {', '.join(known)}")
     torch.set_num_threads(1)
     results = pd.DataFrame(
         record
