@@ -45,7 +45,8 @@ def look_up(keys: list[Key], common: list[Key], rare: np.ndarray | None) -> np.n
     slots = np.array([position.get(key, default) for key in keys], dtype=np.intp)
     if rare is not None and len(rare):
         others = np.flatnonzero(slots == UNSEEN)
-        slots[others[np.isin(_fingerprints(keys[i] for i in others), rare)]] = len(common)
+        hashes = _fingerprints(keys[i] for i in others)
+        slots[others[np.isin(hashes, rare, kind="sort")]] = len(common)
     return slots
 
 

@@ -30,7 +30,7 @@ def warn_if_returned(n_returned: int, n_rows: int, rate: float) -> None:
 def warn_if_seen(keys: np.ndarray, X_val: Any) -> None:
     """Warn if ``X_val`` repeats the training rows far more than they repeat each other."""
     own = _some_keys(X_val)
-    seen = np.isin(own, keys).mean()
+    seen = np.isin(own, keys, kind="sort").mean()  # NumPy 2.0's other kind overflows on hashes.
     usual = 1 - np.count_nonzero(np.unique(keys, return_counts=True)[1] == 1) / len(keys)
     chance = 4 * np.sqrt(usual * (1 - usual) / min(len(own), len(keys))) + 1 / len(own)
     if seen > usual + chance + 0.05:
@@ -47,7 +47,7 @@ def warn_if_copied(keys: np.ndarray, held_back: Any, distinct: np.ndarray) -> No
     Twins are natural where the columns, as the ``distinct`` training rows show them, have few
     values. So is one row that is very common.
     """
-    seen = np.isin(np.unique(_some_keys(held_back)), keys)
+    seen = np.isin(np.unique(_some_keys(held_back)), keys, kind="sort")
     if seen.sum() < 10 or seen.mean() < 0.25:
         return
     shares = (np.unique(column, return_counts=True)[1] / len(column) for column in distinct.T)
