@@ -1,6 +1,5 @@
 """Ask any library's fitted estimator for probabilities, deviations or scores, and check them."""
 
-from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -9,12 +8,13 @@ from sklearn.base import is_regressor
 from sklearn.compose import TransformedTargetRegressor
 
 from . import metrics
+from ._bridge.tables import is_named
 from .metrics._validation import check_labels
 
 
 def count_rows(rows: Any) -> int:
     """Count the rows of any input that an estimator may take; anything else has none."""
-    if isinstance(rows, Mapping) and not hasattr(rows, "tocsr"):  # skorch's named inputs
+    if is_named(rows):
         return count_rows(next(iter(rows.values()), None))
     if hasattr(rows, "shape"):
         return rows.shape[0] if len(rows.shape) else 0

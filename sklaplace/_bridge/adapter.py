@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from sklaplace._bridge.builtin import BuiltinNet
 from sklaplace._bridge.partitions import Partitioned, applied
 from sklaplace._bridge.seeding import seeded
+from sklaplace._core.anatomy import code_columns
 from sklaplace._core.fields import Fields
 from sklaplace._core.links import log_softmax
 from sklaplace._core.network import ForwardError, Network, first_tensor
-from sklaplace._core.rows import Rows, all_finite
+from sklaplace._core.rows import Rows, all_finite, batch_size
 
 _SAMPLE_SIZE = 8
 
@@ -38,6 +39,12 @@ class Adapter:
 def sample_of(rows: Rows, size: int = _SAMPLE_SIZE) -> Tensor:
     """Return evenly spaced rows, repeated if there are too few."""
     return rows.take(np.linspace(0, len(rows) - 1, size).round().astype(int)).tensor()
+
+
+def find_codes(network: Network, rows: Rows) -> Tensor:
+    """Return ``code_columns`` from as many rows as are cheap, since a code must vary to be seen."""
+    size = min(256, max(2, batch_size(network.numbers_per_row)))
+    return code_columns(network, sample_of(rows, size))
 
 
 def adapt(net: NeuralNet, X: Any, *, classifier: bool, fields: Fields | None = None) -> Adapter:

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import joblib
 import numpy as np
 import torch
 from scipy import sparse
@@ -18,6 +17,7 @@ from sklaplace._bridge.cache import Cache
 from sklaplace._bridge.reuse import Trained, fit_once, is_self_contained
 from sklaplace._bridge.seeding import seeded
 from sklaplace._bridge.supervision import Split, fit_supervised
+from sklaplace._bridge.tables import as_key
 from sklaplace._core.fields import Fields
 from sklaplace._core.network import ForwardError
 
@@ -87,9 +87,7 @@ def train(
 
     if cache is None:
         return fit()
-    # Frames go by joblib's hash, which is safe for data: at worst it tells equal ones apart.
-    rows = X if isinstance(X, np.ndarray | dict) or sparse.issparse(X) else joblib.hash(X)
-    return fit_once(template, [rows, y, weights, seed, evidence], cache, fit)
+    return fit_once(template, [as_key(X), y, weights, seed, evidence], cache, fit)
 
 
 def _require_loss_takes(net: NeuralNet, returned: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from sklaplace._bridge.tables import count_rows
 from sklaplace._core.rows import Examples, Rows
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Partitioned:
 
         blocks, sizes = _blocks(X)
         if np.isnan(sizes).any():
-            sizes = list(dask.compute(*map(dask.delayed(_length), blocks)))
+            sizes = list(dask.compute(*map(dask.delayed(count_rows), blocks)))
         blocks = [block for block, size in zip(blocks, sizes, strict=True) if size]
         if not blocks:
             raise ValueError("Found X with 0 sample(s); at least one row is required.")
@@ -104,7 +105,7 @@ def by_partition(method: Method) -> Method:
         work = functools.partial(_call, method.__name__, self._copy(), args, kwargs)
         # One real row shows the form of the results, and any mistake that all rows share.
         firsts = (_later(_first_row, block).compute() for block in blocks)
-        first = next((row for row in firsts if _length(row)), None)
+        first = next((row for row in firsts if count_rows(row)), None)
         if first is None:
             raise ValueError("Found X with 0 sample(s); at least one row is required.")
         form = work(first)
@@ -164,10 +165,6 @@ def _on_block(examples: Examples, function: Callable[[Examples], T], block: Any)
         return function(Examples(rows, targets, weights))
 
 
-def _length(block: Any) -> int:
-    return int(block.shape[0])
-
-
 def _first_row(block: Any) -> Any:
     return block.iloc[:1] if hasattr(block, "iloc") else block[:1]
 
@@ -185,4 +182,4 @@ def _parts(result: Any) -> list[np.ndarray]:
 
 
 def _results(work: Callable[[Any], Any], empty: list[np.ndarray], block: Any) -> list[np.ndarray]:
-    return _parts(work(block)) if _length(block) else empty
+    return _parts(work(block)) if count_rows(block) else empty

@@ -4,9 +4,7 @@ import copy
 import warnings
 from typing import Any
 
-import joblib
 import numpy as np
-from scipy import sparse
 from sklearn import get_config
 from sklearn.base import clone
 from sklearn.model_selection import check_cv
@@ -16,7 +14,7 @@ from skorch import NeuralNet
 
 from sklaplace._bridge.cache import Cache, Memo
 from sklaplace._bridge.seeding import seeded
-from sklaplace._bridge.tables import take_rows
+from sklaplace._bridge.tables import as_key, take_rows
 from sklaplace._core.progress import bar
 from sklaplace._core.rows import name_rows
 
@@ -92,8 +90,7 @@ def cross_fit(
     with bar(len(folds) + 1, "Training the model", "fit") as done:
         if cache is None:
             return fit_all()
-        rows = X if isinstance(X, np.ndarray) or sparse.issparse(X) else joblib.hash(X)
-        scope = [clone(template), rows, y, weights, folds, seed, get_config()]
+        scope = [clone(template), as_key(X), y, weights, folds, seed, get_config()]
         model, unseen = Memo(cache, scope)("cross-fitted", fit_all)
     return copy.deepcopy(model), unseen
 

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import joblib
 import numpy as np
+from scipy import sparse
 from sklearn.utils import check_array
 
 
@@ -28,6 +30,12 @@ def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
 def is_named(X: Any) -> bool:
     """Tell whether the rows are a dict of inputs. A DOK matrix is a dict too, but not that."""
     return isinstance(X, Mapping) and not hasattr(X, "tocsr")
+
+
+def as_key(X: Any) -> Any:
+    """Return rows in a form that a cache's key can hold."""
+    # Frames go by joblib's hash, which is safe for data: at worst it tells equal ones apart.
+    return X if isinstance(X, np.ndarray | dict) or sparse.issparse(X) else joblib.hash(X)
 
 
 def count_rows(X: Any) -> int:

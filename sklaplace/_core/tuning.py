@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from sklaplace._core.curvature import Curvature
 from sklaplace._core.evidence import Hyperparameters
+from sklaplace._core.factor_search import best_factor
 from sklaplace._core.gaussian import Gaussian, View
 from sklaplace._core.leave_one_out import left_out_spreads
 from sklaplace._core.likelihoods import Likelihood, Normal
@@ -21,6 +21,7 @@ from sklaplace._core.rows import Examples
 
 #: The standard deviation of log λ around an anchor, before the rows have their say.
 _ANCHOR_WIDTH = math.log(30)
+_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,9 @@ def tune(
     def with_best_noise(make: Callable[[float], Hyperparameters], n_grid: int) -> Hyperparameters:
         if not fit_noise:
             return make(1.0)
-        return make(_minimize(lambda noise: loss(make(noise)), 1e-4 * whole, 4 * whole, n_grid))
+        return make(
+            best_factor(lambda s: loss(make(s)), 1e-4 * whole, 4 * whole, n_grid, _TOLERANCE)
+        )
 
     if prior is not None:
         return with_best_noise(lambda noise: Hyperparameters(prior, noise), 12)
@@ -139,13 +142,4 @@ def tune(
     unit = likelihood.unit_variance(plain, examples.weights)
     excess = float(examples.average(last.variance).mean()) * whole ** (curvature.power - 1) / unit
     low, high = path.priors[0], path.priors[-1] * max(1.0, 1e6 * excess)
-    return at_tau(_minimize(lambda tau: loss(at_tau(tau)), low, high, 24))
-
-
-def _minimize(loss: Callable[[float], float], low: float, high: float, n_grid: int) -> float:
-    """Minimise over a positive number: on a logarithmic grid, then around its best point."""
-    grid = np.linspace(math.log(low), math.log(high), n_grid)
-    best = int(np.argmin([loss(math.exp(point)) for point in grid])) if n_grid > 2 else 0
-    bounds = grid[max(best - 1, 0)], grid[min(best + 1, n_grid - 1)]
-    result = minimize_scalar(lambda t: loss(math.exp(t)), bounds=bounds, options={"xatol": 1e-3})
-    return math.exp(result.x)
+    return at_tau(best_factor(lambda tau: loss(at_tau(tau)), low, high, 24, _TOLERANCE))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from sklearn.base import is_classifier, is_regressor
+from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
@@ -229,13 +229,6 @@ class GaussianEstimator(Wrapper):
                 "or pass it without FrozenEstimator."
             )
         return net
-
-    def _require_same_task(self, other: Any) -> None:
-        if is_regressor(other) if is_classifier(self) else is_classifier(other):
-            raise ValueError(
-                f"estimator is a {type(other).__name__}, but {type(self).__name__} needs a "
-                f"{get_tags(self).estimator_type}."
-            )
 
     def _rows(self, X: Any, name: str = "X") -> Rows:
         """Validate rows against those of ``fit``, and wrap them for the network."""

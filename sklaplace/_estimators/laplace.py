@@ -12,8 +12,8 @@ from sklaplace._core.structures import STRUCTURES
 from sklaplace._estimators.approximation import Approximation, choose
 from sklaplace._estimators.classification import GaussianClassifier
 from sklaplace._estimators.linearized import LinearizedEstimator
-from sklaplace._estimators.noise_fitting import evidence_noise, out_of_sample_noise
-from sklaplace._estimators.parameters import broadcast, check_option, check_positive_or
+from sklaplace._estimators.noise_fitting import evidence_noise, resolve_noise
+from sklaplace._estimators.parameters import check_option, check_positive_or
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor
 
@@ -260,13 +260,10 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
     def _infer(self, problem: Problem) -> None:
         approximation, scale = self._choose(problem), self._targets.scale
         estimated, likelihood = isinstance(self.noise, str), None
-        if not estimated:
-            deviation = broadcast("noise", self.noise, len(scale), "each target") / scale
-            noise = Noise(problem.training.weights.new_tensor(deviation**2))
-        elif self.prior_precision == "marglik" and self.noise != "heteroscedastic":
+        if estimated and self.prior_precision == "marglik" and self.noise != "heteroscedastic":
             noise = evidence_noise(problem, approximation)
         else:
-            noise, likelihood = out_of_sample_noise(problem, self.noise)
+            noise, likelihood = resolve_noise(problem, self.noise, scale)
         at = self._approximate(
             problem, approximation, noise, fit_noise=estimated, likelihood=likelihood
         )

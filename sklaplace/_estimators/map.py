@@ -15,7 +15,7 @@ from sklaplace._core.rows import Rows
 from sklaplace._core.surprise import Surprise
 from sklaplace._estimators.base import GaussianEstimator, Unseen
 from sklaplace._estimators.classification import GaussianClassifier
-from sklaplace._estimators.noise_setting import resolve_noise
+from sklaplace._estimators.noise_fitting import resolve_noise
 from sklaplace._estimators.out_of_sample import out_of_sample
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor

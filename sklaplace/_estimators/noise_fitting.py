@@ -1,7 +1,9 @@
 """Find the shape of the regression noise, over targets and inputs, before its overall size."""
 
 import copy
+from typing import Any
 
+import numpy as np
 import torch
 
 from sklaplace._core.anatomy import NoLastLayerError, last_layers
@@ -20,7 +22,21 @@ from sklaplace._core.rows import Examples
 from sklaplace._core.varying_noise import fit_varying_noise
 from sklaplace._estimators.approximation import Approximation
 from sklaplace._estimators.out_of_sample import out_of_sample
+from sklaplace._estimators.parameters import broadcast
 from sklaplace._estimators.problem import Problem
+
+
+def given_noise(problem: Problem, deviation: Any, scale: np.ndarray) -> Noise:
+    """Return the noise of a deviation in the targets' units; an output of 1 is ``scale``."""
+    deviation = broadcast("noise", deviation, len(scale), "each target") / scale
+    return Noise(problem.training.weights.new_tensor(deviation**2))
+
+
+def resolve_noise(problem: Problem, setting: Any, scale: np.ndarray) -> tuple[Noise, Normal | None]:
+    """Return the noise that a setting stands for, and what to tune its size with, if anything."""
+    if isinstance(setting, str):
+        return out_of_sample_noise(problem, setting)
+    return given_noise(problem, setting, scale), None
 
 
 def training_noise(problem: Problem) -> Noise:

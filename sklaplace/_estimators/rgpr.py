@@ -9,14 +9,14 @@ from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNet
 from torch import Tensor
 
-from sklaplace._bridge.adapter import sample_of
+from sklaplace._bridge.adapter import find_codes
 from sklaplace._bridge.partitions import Partitioned, computed, is_dask
 from sklaplace._bridge.tables import is_named, take_rows
-from sklaplace._core.anatomy import code_columns, hidden_layers
+from sklaplace._core.anatomy import hidden_layers
 from sklaplace._core.gaussian import Gaussian, View, concatenate
 from sklaplace._core.kernel_tuning import Term, tune_kernel_variance
 from sklaplace._core.network import INPUT_SUFFIX
-from sklaplace._core.rows import Rows, batch_size
+from sklaplace._core.rows import Rows
 from sklaplace._core.spline import SplineFeatures, fit_spline_features
 from sklaplace._estimators.base import GaussianEstimator, Unseen, thaw
 from sklaplace._estimators.classification import GaussianClassifier
@@ -193,8 +193,7 @@ class _RGPR(IncrementalEstimator):
                     f"layers names {unknown}, which the module does not have. Its submodules are "
                     f"{known[:40]}{' and more' if len(known) > 40 else ''}."
                 )
-        sample = sample_of(rows, min(256, max(2, batch_size(network.numbers_per_row))))
-        numeric = ~code_columns(network, sample) if problem.inputs is None else problem.inputs
+        numeric = ~find_codes(network, rows) if problem.inputs is None else problem.inputs
         return fit_spline_features(
             network, problem.training, tuple(taps), numeric, encoded=self._takes_raw()
         )

@@ -21,7 +21,7 @@ from sklaplace._estimators.approximation import choose
 from sklaplace._estimators.classification import GaussianClassifier
 from sklaplace._estimators.data import Data
 from sklaplace._estimators.linearized import LinearizedEstimator
-from sklaplace._estimators.noise_setting import resolve_noise
+from sklaplace._estimators.noise_fitting import resolve_noise
 from sklaplace._estimators.parameters import check_option, check_positive_or, is_number
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor

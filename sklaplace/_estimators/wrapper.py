@@ -2,6 +2,9 @@
 
 from typing import Any, ClassVar, Self
 
+from sklearn.base import is_classifier, is_regressor
+from sklearn.utils import get_tags
+
 from sklaplace._bridge.fitting import warn_if_trained
 from sklaplace._estimators.durable import DurableEstimator
 
@@ -43,6 +46,13 @@ class Wrapper(DurableEstimator):
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Any:
         raise NotImplementedError
+
+    def _require_same_task(self, other: Any) -> None:
+        if is_regressor(other) if is_classifier(self) else is_classifier(other):
+            raise ValueError(
+                f"estimator is a {type(other).__name__}, but {type(self).__name__} needs a "
+                f"{get_tags(self).estimator_type}."
+            )
 
     def _inherit(self, source: Any, *names: str) -> None:
         """Take over those of the named attributes that ``source`` has."""

@@ -35,7 +35,7 @@ def check_amount(name: str, value: Any) -> float:
 
 def resolve_device(device: Any) -> torch.device:
     """Return the CPU or a CUDA device that this machine has."""
-    if isinstance(device, str) and device == "auto":
+    if is_auto(device):
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         resolved = torch.device(device)

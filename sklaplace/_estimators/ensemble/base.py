@@ -51,11 +51,7 @@ class DeepEnsemble(Wrapper):
                 f"skorch net or None; got {type(given).__name__}. Put preprocessing before the "
                 "ensemble in a Pipeline."
             )
-        if is_classifier(given) != is_classifier(self):
-            raise ValueError(
-                f"estimator is a {type(given).__name__}, but {type(self).__name__} needs a "
-                f"{get_tags(self).estimator_type}."
-            )
+        self._require_same_task(given)
         return self.estimator
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> None:

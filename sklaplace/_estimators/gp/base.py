@@ -23,8 +23,7 @@ from sklaplace._core.tuning import OutOfSample
 from sklaplace._core.varying_noise import fit_varying_noise
 from sklaplace._estimators.base import GaussianEstimator, Unseen
 from sklaplace._estimators.gp.sample import LeftOut, Sample, tuning_size
-from sklaplace._estimators.noise_fitting import noise_features
-from sklaplace._estimators.parameters import broadcast
+from sklaplace._estimators.noise_fitting import given_noise, noise_features
 from sklaplace._estimators.problem import Problem
 from sklaplace._estimators.regression import GaussianRegressor
 
@@ -78,10 +77,8 @@ class ProcessEstimator(GaussianEstimator):
         """Do all that a cache may spare."""
         setting = getattr(self, "noise", None)
         if setting is not None and not isinstance(setting, str):
-            scale = self._targets.scale
-            deviation = broadcast("noise", setting, len(scale), "each target") / scale
-            level = problem.training.weights.new_tensor(deviation**2)
-            return self._learn(problem, level)[0], Noise(level)
+            noise = given_noise(problem, setting, self._targets.scale)
+            return self._learn(problem, noise.level)[0], noise
         learnt, sample = self._learn(problem, None)
         if setting is None:
             return learnt, None

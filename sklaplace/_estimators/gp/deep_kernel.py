@@ -83,7 +83,7 @@ class _DeepKernel(VariationalEstimator):
         """Train the kernel and the net on some of the rows, and then condition on them all."""
         network, some = problem.network, data.take(positions)
         kernel = Sum((Part(self.kernel, 0, data.z.shape[1]),))
-        options: dict[str, Any] = {"variance": 4.0 if data.classifier else 1.0, "move_points": True}
+        options: dict[str, Any] = {"variance": 4.0 if data.classifier else 1.0}
         if weights := self._free_weights(network):
 
             def moving(batch: np.ndarray) -> Tensor:

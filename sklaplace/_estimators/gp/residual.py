@@ -7,14 +7,12 @@ from sklearn.base import clone
 from sklearn.gaussian_process import kernels
 from torch import Tensor
 
-from sklaplace._bridge.adapter import sample_of
+from sklaplace._bridge.adapter import find_codes
 from sklaplace._bridge.sklearn_kernel import SklearnKernel
-from sklaplace._core.anatomy import code_columns
 from sklaplace._core.gp.kernels import Kernel, Part, Sum
 from sklaplace._core.gp.points import InputPoints, Scaling, locate
 from sklaplace._core.gp.posterior import Posterior
 from sklaplace._core.links import log_softmax
-from sklaplace._core.rows import batch_size
 from sklaplace._core.spline import fit_spline_features
 from sklaplace._estimators.gp.base import Learnt, ProcessEstimator, require_room
 from sklaplace._estimators.gp.fitting import Observed
@@ -100,8 +98,7 @@ class ResidualGP(ProcessEstimator):
         if problem.inputs is not None:
             numeric = problem.inputs.clone()
         else:
-            size = min(256, max(2, batch_size(problem.network.numbers_per_row)))
-            numeric = ~code_columns(problem.network, sample_of(problem.training.rows, size))
+            numeric = ~find_codes(problem.network, problem.training.rows)
         if self._takes_raw() and not isinstance(self.kernel, str):
             numeric[-2:] = False  # A user's length scales are for the columns, not the two counts.
         if self.kernel != "rio" and not bool(numeric.any()):

@@ -64,7 +64,7 @@ class _SVGP(VariationalEstimator):
         means, z = locate(points, problem.network, sample.examples.rows)
         data = Observed.of(problem, sample, means, z)
         kernel, variance = Sum((Part(self.kernel, 0, z.shape[1]),)), 4.0 if data.classifier else 1.0
-        models = self._train(data, kernel, noise, seed, variance=variance, move_points=True)
+        models = self._train(data, kernel, noise, seed, variance=variance)
         posterior, noise = finish(data, models, seed)
         left_out, sample = data.left_out(posterior, noise, seed)
         return Learnt(points, posterior, left_out), sample

@@ -73,7 +73,6 @@ class VariationalEstimator(ProcessEstimator):
         seed: int,
         *,
         variance: float,
-        move_points: bool,
         locate: Callable[[np.ndarray], Tensor] | None = None,
         extra: Sequence[dict[str, Any]] = (),
     ) -> list[Any]:
@@ -91,7 +90,7 @@ class VariationalEstimator(ProcessEstimator):
         prior = Prior(kernel, theta, spread_points(kernel, theta, z, int(self.n_inducing), seed))
         options = {
             "n_outputs": k if data.classifier else 1,
-            "move_points": move_points and (len(z) > self.n_inducing or locate is not None),
+            "move_points": len(z) > self.n_inducing or locate is not None,
             "classifier": data.classifier,
         }
         schedule = Schedule(

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._bridge.adapter import sample_of
-from sklaplace._core.anatomy import code_columns, hidden_layers
+from sklaplace._bridge.adapter import find_codes, sample_of
+from sklaplace._core.anatomy import hidden_layers
 from sklaplace._core.network import Network
 from sklaplace._core.rows import Rows, batch_size
 from sklaplace._core.scatter import folded
@@ -58,8 +58,7 @@ class HiddenLayer:
         """Mark the columns of the owner's rows that an embedding looks up."""
         if self.encoder is not None:
             return None
-        size = min(256, max(2, batch_size(self._network.numbers_per_row)))
-        return code_columns(self._network, sample_of(self.rows(X), size)).cpu().numpy()
+        return find_codes(self._network, self.rows(X)).cpu().numpy()
 
     @torch.no_grad()
     def __call__(self, rows: Rows, part: slice) -> tuple[Tensor, Tensor]:
