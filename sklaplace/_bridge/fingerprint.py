@@ -62,7 +62,9 @@ class Fingerprint:
 
     def _describe(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):
-            data = value.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
+            # A tensor of at most one element counts as contiguous whatever its stride.
+            flat = value.detach().to_dense().cpu().reshape(-1)
+            data = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
             return _join(value.dtype, value.shape, value.requires_grad, _array(data.numpy()))
         if isinstance(value, np.ndarray):
             return self._of(value.tolist()) if value.dtype.hasobject else _array(value)

@@ -15,6 +15,7 @@ from skorch.callbacks import Callback, Checkpoint, GradientNormClipping, LRSched
 
 from sklaplace import ICLAClassifier, LaplaceClassifier, RGPRClassifier
 from sklaplace._bridge.cache import ProcessCache
+from sklaplace._bridge.fingerprint import digest
 from tests.support import MLP, make_data, make_net
 
 X, y = make_data()
@@ -211,3 +212,10 @@ def test_a_worker_process_sees_an_edit_to_a_scripts_class(tmp_path):
     root = str(Path(__file__).parents[2])
     command = [sys.executable, tmp_path / "script.py"]
     subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": root})
+
+
+@pytest.mark.parametrize("size", [0, 1, 3])
+def test_a_tensor_counts_by_its_values_whatever_its_stride(size):
+    column = torch.arange(5.0 * size).reshape(size, 5)[:, 2]
+    assert digest(column) == digest(torch.tensor(column.tolist()))
+    assert digest(column) != digest(torch.ones(size + 1))
