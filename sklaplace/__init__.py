@@ -1,19 +1,20 @@
 """Honest uncertainty for neural networks, behind scikit-learn's interface."""
 
 from sklaplace import datasets, diagnostics, kernels, metrics, nets, plots, scorers
-from sklaplace._estimators.duq import DUQClassifier
-from sklaplace._estimators.ensemble.classifier import DeepEnsembleClassifier
-from sklaplace._estimators.ensemble.regressor import DeepEnsembleRegressor
-from sklaplace._estimators.gp.deep_kernel import DeepKernelClassifier, DeepKernelRegressor
-from sklaplace._estimators.gp.residual_classifier import ResidualGPClassifier
-from sklaplace._estimators.gp.residual_regressor import ResidualGPRegressor
-from sklaplace._estimators.gp.svgp import SVGPClassifier, SVGPRegressor
-from sklaplace._estimators.icla import ICLAClassifier
-from sklaplace._estimators.laplace import LaplaceClassifier, LaplaceRegressor
-from sklaplace._estimators.map import MAPClassifier, MAPRegressor
-from sklaplace._estimators.novelty.detector import NoveltyDetector
-from sklaplace._estimators.rgpr import RGPRClassifier, RGPRRegressor
-from sklaplace._estimators.swag import SWAGClassifier, SWAGRegressor
+from sklaplace._methods.duq.estimator import DUQClassifier
+from sklaplace._methods.ensemble.classifier import DeepEnsembleClassifier
+from sklaplace._methods.ensemble.regressor import DeepEnsembleRegressor
+from sklaplace._methods.gp.deep_kernel import DeepKernelClassifier, DeepKernelRegressor
+from sklaplace._methods.gp.residual_classifier import ResidualGPClassifier
+from sklaplace._methods.gp.residual_regressor import ResidualGPRegressor
+from sklaplace._methods.gp.svgp import SVGPClassifier, SVGPRegressor
+from sklaplace._methods.laplace.estimators import LaplaceClassifier, LaplaceRegressor
+from sklaplace._methods.laplace.icla import ICLAClassifier
+from sklaplace._methods.map import MAPClassifier, MAPRegressor
+from sklaplace._methods.novelty.detector import NoveltyDetector
+from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
+from sklaplace._methods.swag.estimators import SWAGClassifier, SWAGRegressor
+from sklaplace._saving import format1  # noqa: F401
 from sklaplace._unwrap import unwrap
 from sklaplace.preprocessing import TabularEncoder
 

@@ -7,8 +7,9 @@ import numpy as np
 from sklearn.base import is_regressor
 from sklearn.compose import TransformedTargetRegressor
 
+from sklaplace._data.tables import is_named
+
 from . import metrics
-from ._bridge.tables import is_named
 from .metrics._validation import check_labels
 
 

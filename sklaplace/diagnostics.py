@@ -13,17 +13,17 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
-from sklaplace._bridge.adapter import sample_of
-from sklaplace._core.anatomy import last_layers
-from sklaplace._core.curvature import Curvature
-from sklaplace._core.network import INPUT_SUFFIX
-from sklaplace._core.output_curvature import CurvatureKind
-from sklaplace._core.structures import STRUCTURES
-from sklaplace._estimators.approximation import choose
-from sklaplace._estimators.base import GaussianEstimator, thaw
-from sklaplace._estimators.duq import DUQClassifier
-from sklaplace._estimators.parameters import check_option
-from sklaplace._estimators.targets import Labels
+from sklaplace._base.estimator import GaussianEstimator, thaw
+from sklaplace._base.targets import Labels
+from sklaplace._checks import check_option
+from sklaplace._methods.duq.estimator import DUQClassifier
+from sklaplace._methods.laplace.approximation import choose
+from sklaplace._methods.laplace.curvature import Curvature
+from sklaplace._methods.laplace.structures import STRUCTURES
+from sklaplace._network.layers import last_layers
+from sklaplace._network.network import INPUT_SUFFIX
+from sklaplace._network.output_curvature import CurvatureKind
+from sklaplace._training.adapter import sample_of
 from sklaplace._unwrap import unwrap
 
 __all__ = ["curvature_spectrum", "mean_class_cosine_similarity"]

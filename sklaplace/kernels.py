@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from sklearn.gaussian_process.kernels import Hyperparameter, Kernel
 
-from sklaplace._core.gp.kernels import spline_matrix
-from sklaplace._core.spline import spline_variance
+from sklaplace._methods.gp.inference.kernels import spline_matrix
+from sklaplace._methods.rgpr.spline import spline_variance
 
 __all__ = ["DoubleSidedCubicSpline"]
 

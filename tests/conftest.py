@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 from skorch import NeuralNet
 
-from sklaplace._bridge.cache import PROCESS_CACHE
+from sklaplace._training.cache import PROCESS_CACHE
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")

@@ -30,8 +30,8 @@ from torch import nn
 
 import sklaplace
 from sklaplace import scorers, unwrap
-from sklaplace._core import memory
-from sklaplace._core.network import Network
+from sklaplace._data import memory
+from sklaplace._network.network import Network
 from tests.support import (
     MLP,
     N_OUTPUTS,

@@ -1,9 +1,9 @@
 """Built-in networks, which ``estimator=None`` stands for, and ways to train any network."""
 
-from sklaplace.nets._classifier import TabularNetClassifier
 from sklaplace.nets._penalties import ACET, FisherPenalty, OutlierExposure
-from sklaplace.nets._regressor import TabularNetRegressor
 from sklaplace.nets._sam import SAM
+from sklaplace.nets._tabular.classifier import TabularNetClassifier
+from sklaplace.nets._tabular.regressor import TabularNetRegressor
 
 __all__ = [
     "ACET",

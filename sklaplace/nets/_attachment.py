@@ -12,10 +12,10 @@ from skorch.utils import data_from_dataset
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sklaplace._bridge.supervision import BATCH_NORMS
-from sklaplace._bridge.weighting import unweigh
-from sklaplace._core.logits import Readout, find_readout
-from sklaplace._core.network import first_tensor
+from sklaplace._network.logits import Readout, find_readout
+from sklaplace._network.network import first_tensor
+from sklaplace._training.supervision import BATCH_NORMS
+from sklaplace._training.weighting import unweigh
 from sklaplace.nets._buffers import evaluating, normalising_by_first_half
 from sklaplace.nets._terms import Step
 

@@ -14,7 +14,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional as F
 
-from sklaplace._core.rows import Rows, slices
+from sklaplace._data.rows import Rows, slices
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ import torch
 from sklearn.base import BaseEstimator, is_classifier
 from skorch import NeuralNet
 
-from sklaplace._bridge.adapter import adapt, sample_of
-from sklaplace._bridge.builtin import BuiltinNet
-from sklaplace._core.anatomy import NoLastLayerError, last_layers
-from sklaplace._core.network import INPUT_SUFFIX, Network
-from sklaplace._core.rows import Rows
-from sklaplace._estimators.base import GaussianEstimator
-from sklaplace._estimators.durable import DurableEstimator
-from sklaplace._estimators.inputs import numeric_rows
+from sklaplace._base.durable import DurableEstimator
+from sklaplace._base.estimator import GaussianEstimator
+from sklaplace._base.inputs import numeric_rows
+from sklaplace._data.rows import Rows
+from sklaplace._network.layers import NoLastLayerError, last_layers
+from sklaplace._network.network import INPUT_SUFFIX, Network
+from sklaplace._training.adapter import adapt, sample_of
+from sklaplace._training.builtin import BuiltinNet
 from sklaplace._unwrap import unwrap
 
 

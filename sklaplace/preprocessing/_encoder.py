@@ -11,8 +11,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from sklaplace._bridge.saving import Saved
-from sklaplace._bridge.tables import check_weights
+from sklaplace._data.tables import check_weights
+from sklaplace._saving.state import Saved
 from sklaplace.preprocessing import _categories, _values
 from sklaplace.preprocessing._tables import Column, Table
 from sklaplace.preprocessing._values import CATEGORY, EMPTY, NUMBER, Key

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
-from sklaplace._core.memory import TooLargeError, total_memory
+from sklaplace._data.memory import TooLargeError, total_memory
 
 
 class Column(NamedTuple):

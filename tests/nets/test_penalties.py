@@ -34,11 +34,11 @@ from sklaplace import (
     SWAGRegressor,
     scorers,
 )
-from sklaplace._bridge.seeding import seeded
-from sklaplace._bridge.supervision import fit_supervised
+from sklaplace._training.seeding import seeded
+from sklaplace._training.supervision import fit_supervised
 from sklaplace.datasets import far_away, permuted_columns, uniform_noise
 from sklaplace.nets import ACET, SAM, FisherPenalty, OutlierExposure, _terms
-from sklaplace.nets._trainer import Trainer
+from sklaplace.nets._tabular.trainer import Trainer
 from tests.support import MLP, make_data, make_net, quick_builtin
 
 X, y = make_data()

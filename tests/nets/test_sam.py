@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from sklaplace.nets import SAM, TabularNetClassifier
-from sklaplace.nets._trainer import Trainer
+from sklaplace.nets._tabular.trainer import Trainer
 from tests.support import make_data, make_net, quick_builtin
 
 X, y = make_data()

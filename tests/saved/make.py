@@ -11,7 +11,7 @@ from skorch import NeuralNetClassifier
 from torch import nn
 
 import sklaplace as sl
-from sklaplace._bridge.saving import FORMAT_VERSION
+from sklaplace._saving.state import FORMAT_VERSION
 from sklaplace.kernels import DoubleSidedCubicSpline
 from sklaplace.nets import SAM, FisherPenalty, TabularNetClassifier
 from tests.support import MLP, QUICK, everything, make_data, make_net, quick_builtin

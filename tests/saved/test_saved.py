@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sklaplace
-from sklaplace._bridge.saving import FORMAT_VERSION
+from sklaplace._saving.state import FORMAT_VERSION
 from tests.saved.make import models, rows
 from tests.support import everything
 

@@ -1,0 +1,1 @@
+"""What all estimators share: the steps of ``fit``, the predictions, and held-out rows."""

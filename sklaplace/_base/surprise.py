@@ -1,0 +1,39 @@
+"""Variance for values that a table's encoder has never seen."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sklaplace._data.moments import Moments
+from sklaplace._data.rows import Rows
+from sklaplace._likelihoods.gaussian import Gaussian
+
+
+@dataclass(frozen=True)
+class Surprise:
+    """Each unseen category, or gap in a column that had none, adds ``variance`` to every output.
+
+    The encoder can only blank such a cell, which makes the row look more ordinary, not less. It
+    counts them in its last two columns.
+    """
+
+    variance: float
+
+    @classmethod
+    def of(
+        cls, latent: Gaussian, weights: Tensor, n_columns: int, outputs: Moments | None = None
+    ) -> "Surprise":
+        """Take the training rows' mean variance, plus one column's share of the outputs' own.
+
+        ``outputs`` describes the latter, if there are more training rows than these.
+        """
+        spread = (outputs or Moments.of(latent.mean, weights)).deviation.square() / n_columns
+        return cls(float((weights @ latent.variance / weights.sum() + spread).mean()))
+
+    def widen(self, latent: Gaussian, rows: Rows, part: slice) -> Gaussian:
+        """Add the variance to a batch's Gaussian."""
+        counts = rows.data[part if rows.index is None else rows.index[part], -2:].sum(axis=1)
+        if not counts.any():
+            return latent
+        return latent.widened(self.variance * torch.from_numpy(counts).to(latent.mean.device))

@@ -1,0 +1,75 @@
+"""What all estimators that wrap a network or another estimator have in common."""
+
+from typing import Any, ClassVar, Self
+
+from sklearn.base import is_classifier, is_regressor
+from sklearn.utils import get_tags
+
+from sklaplace._base.durable import DurableEstimator
+from sklaplace._training.fitting import warn_if_trained
+
+
+class Wrapper(DurableEstimator):
+    """A subclass supplies ``_fit``, which works on a draft."""
+
+    estimator: Any
+    random_state: Any
+    memory: Any
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
+    ) -> Self:
+        """Train the network, unless it is frozen or cached, and fit its uncertainty.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_samples, ...)
+            The rows. Over a frozen net, they are taken to be the rows it was trained on. Your own
+            module may also take a dict of arrays, as keyword arguments.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            Labels or target values.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How many rows each row counts as, in the loss and in the curvature.
+        X_val, y_val : array-like, default=None
+            Rows to tune on, which the network never sees. They must be in the same space as ``X``.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
+        """
+        with self._draft() as draft:
+            draft._fit(X, y, sample_weight, X_val, y_val)
+        return self
+
+    __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Any:
+        raise NotImplementedError
+
+    def _require_same_task(self, other: Any) -> None:
+        if is_regressor(other) if is_classifier(self) else is_classifier(other):
+            raise ValueError(
+                f"estimator is a {type(other).__name__}, but {type(self).__name__} needs a "
+                f"{get_tags(self).estimator_type}."
+            )
+
+    def _inherit(self, source: Any, *names: str) -> None:
+        """Take over those of the named attributes that ``source`` has."""
+        for name in names:
+            if hasattr(source, name):
+                setattr(self, name, getattr(source, name))
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, the wrapped estimator's among them."""
+        nested = [name for name in params if name.startswith("estimator__")]
+        if nested and params.get("estimator", self.estimator) is None:
+            raise ValueError(
+                f"Cannot set {nested[0]!r} while estimator is None. Pass the estimator to be "
+                "configured, such as a built-in net from sklaplace.nets."
+            )
+        return super().set_params(**params)
+
+    def __sklearn_clone__(self) -> Self:
+        warn_if_trained(self.estimator)  # After cloning, nothing would show that it was.
+        return super().__sklearn_clone__()

@@ -1,1 +1,0 @@
-"""All that knows skorch's habits."""

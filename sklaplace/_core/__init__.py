@@ -1,1 +1,0 @@
-"""The mathematics, on tensors. Knows neither scikit-learn nor skorch."""

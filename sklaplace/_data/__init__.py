@@ -1,0 +1,1 @@
+"""Rows as users give them and as networks take them: frames, batches, duplicates and splits."""

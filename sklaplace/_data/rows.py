@@ -1,0 +1,151 @@
+"""Rows of data, moved to a network's device one batch at a time."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from sklaplace._progress import bar
+
+T = TypeVar("T")
+
+#: How many numbers the work on one batch may hold at once.
+BATCH_BUDGET = 2**22
+
+#: A CPU is quickest on batches that stay in its cache.
+_MOST_CPU_ROWS = 2048
+
+#: The most rows that are fetched from a cluster: as many as tuning takes.
+MOST_GATHERED = 5000
+
+
+def batch_size(numbers_per_row: int) -> int:
+    """Return how many rows of this cost make a batch."""
+    return max(1, BATCH_BUDGET // max(1, numbers_per_row))
+
+
+def slices(n_rows: int, numbers_per_row: int) -> Iterator[slice]:
+    """Cut ``range(n_rows)`` into batches."""
+    size = batch_size(numbers_per_row)
+    for start in range(0, n_rows, size):
+        yield slice(start, min(start + size, n_rows))
+
+
+def name_rows(positions: Sequence[int] | np.ndarray) -> str:
+    """Name some rows in a message."""
+    shown = ", ".join(str(position) for position in positions[:5])
+    more = f" and {len(positions) - 5} more" if len(positions) > 5 else ""
+    return f"row{'s' if len(positions) > 1 else ''} {shown}{more}"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An array or a CSR matrix, which may be a memory map, and is never copied whole."""
+
+    data: Any
+    dtype: torch.dtype
+    device: torch.device
+    index: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return int(self.data.shape[0]) if self.index is None else len(self.index)
+
+    def take(self, positions: np.ndarray) -> "Rows":
+        """Return a view of some of the rows; or a copy of a few, if they are on a cluster."""
+        index = positions if self.index is None else self.index[positions]
+        if hasattr(self.data, "reduce_examples") and len(index) <= MOST_GATHERED:
+            return Rows(self.data[index], self.dtype, self.device)
+        return replace(self, index=index)
+
+    def array(self, part: slice = slice(None)) -> np.ndarray:
+        """Return a copy of some rows, so that a module working in place harms nothing."""
+        block = self.data[part if self.index is None else self.index[part]]
+        kind = {torch.int64: np.int64, torch.float32: np.float32}.get(self.dtype, np.float64)
+        with np.errstate(over="ignore"):  # The infinite outputs are reported, with their rows.
+            return np.array(block.toarray() if sparse.issparse(block) else block, kind, order="C")
+
+    def tensor(self, part: slice = slice(None)) -> Tensor:
+        """Return ``array`` on the device."""
+        return torch.from_numpy(self.array(part)).to(self.device, self.dtype)
+
+    def batches(self, numbers_per_row: int) -> Iterator[tuple[slice, Tensor]]:
+        """Yield each batch with its place among the rows."""
+        if self.device.type == "cpu":
+            numbers_per_row = max(numbers_per_row, BATCH_BUDGET // _MOST_CPU_ROWS)
+        long = len(self) > 2 * batch_size(numbers_per_row)
+        with bar(len(self), "Passing over rows", "row", wanted=long) as done:
+            for part in slices(len(self), numbers_per_row):
+                yield part, self.tensor(part)
+                done.update(part.stop - part.start)
+
+    def folds(self, n_folds: int) -> Tensor:
+        """Deal the rows into folds by their content, so that equal rows share a fold."""
+        width = int(np.prod(self.data.shape[1:]))
+        codes = [
+            zlib.crc32(row.tobytes()) % n_folds
+            for _, batch in self.batches(width)
+            for row in batch.float().cpu().numpy()
+        ]
+        return torch.tensor(codes, device=self.device)
+
+    def require_finite(self, values: Tensor, part: slice) -> None:
+        """Refuse the results of one batch if any overflowed, and name the rows."""
+        if all_finite(values):
+            return
+        bad = (~values.isfinite()).reshape(len(values), -1).any(1).cpu().numpy()
+        positions = np.arange(len(self))[part] if self.index is None else self.index[part]
+        raise ValueError(
+            f"The network or its variance overflows, or is NaN, on {name_rows(positions[bad])}. "
+            "Check these rows for extreme values, and scale them as the training rows were scaled."
+        )
+
+
+def weighted_median(values: Tensor, weights: Tensor) -> Tensor:
+    """Return the lower median of each column of ``(n, k)`` values."""
+    ordered, order = values.sort(0)
+    below = weights[order].cumsum(0) < (0.5 - 1e-9) * weights.sum()
+    return ordered.gather(0, below.sum(0, keepdim=True))[0]
+
+
+def all_finite(values: Tensor) -> bool:
+    """Tell whether all values are finite, in one cheap pass where they are."""
+    return math.isfinite(values.sum()) or bool(values.isfinite().all())
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Rows with float64 weights, and targets: class codes ``(n,)``, or values ``(n, k)``."""
+
+    rows: Rows
+    targets: Tensor
+    weights: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, positions: np.ndarray) -> "Examples":
+        """Return some of the examples."""
+        index = torch.tensor(positions, device=self.weights.device)
+        return Examples(self.rows.take(positions), self.targets[index], self.weights[index])
+
+    def reduce(self, function: Callable[["Examples"], T], combine: Callable[[T, T], T]) -> T:
+        """Return ``function(self)``, which ``combine`` could join from consecutive parts.
+
+        Rows that are spread over a cluster are then worked on where they are.
+        """
+        spread_out = getattr(self.rows.data, "reduce_examples", None)
+        return function(self) if spread_out is None else spread_out(self, function, combine)
+
+    def sum(self, function: Callable[["Examples"], Tensor]) -> Tensor:
+        """Return the weighted sum of what a function gives for each example."""
+        return self.reduce(lambda part: torch.tensordot(part.weights, function(part), 1), torch.add)
+
+    def average(self, values: Tensor) -> Tensor:
+        """Return the weighted mean over the examples, which are the first axis."""
+        return torch.tensordot(self.weights, values, 1) / self.weights.sum()

@@ -1,1 +1,0 @@
-"""The estimators: one method a file, over a shared skeleton."""

@@ -1,0 +1,1 @@
+"""One method a folder, with its estimators and its mathematics."""

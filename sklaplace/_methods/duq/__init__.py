@@ -1,0 +1,1 @@
+"""Deterministic uncertainty quantification (van Amersfoort et al., arXiv 2003.02037)."""

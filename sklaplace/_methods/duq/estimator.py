@@ -1,0 +1,249 @@
+"""Deterministic uncertainty quantification (van Amersfoort et al., arXiv 2003.02037)."""
+
+import copy
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import expit, log_expit, log_softmax
+from sklearn.base import ClassifierMixin
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import Tags, check_consistent_length, get_tags
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet, NeuralNetBinaryClassifier
+
+from sklaplace._base.factor_search import best_factor
+from sklaplace._base.held_out import out_of_sample
+from sklaplace._base.problem import Problem
+from sklaplace._base.targets import Labels
+from sklaplace._base.wrapper import Wrapper
+from sklaplace._checks import check_count, check_positive_or, is_number
+from sklaplace._data.partitions import by_partition, computed
+from sklaplace._data.tables import check_weights
+from sklaplace._methods.duq.nets import Head, around_builtin, around_frozen, around_own
+from sklaplace._methods.map import MAPClassifier
+from sklaplace._training.arithmetic import steady_arithmetic
+from sklaplace._training.fitting import warn_if_instance, warn_if_trained
+from sklaplace.nets._tabular.net import TabularNet
+from sklaplace.preprocessing import TabularEncoder
+
+#: Added to each class's odds, so that a row near no centroid gets uniform probabilities.
+_LEAST_ODDS = 1e-3
+_TEMPERATURES = (0.25, 50.0)
+
+
+def _log_probabilities(logits: np.ndarray, temperature: float) -> np.ndarray:
+    return np.asarray(log_softmax(np.logaddexp(logits / temperature, math.log(_LEAST_ODDS)), 1))
+
+
+def _tune_temperature(problem: Problem) -> float:
+    sample = out_of_sample(problem)
+    examples, logits = sample.examples, sample.outputs.cpu().numpy()
+    labels, weights = examples.targets.cpu().numpy(), examples.weights.cpu().numpy()
+
+    def loss(temperature: float) -> float:
+        logs = _log_probabilities(logits, temperature)
+        # A weak prior decides where the rows cannot, as when none is misclassified.
+        return math.log(temperature) ** 2 / 2 - float(
+            weights @ logs[np.arange(len(labels)), labels]
+        )
+
+    return best_factor(loss, *_TEMPERATURES)
+
+
+class DUQClassifier(ClassifierMixin, Wrapper):
+    """A classifier that measures how near a row's features are to each class's centroid.
+
+    Class c has the kernel value K_c = exp(−mean((W_c f(x) − e_c)²) / 2σ²), where f is a network
+    and e_c a moving average over the class's rows. One forward pass gives both the prediction and,
+    in the top kernel value, a score for outliers.
+
+    Parameters
+    ----------
+    estimator : skorch net, FrozenEstimator or None, default=None
+        A net whose module is f, and returns features of any size. It is cloned, and trained by its
+        own settings, but with DUQ's loss. A frozen net's module is used as it is, with its
+        outputs scaled to unit size, and only the W_c are trained. ``None`` is a built-in network
+        for raw tables, and a :class:`~sklaplace.nets.TabularNetClassifier` sets its ``width``,
+        ``max_epochs`` and ``device``.
+    centroid_size : int, default=16
+        The length of each e_c.
+    length_scale : float, default=0.1
+        σ.
+    gradient_penalty : float, default=0.05
+        The weight in the loss of (‖∇ₓ Σ_c K_c‖ − 1)², which keeps the features sensitive to the
+        input. It must be 0 for a module that takes only integer codes.
+    centroid_momentum : float, default=0.99
+        The share of the moving averages that each batch leaves, from 0 up to but not including 1.
+    temperature : float or "auto", default="auto"
+        T. A class's probability is in proportion to (K_c / (1 − K_c))^(1/T) + 0.001. ``"auto"``
+        minimises the out-of-sample negative log-likelihood.
+    random_state, memory, verbose
+        As for :class:`LaplaceClassifier`.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the probabilities.
+    estimator_, net_ : object
+        Both the trained skorch net. Its module returns the logits of the kernel values, and has f
+        as ``features``.
+    centroids_ : ndarray of shape (n_classes, centroid_size)
+        The e_c.
+    temperature_ : float
+        The T in use.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import DUQClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = DUQClassifier().fit(X, y)
+    >>> model.predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    >>> model.score_samples([X[0], 100 * X[0]]).round()
+    array([1., 0.])
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        centroid_size: int = 16,
+        length_scale: float = 0.1,
+        gradient_penalty: float = 0.05,
+        centroid_momentum: float = 0.99,
+        temperature: float | str = "auto",
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.centroid_size = centroid_size
+        self.length_scale = length_scale
+        self.gradient_penalty = gradient_penalty
+        self.centroid_momentum = centroid_momentum
+        self.temperature = temperature
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def _check_parameters(self) -> None:
+        check_count("centroid_size", self.centroid_size)
+        check_positive_or("temperature", self.temperature, ("auto",))
+        for name, wanted, holds in (
+            ("length_scale", "above 0", lambda value: value > 0),
+            ("gradient_penalty", "of at least 0", lambda value: value >= 0),
+            ("centroid_momentum", "of at least 0 and below 1", lambda value: 0 <= value < 1),
+        ):
+            if not (is_number(value := getattr(self, name)) and holds(value)):
+                raise ValueError(f"{name} must be a finite number {wanted}; got {value!r}.")
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> None:
+        self._check_parameters()
+        X, y, sample_weight, X_val, y_val = map(computed, (X, y, sample_weight, X_val, y_val))
+        if y is None:
+            raise ValueError("DUQClassifier requires y to be passed, but the target y is None.")
+        y = Labels.check(y, "y")
+        weights = check_weights(sample_weight, len(y))
+        labels = Labels.of(y[weights > 0], None)
+        labels.require_trainable()
+        net, self._encoder = self._make_net(X, weights, len(labels.classes))
+
+        # A plain network validates, trains and caches. Its logits are those of the kernel values.
+        self._kernels = MAPClassifier(net, random_state=self.random_state, memory=self.memory)
+        X, X_val = self._encoded(X), None if X_val is None else self._encoded(X_val)
+        with ExitStack() as stack:
+            if self._encoder is not None:
+                stack.enter_context(steady_arithmetic())
+            if torch.get_default_device().type != "cpu":  # Where skorch expects to be.
+                stack.enter_context(torch.device("cpu"))
+            problem = self._kernels._fit(X, y, weights, X_val, y_val)
+        if isinstance(self.estimator, FrozenEstimator):  # Its weights have learnt these rows too.
+            network = problem.network
+            network.trainable = [name for name, _ in network.module.named_parameters()]
+        tuned = isinstance(self.temperature, str)
+        self.temperature_ = _tune_temperature(problem) if tuned else float(self.temperature)
+
+        self._inherit(self._kernels, "classes_", "estimator_", "net_")
+        self._inherit(self._encoder or self._kernels, "n_features_in_", "feature_names_in_")
+        module = self.net_.module_
+        self.centroids_ = (module.sums / module.counts[:, None]).double().cpu().numpy()
+
+    def _make_net(
+        self, X: Any, weights: np.ndarray, n_classes: int
+    ) -> tuple[NeuralNet, TabularEncoder | None]:
+        """Return the net to train, and what encodes raw rows for it."""
+        head = Head(
+            n_classes,
+            int(self.centroid_size),
+            float(self.length_scale),
+            float(self.centroid_momentum),
+            float(self.gradient_penalty),
+        )
+        given, n_rows = MAPClassifier(self.estimator)._net(), int(np.count_nonzero(weights))
+        if isinstance(self.estimator, FrozenEstimator):
+            encoder = given.encoder_ if isinstance(given, TabularNet) else None
+            return around_frozen(given, head, n_rows), copy.deepcopy(encoder)
+        warn_if_trained(given)
+        if isinstance(given, TabularNet):
+            check_consistent_length(X, weights)
+            encoder = TabularEncoder().fit(X, sample_weight=weights)
+            return around_builtin(given, head, n_rows, len(encoder._numeric_mask)), encoder
+        if isinstance(given, NeuralNetBinaryClassifier):
+            raise ValueError(
+                "DUQ has one output for each class, which NeuralNetBinaryClassifier cannot train. "
+                "Wrap the feature extractor in NeuralNetClassifier."
+            )
+        warn_if_instance(given)
+        return around_own(given, head), None
+
+    def _encoded(self, X: Any) -> Any:
+        return X if self._encoder is None else self._encoder._encode(X)[0]
+
+    def _logits(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = self._encoded(X)
+        with self._working():
+            logits = self._kernels._means(self._kernels._rows(X)).cpu().numpy()
+        if self._encoder is None:
+            return logits
+        # The encoder blanks a value it has not seen, and counts it in its last two columns. Each
+        # takes one column's share off the kernel values.
+        counts = X[:, -2:].sum(axis=1)
+        odd = counts > 0
+        share = math.log1p(1 / self._encoder.n_features_in_)
+        logs = log_expit(logits[odd]) - share * counts[odd, None]
+        logits[odd] = logs - np.log(-np.expm1(logs))
+        return logits
+
+    @by_partition
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Return the logarithms of ``predict_proba``."""
+        return _log_probabilities(self._logits(X), self.temperature_)
+
+    @by_partition
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return ``(n_samples, n_classes)`` probabilities, uniform far from all centroids."""
+        return np.exp(self.predict_log_proba(X))
+
+    @by_partition
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the class of each row's nearest centroid, which is its most probable."""
+        best = self._logits(X).argmax(axis=1)
+        return self.classes_[best]
+
+    @by_partition
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Return each row's top kernel value, from 0 to 1; higher is more typical."""
+        return np.asarray(expit(self._logits(X).max(axis=1)))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "centroids_" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags: Tags = super().__sklearn_tags__()
+        tags.input_tags = get_tags(MAPClassifier(self.estimator)).input_tags
+        return tags

@@ -1,0 +1,105 @@
+"""What the two ensembles share: fitting their members, and asking each of them."""
+
+import warnings
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet
+
+from sklaplace._base.estimator import GaussianEstimator, thaw
+from sklaplace._base.wrapper import Wrapper
+from sklaplace._checks import (
+    check_count,
+    is_number,
+    resolve_seed,
+)
+from sklaplace._data.partitions import computed
+from sklaplace._data.tables import check_weights, take_rows
+from sklaplace._methods.duq.estimator import DUQClassifier
+from sklaplace._methods.ensemble.members import fit_members, make_members
+from sklaplace._methods.map import MAPClassifier, MAPRegressor
+
+_SAMPLED_ROWS = 64
+
+
+class DeepEnsemble(Wrapper):
+    """A task supplies ``_plain``, the member for a bare net, and the mixture's predictions."""
+
+    n_estimators: int
+    n_jobs: Any
+    _plain: ClassVar[Callable[..., GaussianEstimator]]
+
+    def _check_parameters(self) -> None:
+        check_count("n_estimators", self.n_estimators)
+        n_jobs = self.n_jobs
+        if not (n_jobs is None or (is_number(n_jobs) and isinstance(n_jobs, Integral) and n_jobs)):
+            raise ValueError(f"n_jobs must be None, or an integer other than 0; got {n_jobs!r}.")
+
+    def _base(self) -> Any:
+        """Return what the members are clones of."""
+        given = thaw(self.estimator)
+        if given is None or isinstance(given, NeuralNet):
+            return type(self)._plain(self.estimator, memory=self.memory)
+        if not isinstance(given, GaussianEstimator | DUQClassifier):
+            raise ValueError(
+                "estimator must be one of sklaplace's Gaussian estimators, a DUQClassifier, a "
+                f"skorch net or None; got {type(given).__name__}. Put preprocessing before the "
+                "ensemble in a Pipeline."
+            )
+        self._require_same_task(given)
+        return self.estimator
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> None:
+        self._check_parameters()
+        X, y, sample_weight, X_val, y_val = map(computed, (X, y, sample_weight, X_val, y_val))
+        seed, repeatable = resolve_seed(self.random_state)
+        members = make_members(self._base(), int(self.n_estimators), seed, repeatable=repeatable)
+        self.estimators_ = fit_members(
+            members, self.n_jobs, self.verbose, X, y, sample_weight, X_val=X_val, y_val=y_val
+        )
+        self._inherit(self.estimators_[0], "classes_", "n_features_in_", "feature_names_in_")
+
+        y = np.asarray(y)
+        weights = check_weights(sample_weight, len(y))
+        kept = np.flatnonzero(weights)
+        few = kept[np.unique(np.linspace(0, len(kept) - 1, _SAMPLED_ROWS).astype(int))]
+        rows = take_rows(X, few)
+        for member in self.estimators_:
+            if isinstance(member, MAPClassifier | MAPRegressor):
+                member._expect_surprises(rows, weights[few])
+        if len(self.estimators_) > 1 and (y[kept] != y[kept[0]]).any():
+            self._warn_if_alike(rows)
+
+    def _warn_if_alike(self, rows: Any) -> None:
+        method = "predict_log_proba" if is_classifier(self) else "predict"
+        first, second = (getattr(member, method)(rows) for member in self.estimators_[:2])
+        if np.array_equal(first, second):
+            warnings.warn(
+                "The ensemble's members predict exactly alike, so it adds no uncertainty. Have the "
+                "module draw its first weights from torch's global generator, without seeding it, "
+                "or give the net iterator_train__shuffle=True.",
+                stacklevel=2,
+            )
+
+    def _each(self, ask: Callable[[Any], Any]) -> np.ndarray:
+        """Stack the members' answers along a new first axis."""
+        check_is_fitted(self)
+        with self._working():
+            return np.array([ask(member) for member in self.estimators_])
+
+    def _latents(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        both = self._each(lambda member: member.predict_latent(X))
+        return both[:, 0], both[:, 1]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags: Tags = super().__sklearn_tags__()
+        own = isinstance(self.estimator, GaussianEstimator | DUQClassifier)
+        member = self.estimator if own else type(self)._plain(self.estimator)
+        tags.input_tags = get_tags(member).input_tags
+        tags.target_tags.multi_output = get_tags(member).target_tags.multi_output
+        return tags

@@ -1,0 +1,158 @@
+"""An equal mixture of classifiers."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from scipy.special import entr
+from sklearn.base import ClassifierMixin
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from sklaplace._base.estimator import Latent, Uncertainty
+from sklaplace._checks import (
+    check_option,
+)
+from sklaplace._data.partitions import by_partition
+from sklaplace._methods.duq.estimator import DUQClassifier
+from sklaplace._methods.ensemble.base import DeepEnsemble
+from sklaplace._methods.map import MAPClassifier
+
+_SCORES = ("confidence", "entropy", "mutual_information", "variance", "members")
+
+
+class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
+    """The mean prediction of several classifiers, each trained from its own random start.
+
+    Parameters
+    ----------
+    estimator : Gaussian classifier, DUQClassifier, skorch net or None, default=None
+        What each member is a clone of. A net, or ``None``, goes into a :class:`MAPClassifier`.
+        Nothing in it may be frozen.
+    n_estimators : int, default=5
+        The number of members.
+    ood_score : str, default="confidence"
+        What ``score_samples`` is based on: the mixture's ``"confidence"``, ``"entropy"``,
+        ``"mutual_information"`` or ``"variance"``, or the mean of the ``"members"``' own scores.
+    n_jobs : int or None, default=None
+        How many members are fitted at once, through joblib.
+    random_state : int, RandomState or None, default=0
+        Gives each member a seed, which replaces every ``random_state`` in it.
+    memory : "auto", path, joblib.Memory or None, default="auto"
+        Passed to the :class:`MAPClassifier`. An estimator that is given keeps its own.
+    verbose : int, default=0
+        Whether long work shows progress bars.
+
+    Attributes
+    ----------
+    estimators_ : list
+        The fitted members.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the probabilities.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import DeepEnsembleClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> DeepEnsembleClassifier(n_estimators=2).fit(X, y).predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    """
+
+    _plain = MAPClassifier
+    classes_: np.ndarray
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        n_estimators: int = 5,
+        ood_score: str = "confidence",
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.n_estimators = n_estimators
+        self.ood_score = ood_score
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def _has_latent(self) -> bool:
+        return not isinstance(getattr(self, "estimators_", [self.estimator])[0], DUQClassifier)
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        scores = [name for name in _SCORES if name != "variance" or self._has_latent()]
+        check_option("ood_score", self.ood_score, scores)
+
+    @by_partition
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Return the logarithms of ``predict_proba``, which stay finite where it underflows."""
+        check_is_fitted(self)
+        with self._working():
+            logs = reduce(
+                np.logaddexp, (member.predict_log_proba(X) for member in self.estimators_)
+            )
+        return np.minimum(logs - math.log(len(self.estimators_)), 0)
+
+    @by_partition
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return the mean of the members' probabilities, ``(n_samples, n_classes)``."""
+        return np.exp(self.predict_log_proba(X))
+
+    @by_partition
+    def predict(self, X: Any) -> np.ndarray:
+        """Return each row's most probable class."""
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    @available_if(_has_latent)
+    @by_partition
+    def predict_latent(self, X: Any) -> Latent:
+        """Return the ``mean`` and ``variance`` of the mixture's logits: ``(n_samples, n_logits)``.
+
+        Members whose logits differ by a shift of them all, which the softmax ignores, agree.
+        """
+        means, variances = self._latents(X)
+        centred = means - means.mean(2, keepdims=True) if means.shape[2] > 1 else means
+        return Latent(means.mean(0), variances.mean(0) + centred.var(0))
+
+    @by_partition
+    def predict_uncertainty(self, X: Any) -> Uncertainty:
+        """Split the entropy of ``predict_proba``, in nats, into its two sources.
+
+        ``aleatoric`` is the mean of the members' own. ``epistemic`` is the rest: how far they
+        disagree, plus what each is unsure of.
+        """
+
+        def own(member: Any) -> np.ndarray:
+            if isinstance(member, DUQClassifier):
+                return _entropy(member, X)
+            return np.asarray(member.predict_uncertainty(X).aleatoric)
+
+        total = _entropy(self, X)
+        aleatoric = np.minimum(self._each(own).mean(0), total)
+        return Uncertainty(total, aleatoric, total - aleatoric)
+
+    @by_partition
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Return how much each row is like the training data, by ``ood_score``; higher is more."""
+        self._check_parameters()
+        if self.ood_score == "entropy":
+            return -_entropy(self, X)
+        if self.ood_score == "mutual_information":
+            return -self.predict_uncertainty(X).epistemic
+        if self.ood_score == "variance":
+            return -self.predict_latent(X).variance.mean(1)
+        if self.ood_score == "members":
+            return self._each(lambda member: member.score_samples(X)).mean(0)
+        return self.predict_proba(X).max(1)
+
+
+def _entropy(classifier: Any, X: Any) -> np.ndarray:
+    return np.asarray(entr(classifier.predict_proba(X)).sum(1))

@@ -1,0 +1,326 @@
+"""Stochastic variational deep kernel learning: a sparse Gaussian process on a net's features."""
+
+import copy
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.frozen import FrozenEstimator
+from torch import Tensor
+
+from sklaplace._base.classifier import GaussianClassifier
+from sklaplace._base.factor_search import best_factor
+from sklaplace._base.held_out import out_of_sample
+from sklaplace._base.problem import Problem
+from sklaplace._base.regressor import GaussianRegressor
+from sklaplace._checks import check_option, is_number
+from sklaplace._likelihoods.gaussian import Gaussian
+from sklaplace._methods.gp.base import Learnt
+from sklaplace._methods.gp.fitting import Observed
+from sklaplace._methods.gp.inference.kernels import Part, Sum
+from sklaplace._methods.gp.inference.points import FeaturePoints, locate
+from sklaplace._methods.gp.inference.processes import Posterior
+from sklaplace._methods.gp.sample import LeftOut, Sample, tuning_size
+from sklaplace._methods.gp.variational import VariationalEstimator, finish
+from sklaplace._network.layers import NoLastLayerError, last_layers
+from sklaplace._network.network import Network
+from sklaplace._training.cache import Memo
+
+_MOST_COMPONENT_ROWS = 1000
+
+
+class _Joint(NamedTuple):
+    """What one joint training gives. ``weights`` is empty if the net stayed as it was."""
+
+    network: Network
+    weights: dict[str, Tensor]
+    data: Observed
+    posterior: Posterior
+    noise: Tensor | None
+
+
+class _DeepKernel(VariationalEstimator):
+    kernel: Any
+    net_learning_rate: float
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_option("kernel", self.kernel, ("matern", "rbf"))
+        if not (is_number(self.net_learning_rate) and self.net_learning_rate >= 0):
+            raise ValueError(
+                "net_learning_rate must be a finite number of at least 0; got "
+                f"{self.net_learning_rate!r}."
+            )
+
+    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
+        sample, seed = Sample.of(problem.training, None), problem.seed
+        points = _fit_points(problem, sample)
+        data = Observed.of(problem, sample, *locate(points, problem.network, sample.examples.rows))
+        final = self._train_jointly(problem, points, data, noise, np.arange(len(data.z)))
+        if problem.held_out is not None:
+            left_out, sample = final.data.left_out(final.posterior, final.noise, seed)
+            return Learnt(points, final.posterior, left_out, final.weights), sample
+
+        unseen = Sample.of(out_of_sample(problem), None).head(tuning_size(len(data.unit)))
+        left_out = _left_out(problem, points, final, unseen)
+        # Joint training learns the rows again. So each row's mean comes from a run without it.
+        for fold in _folds(len(unseen.examples), len(data.z)) if final.weights else ():
+            others = np.flatnonzero(~np.isin(sample.checksums, unseen.checksums[fold]))
+            companion = self._train_jointly(problem, points, data, noise, others)
+            mean = _left_out(problem, points, companion, unseen).latent.mean
+            left_out.latent.mean[fold] = mean[fold]
+        return Learnt(points, final.posterior, left_out, final.weights), unseen
+
+    def _train_jointly(
+        self,
+        problem: Problem,
+        points: FeaturePoints,
+        data: Observed,
+        noise: Tensor | None,
+        positions: np.ndarray,
+    ) -> _Joint:
+        """Train the kernel and the net on some of the rows, and then condition on them all."""
+        network, some = problem.network, data.take(positions)
+        kernel = Sum((Part(self.kernel, 0, data.z.shape[1]),))
+        options: dict[str, Any] = {"variance": 4.0 if data.classifier else 1.0}
+        if weights := self._free_weights(network):
+
+            def moving(batch: np.ndarray) -> Tensor:
+                return points(network, some.sample.examples.rows.take(batch).tensor(), weights)[1]
+
+            group = {"params": list(weights.values()), "lr": float(self.net_learning_rate)}
+            options.update(locate=moving, extra=[group])
+        models = self._train(some, kernel, noise, problem.seed, **options)
+        if weights:
+            weights = {name: weight.detach() for name, weight in weights.items()}
+            network = _with_weights(network, weights)
+            data = replace(data, z=locate(points, network, data.sample.examples.rows)[1])
+        return _Joint(network, weights, data, *finish(data, models, problem.seed))
+
+    def _free_weights(self, network: Network) -> dict[str, Tensor]:
+        """Return copies of the weights that train along with the process."""
+        if isinstance(self.estimator, FrozenEstimator) or not self.net_learning_rate:
+            return {}
+        return {
+            name: weight.detach().clone().requires_grad_()
+            for name, weight in network.module.named_parameters()
+            if name in network.trainable
+        }
+
+    def _hold(self, learnt: Learnt, problem: Problem) -> None:
+        super()._hold(learnt, problem)
+        if learnt.weights:
+            problem.network = _with_weights(problem.network, learnt.weights)
+            problem.memo = Memo()  # What others remember is true of the old weights.
+            self._adapter = replace(self._adapter, network=problem.network)
+
+
+def _fit_points(problem: Problem, sample: Sample) -> FeaturePoints:
+    try:
+        layers = last_layers(problem.network, problem.sample)
+    except NoLastLayerError:
+        layers = []
+    examples = sample.examples
+    constant = examples.weights.new_zeros(problem.network.n_outputs)
+    if not problem.classifier:
+        constant = examples.average(examples.targets)
+    few = sample.head(_MOST_COMPONENT_ROWS).examples
+    return FeaturePoints.of(problem.network, layers, few, constant)
+
+
+def _with_weights(network: Network, weights: dict[str, Tensor]) -> Network:
+    network = copy.deepcopy(network)
+    for name, weight in weights.items():
+        network.module.get_parameter(name).copy_(weight)
+    return network
+
+
+def _folds(n_unseen: int, n_rows: int) -> list[slice]:
+    """Share out the rows to be predicted, so that at least half of all the rows remain."""
+    if n_rows < 2:
+        return []
+    return [slice(None)] if 2 * n_unseen <= n_rows else [slice(0, None, 2), slice(1, None, 2)]
+
+
+def _left_out(problem: Problem, points: FeaturePoints, joint: _Joint, unseen: Sample) -> LeftOut:
+    """Predict rows without their part in the posterior, or in the net's first training.
+
+    For the latter, each one's features move as far as its outputs would.
+    """
+    means, z = locate(points, joint.network, unseen.examples.rows)
+    data, posterior = replace(joint.data, sample=unseen, means=means, z=z), joint.posterior
+    left_out, _ = data.left_out(posterior, joint.noise, problem.seed)
+    shift = posterior.moments(z + _displacement(problem, unseen, z))[0] - posterior.moments(z)[0]
+    return replace(left_out, latent=replace(left_out.latent, mean=left_out.latent.mean + shift))
+
+
+def _displacement(problem: Problem, sample: Sample, z: Tensor) -> Tensor:
+    """Return the change in the points that goes, by least squares, with unseen rows' outputs."""
+    assert sample.outputs is not None
+    examples = sample.examples
+    seen = problem.network.outputs(examples.rows)
+    change = sample.outputs - seen
+    if problem.classifier and seen.shape[1] > 1:  # A shift of all the logits means nothing.
+        seen, change = (v - v.mean(1, keepdim=True) for v in (seen, change))
+    root = examples.weights.sqrt()[:, None]
+    design, response = ((v - examples.average(v)) * root for v in (seen, z))
+    return change @ torch.linalg.pinv(design, rtol=1e-3) @ response
+
+
+class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
+    """A sparse variational Gaussian process classifier on the features of a neural network.
+
+    The net is trained as usual. A Gaussian process then takes the place of its last layer, and the
+    two are trained together, unless the net is frozen. Last, the logits are scaled to minimise the
+    out-of-sample loss. Fitting needs GPyTorch; predicting does not.
+
+    Parameters
+    ----------
+    estimator : skorch net, FrozenEstimator or None, default=None
+        A net to clone and train, a frozen one to use as it is, or ``None`` for
+        :class:`~sklaplace.nets.TabularNetClassifier`.
+    kernel, n_inducing, max_iter, batch_size, learning_rate
+        As for :class:`SVGPClassifier`.
+    net_learning_rate : float, default=1e-4
+        Adam's, for the net's weights while they train with the process. At 0 they stay as they are.
+        Otherwise, with no rows held out, that training runs up to twice more, to find its errors
+        on rows that it has not seen.
+    link, n_mc_samples, ood_score, random_state, memory, verbose
+        As for :class:`LaplaceClassifier`.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the probabilities.
+    estimator_, net_ : object
+        The fitted form of ``estimator``, and the skorch net in it, before any joint training.
+    n_inducing_, n_iter_ : int
+        The inducing points in use, and the steps taken.
+    link_ : str
+        The link in use.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import DeepKernelClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = DeepKernelClassifier(n_inducing=20, max_iter=30).fit(X, y)
+    >>> model.predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        kernel: str = "rbf",
+        n_inducing: int = 64,
+        max_iter: int = 200,
+        batch_size: int = 256,
+        learning_rate: float = 0.1,
+        net_learning_rate: float = 1e-4,
+        link: str = "auto",
+        n_mc_samples: int = 512,
+        ood_score: str = "confidence",
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.kernel = kernel
+        self.n_inducing = n_inducing
+        self.max_iter = max_iter
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.net_learning_rate = net_learning_rate
+        self.link = link
+        self.n_mc_samples = n_mc_samples
+        self.ood_score = ood_score
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def _infer(self, problem: Problem) -> None:
+        super()._infer(problem)
+        unseen = self._unseen(problem)
+        examples = unseen.examples
+
+        def scaled(latent: Gaussian, factor: float) -> Gaussian:
+            return Gaussian(factor * latent.mean, factor**2 * latent.spread, latent.view)
+
+        def loss(factor: float) -> Tensor:
+            misfit = unseen.likelihood.loss(scaled(unseen.latent, factor), examples.targets)
+            # The prior holds the factor near 1 where a few rows are all classified rightly.
+            return examples.weights @ misfit + 2 * np.log(factor) ** 2
+
+        factor = best_factor(loss, 0.05, 4)
+        self._posterior = replace(self._posterior, unit=factor * self._posterior.unit)
+        self._hold_left_out(replace(self._left_out, latent=scaled(self._left_out.latent, factor)))
+
+
+class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
+    """A sparse variational Gaussian process regressor on the features of a neural network.
+
+    It is trained as :class:`DeepKernelClassifier` is, with one process for each target.
+
+    Parameters
+    ----------
+    estimator : skorch net, FrozenEstimator or None, default=None
+        A net to clone and train, a frozen one to use as it is, or ``None`` for
+        :class:`~sklaplace.nets.TabularNetRegressor`.
+    kernel, n_inducing, max_iter, batch_size, learning_rate, net_learning_rate
+        As for :class:`DeepKernelClassifier`.
+    noise : float, array of shape (n_targets,) or str, default="auto"
+        As for :class:`SVGPRegressor`.
+    random_state, memory, verbose
+        As for :class:`LaplaceClassifier`.
+
+    Attributes
+    ----------
+    estimator_, net_ : object
+        The fitted form of ``estimator``, and the skorch net in it, before any joint training.
+    noise_ : ndarray of shape (n_targets,)
+        The noise's standard deviation; its root mean square over the training rows, if it varies.
+    noise_model_ : {"constant", "heteroscedastic"}
+        Whether it does.
+    n_inducing_, n_iter_ : int
+        The inducing points of each target, and the steps taken.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklaplace import DeepKernelRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = DeepKernelRegressor(n_inducing=20, max_iter=30).fit(X[:300], y[:300])
+    >>> low, high = model.predict_interval(X[300:], coverage=0.9).T
+    >>> bool(((low <= y[300:]) & (y[300:] <= high)).mean() > 0.85)
+    True
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        kernel: str = "rbf",
+        n_inducing: int = 64,
+        max_iter: int = 200,
+        batch_size: int = 256,
+        learning_rate: float = 0.1,
+        net_learning_rate: float = 1e-4,
+        noise: Any = "auto",
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.kernel = kernel
+        self.n_inducing = n_inducing
+        self.max_iter = max_iter
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.net_learning_rate = net_learning_rate
+        self.noise = noise
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose

@@ -1,0 +1,134 @@
+"""Fit a posterior to examples' points: in closed form, or variationally for logits."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._base.problem import Problem
+from sklaplace._data.rows import slices
+from sklaplace._likelihoods.gaussian import Gaussian
+from sklaplace._likelihoods.links import normal_draws
+from sklaplace._methods.gp.base import require_points, require_room
+from sklaplace._methods.gp.inference.evidence import maximize_marginal_likelihood
+from sklaplace._methods.gp.inference.kernels import Kernel
+from sklaplace._methods.gp.inference.processes import (
+    Posterior,
+    Prior,
+    Process,
+    condition_exactly,
+    condition_sparsely,
+    row_precision,
+    spread_points,
+    without_own_row,
+)
+from sklaplace._methods.gp.inference.schedule import Schedule
+from sklaplace._methods.gp.inference.softmax import Labelled, expected_slopes, learn_kernel, settle
+from sklaplace._methods.gp.sample import LeftOut, Sample, tuning_size
+
+_MOST_EVIDENCE_ROWS = 800  # Each step of the search inverts a matrix of this side.
+_N_DRAWS = 64
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A sample's prior ``means`` and points ``z``. The process is fitted in ``unit``s."""
+
+    sample: Sample
+    means: Tensor
+    z: Tensor
+    unit: Tensor
+    classifier: bool
+
+    @classmethod
+    def of(cls, problem: Problem, sample: Sample, means: Tensor, z: Tensor) -> "Observed":
+        """Take the residuals' root mean square as their unit. Logits have their own."""
+        if problem.classifier:
+            return cls(sample, means, z, z.new_ones(means.shape[1]), True)
+        return cls(sample, means, z, problem.mean_square(sample.examples, means).sqrt(), False)
+
+    def take(self, positions: np.ndarray) -> "Observed":
+        """Return some of the rows, in the same unit."""
+        index, sample = torch.tensor(positions, device=self.z.device), self.sample.take(positions)
+        return replace(self, sample=sample, means=self.means[index], z=self.z[index])
+
+    @property
+    def weights(self) -> Tensor:
+        return self.sample.examples.weights
+
+    @property
+    def residuals(self) -> Tensor:
+        return (self.sample.examples.targets - self.means) / self.unit
+
+    def draws(self, seed: int) -> Tensor:
+        return normal_draws(_N_DRAWS, len(self.unit), seed, self.z.device)
+
+    def labelled(self, seed: int) -> Labelled:
+        labels = self.sample.examples.targets
+        return Labelled(self.z, self.means, labels, self.weights, self.draws(seed))
+
+    def noises(self, noise: Tensor | None) -> list[Any]:
+        """Return each target's given noise variance in its unit, or ``None`` for each."""
+        return [None] * len(self.unit) if noise is None else list(noise / self.unit**2)
+
+    def left_out(
+        self, posterior: Posterior, noise: Tensor | None, seed: int
+    ) -> tuple[LeftOut, Sample]:
+        """Predict some of the rows without themselves. ``noise`` is a regression's own."""
+        sample = self.sample.head(tuning_size(len(self.unit)))
+        count, targets = len(sample.examples), sample.examples.targets
+        mean, variance, reducible = posterior.moments(self.z[:count])
+        mean, weights = mean + self.means[:count], self.weights[:count, None]
+        if noise is None:
+            draws = self.draws(seed)[:, None]
+            pairs = [
+                torch.stack(expected_slopes(mean[part], variance[part], targets[part], draws))
+                for part in slices(count, 3 * draws.numel())
+            ]
+            # Labels repeat by chance, so one of the copies is left out and not all of them.
+            gradient, precision = torch.cat(pairs, 1) * weights.clamp_max(1)
+            precision = precision.minimum(0.9 / reducible)  # The curvature is only local.
+        else:
+            precision = row_precision(noise, weights) / self.unit**2
+            gradient = precision * (targets - mean)
+        latent = without_own_row(Gaussian(mean, variance), reducible, gradient, precision)
+        return LeftOut(sample.checksums, latent), sample
+
+
+def fit_closed_form(
+    data: Observed, kernel: Kernel, n_points: int, noise: Tensor | None, seed: int
+) -> tuple[Posterior, Tensor]:
+    """Return a regression posterior, exact if every row is a point, and its noise variances."""
+    z, weights, few = data.z, data.weights, slice(_MOST_EVIDENCE_ROWS)
+    require_points(z.device, min(n_points, len(z)), 6 + 2 * len(data.unit))
+    processes: list[Process] = []
+    found = []
+    for y, given in zip(data.residuals.T, data.noises(noise), strict=True):
+        theta, level = maximize_marginal_likelihood(kernel, z[few], y[few], weights[few], given)
+        prior = Prior(kernel, theta, spread_points(kernel, theta, z, n_points, seed))
+        precision = row_precision(level, weights)
+        if len(z) <= n_points:
+            processes.append(condition_exactly(prior, y, precision))
+        else:
+            processes.append(condition_sparsely(prior, z, y, precision))
+        found.append(level)
+    return Posterior(tuple(processes), data.unit), torch.stack(found)
+
+
+def fit_softmax(data: Observed, kernel: Kernel, n_points: int, schedule: Schedule) -> Posterior:
+    """Return a variational posterior over the logits, on points that are some of the rows."""
+    require_batches(data.weights, n_points, schedule.batch_size, len(data.unit))
+    (theta, low, high), rows = kernel.start(data.z, 1.0), data.labelled(schedule.seed)
+    prior = Prior(kernel, theta, spread_points(kernel, theta, data.z, n_points, schedule.seed))
+    return Posterior((settle(*learn_kernel(prior, low, high, rows, schedule), rows),), data.unit)
+
+
+def require_batches(weights: Tensor, n_points: int, batch_size: int, k: int) -> None:
+    """Refuse a training that does not fit, for ``k`` outputs and rows with these weights."""
+    points, batch = (min(int(n), len(weights)) for n in (n_points, batch_size))
+    require_points(weights.device, points, 12 * (k + 1))
+    numbers = batch * (points * (12 + 4 * k) + 4 * 8 * k)
+    what, remedy = f"A batch of {batch:,} rows", "Lower n_inducing or batch_size"
+    require_room(weights.device, numbers, what, remedy)

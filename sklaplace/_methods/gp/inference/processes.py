@@ -1,0 +1,174 @@
+"""A fitted Gaussian process as plain tensors, and its closed form under Gaussian noise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._data.rows import all_finite, slices
+from sklaplace._likelihoods.gaussian import Gaussian, View, identity
+from sklaplace._methods.gp.inference.kernels import Kernel
+
+#: Added to the diagonal of a kernel matrix, for targets of about unit size.
+JITTER = 1e-8
+
+_MOST_CANDIDATES = 5000
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A kernel at its hyperparameters, with the points that a posterior is written on."""
+
+    kernel: Kernel
+    theta: Tensor
+    points: Tensor
+
+    def root(self, noise: Tensor | float = JITTER) -> Tensor:
+        """Return the Cholesky factor of the points' covariance plus a diagonal."""
+        return cholesky(self.kernel(self.theta, self.points, self.points), noise)
+
+    def whitened(self, root: Tensor, z: Tensor) -> Tensor:
+        """Return root⁻¹ K(points, z), which is ``(points, n)``."""
+        cross = self.kernel(self.theta, self.points, z)
+        return torch.linalg.solve_triangular(root, cross, upper=False)
+
+
+@dataclass(frozen=True)
+class Process:
+    """k independent functions with one prior, each f(z) = aᵀu + the rest, a = root⁻¹ K(points, z).
+
+    u has the ``(points, k)`` ``mean``, and for each function a covariance FᵀF, F being one of the
+    ``(k, points, points)`` ``factors``. An exact posterior has none: its noise is in ``root``.
+    """
+
+    prior: Prior
+    root: Tensor
+    mean: Tensor
+    factors: Tensor | None = None
+
+    @property
+    def numbers_per_row(self) -> int:
+        return len(self.mean) * (8 + self.mean.shape[1])
+
+    def means(self, z: Tensor) -> Tensor:
+        """Return the ``(n, k)`` means."""
+        weights = torch.linalg.solve_triangular(self.root.T, self.mean, upper=True)
+        return self.prior.kernel(self.prior.theta, z, self.prior.points) @ weights
+
+    def moments(self, z: Tensor, a: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the means, the variances, and the part of those that more data could remove."""
+        a = self.prior.whitened(self.root, z) if a is None else a
+        total = self.prior.kernel.diagonal(self.prior.theta, z)
+        rest = (total - a.square().sum(0)).clamp_min(0)[:, None]
+        if self.factors is None:
+            return a.T @ self.mean, rest, rest
+        reducible = (self.factors @ a).square_().sum(1).T
+        return a.T @ self.mean, rest + reducible, reducible
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Processes side by side, each output multiplied by its ``unit``."""
+
+    processes: tuple[Process, ...]
+    unit: Tensor
+
+    @property
+    def numbers_per_row(self) -> int:
+        return max(process.numbers_per_row for process in self.processes)
+
+    def means(self, z: Tensor) -> Tensor:
+        """Return the ``(n, k)`` means of one batch."""
+        return torch.cat([process.means(z) for process in self.processes], 1) * self.unit
+
+    def moments(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return ``Process.moments`` for all outputs, working in batches."""
+        batches = [
+            torch.cat([torch.stack(process.moments(z[part])) for process in self.processes], 2)
+            for part in slices(len(z), self.numbers_per_row)
+        ]
+        mean, variance, reducible = torch.cat(batches, 1)
+        return mean * self.unit, variance * self.unit**2, reducible * self.unit**2
+
+
+def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:
+    """Factor a covariance plus a diagonal, with more jitter if rounding requires it."""
+    if not all_finite(matrix.detach()):
+        raise ValueError("The kernel is not finite on the training rows. Look for extreme values.")
+    matrix = matrix.clone()
+    matrix.diagonal().add_(noise)
+    size = float(matrix.detach().diagonal().max())
+    for share in (1e-14, 1e-12, 1e-10, 1e-8, 0.0):
+        root, failed = torch.linalg.cholesky_ex(matrix)
+        if not failed:
+            return root
+        matrix.diagonal().add_(share * size)
+    raise ValueError("The kernel is not positive definite on the training rows. Use another.")
+
+
+def row_precision(noise: Tensor, weights: Tensor) -> Tensor:
+    """Return the precision of rows that each count as ``weights`` observations."""
+    return 1 / (noise / weights + JITTER)
+
+
+def condition_exactly(prior: Prior, y: Tensor, precision: Tensor) -> Process:
+    """Return the posterior given ``(n,)`` targets at the prior's own points."""
+    root = prior.root(1 / precision)
+    return Process(prior, root, torch.linalg.solve_triangular(root, y[:, None], upper=False))
+
+
+def condition_sparsely(prior: Prior, z: Tensor, y: Tensor, precision: Tensor) -> Process:
+    """Return the best variational posterior on the prior's points (Titsias), in one pass."""
+    root, size = prior.root(), len(prior.points)
+    inner, pull = root.new_zeros((size, size)), root.new_zeros(size)
+    for part in slices(len(z), 8 * size):
+        a = prior.whitened(root, z[part])
+        inner += (a * precision[part]) @ a.T
+        pull += a @ (precision[part] * y[part])
+    factor = torch.linalg.solve_triangular(cholesky(inner, 1.0), identity(size, z), upper=False)
+    return Process(prior, root, (factor.T @ (factor @ pull))[:, None], factor[None])
+
+
+def spread_points(kernel: Kernel, theta: Tensor, z: Tensor, count: int, seed: int) -> Tensor:
+    """Pick inducing points among the first rows of ``z``, which are in no particular order.
+
+    Each is drawn in proportion to its squared distance, in the kernel's own metric, from the
+    nearest one before it. Fewer than ``count`` are returned if the rows run out.
+    """
+    if len(z) <= count:
+        return z.clone()
+    z = z[: max(_MOST_CANDIDATES, 2 * count)]
+    variance, chosen = kernel.diagonal(theta, z), [0]
+    gaps = torch.full_like(variance, torch.inf)
+    for draw in np.random.default_rng(seed).uniform(size=count - 1):
+        last = chosen[-1]
+        cross = kernel(theta, z, z[last : last + 1])[:, 0]
+        gaps = gaps.minimum(variance + variance[last] - 2 * cross)
+        mass = gaps.where(gaps > 1e-12 * variance, 0).cumsum(0)
+        if not mass[-1] > 0:
+            break
+        chosen.append(int((mass <= draw * mass[-1]).sum()))
+    return z[torch.tensor(chosen, device=z.device)]
+
+
+def without_own_row(
+    latent: Gaussian, reducible: Tensor, gradient: Tensor, precision: Tensor
+) -> Gaussian:
+    """Take each row's own evidence out of its Gaussian, which is exact under Gaussian noise.
+
+    ``gradient`` and ``precision`` are the slope and minus the curvature of its log-likelihood.
+    """
+    remaining = (1 - precision * reducible).clamp_min(1e-10)
+    grown = reducible / remaining
+    return Gaussian(latent.mean - grown * gradient, latent.variance - reducible + grown)
+
+
+def independent(mean: Tensor, variance: Tensor, view: View) -> Gaussian:
+    """Return a view of independent outputs."""
+    k = mean.shape[1]
+    if view == "joint":
+        return Gaussian(mean, variance.diag_embed(), view)
+    if view == "centered":
+        return Gaussian(mean, variance * (1 - 2 / k) + variance.mean(1, keepdim=True) / k, view)
+    return Gaussian(mean, variance)

@@ -1,0 +1,136 @@
+"""A Gaussian process on a model's residuals: Blight and Ott's method, RIO and GP-DSCS."""
+
+from dataclasses import replace
+from typing import Any
+
+from sklearn.base import clone
+from sklearn.gaussian_process import kernels
+from torch import Tensor
+
+from sklaplace._base.held_out import out_of_sample
+from sklaplace._base.problem import Problem
+from sklaplace._checks import check_option
+from sklaplace._likelihoods.links import log_softmax
+from sklaplace._methods.gp.base import Learnt, ProcessEstimator, require_room
+from sklaplace._methods.gp.fitting import Observed
+from sklaplace._methods.gp.inference.kernels import Kernel, Part, Sum
+from sklaplace._methods.gp.inference.points import InputPoints, Scaling, locate
+from sklaplace._methods.gp.inference.processes import Posterior
+from sklaplace._methods.gp.sample import Sample
+from sklaplace._methods.gp.sklearn_kernel import SklearnKernel
+from sklaplace._methods.rgpr.spline import fit_spline_features
+from sklaplace._training.adapter import find_codes
+
+_KERNELS = ("rio", "rbf", "matern", "dscs")
+
+
+class ResidualGP(ProcessEstimator):
+    """Chooses the residuals and the kernel. A task supplies ``_condition``."""
+
+    kernel: Any
+    residuals: str
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_option("residuals", self.residuals, ("out_of_sample", "training"))
+        if not isinstance(self.kernel, kernels.Kernel):
+            if not (isinstance(self.kernel, str) and self.kernel in _KERNELS):
+                raise ValueError(
+                    f"kernel must be one of {', '.join(map(repr, _KERNELS))}, or a scikit-learn "
+                    f"kernel; got {self.kernel!r}."
+                )
+            return
+        parts = [self.kernel, *self.kernel.get_params().values()]
+        if any(isinstance(part, kernels.WhiteKernel) for part in parts):
+            raise ValueError("Take the WhiteKernel out of kernel: the likelihood has the noise.")
+
+    def _condition(
+        self, data: Observed, kernel: Kernel, noise: Tensor | None, seed: int
+    ) -> tuple[Posterior, Tensor | None]:
+        """Return the posterior, and a regression's noise variances."""
+        raise NotImplementedError
+
+    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
+        sample, numeric = self._sample(problem), self._numeric(problem)
+
+        def learn(read_outputs: bool) -> tuple[Learnt, Sample]:
+            points, data = self._observe(problem, sample, numeric, read_outputs)
+            kernel = self._kernel(int(numeric.sum()), data.z.shape[1])
+            posterior, level = self._condition(data, kernel, noise, problem.seed)
+            left_out, rows = data.left_out(posterior, level, problem.seed)
+            return Learnt(points, posterior, left_out), rows
+
+        found = learn(self.kernel == "rio")
+        estimated = sample.outputs is not None and problem.out_of_fold is None
+        if self.kernel == "rio" and estimated and bool(numeric.any()) and _leaks(problem, *found):
+            return learn(False)
+        return found
+
+    def _sample(self, problem: Problem) -> Sample:
+        """Return the rows whose residuals are modelled."""
+        if self.residuals == "out_of_sample":
+            if problem.held_out is not None:
+                return Sample.of(problem.held_out, problem.inputs)
+            if problem.inputs is None:  # Or else it is a frozen regressor, which was warned of.
+                return Sample.of(out_of_sample(problem), None)
+        return Sample.of(problem.training, problem.inputs)
+
+    def _observe(
+        self, problem: Problem, sample: Sample, numeric: Tensor, read_outputs: bool
+    ) -> tuple[InputPoints, Observed]:
+        network, examples, d = problem.network, sample.examples, int(numeric.sum())
+        what = f"A kernel on {len(examples):,} rows of {d:,} numbers"
+        remedy = "Pass fewer rows as X_val, or use a deep kernel estimator"
+        require_room(numeric.device, 4 * len(examples) * d, what, remedy)
+
+        outputs = network.outputs(examples.rows) if sample.outputs is None else sample.outputs
+        points = InputPoints(numeric)
+        if not self._takes_raw():  # An encoded table is on one scale already.
+            found = fit_spline_features(network, problem.training, (), numeric)
+            points = replace(points, inputs=Scaling(found.means[0], found.scales[0]))
+        if read_outputs:
+            points = replace(points, outputs=Scaling.of(outputs, examples.weights))
+        means, z = locate(points, network, examples.rows, outputs)
+        return points, Observed.of(problem, sample, means, z)
+
+    def _numeric(self, problem: Problem) -> Tensor:
+        """Mark the units of a row that the kernel reads."""
+        if problem.inputs is not None:
+            numeric = problem.inputs.clone()
+        else:
+            numeric = ~find_codes(problem.network, problem.training.rows)
+        if self._takes_raw() and not isinstance(self.kernel, str):
+            numeric[-2:] = False  # A user's length scales are for the columns, not the two counts.
+        if self.kernel != "rio" and not bool(numeric.any()):
+            raise ValueError(
+                "Every column of X is a code that an embedding looks up, so the kernel has nothing "
+                "to read. Use kernel='rio', which also reads the outputs."
+            )
+        return numeric
+
+    def _kernel(self, n_inputs: int, width: int) -> Kernel:
+        if not isinstance(self.kernel, str):
+            return SklearnKernel(clone(self.kernel))
+        if self.kernel != "rio":
+            return Sum((Part(self.kernel, 0, width),))  # type: ignore[arg-type]
+        parts = Part("rbf", 0, n_inputs), Part("rbf", n_inputs, width)
+        return Sum(tuple(part for part in parts if part.last > part.first))
+
+
+def _leaks(problem: Problem, learnt: Learnt, sample: Sample) -> bool:
+    """Tell whether the process has read the targets out of leave-one-out estimates.
+
+    Those lean away from their own targets, and far, if the net is far from trained. A process that
+    exploits this does better on rows "left out" than on the same rows as it will really see them.
+    """
+    examples = sample.examples
+    means, z = locate(learnt.points, problem.network, examples.rows)
+
+    def misfit(mean: Tensor) -> float:
+        if problem.classifier:
+            losses = -log_softmax(mean).gather(1, examples.targets[:, None])
+        else:
+            losses = ((examples.targets - mean) / learnt.posterior.unit).square()
+        return float(examples.average(losses).sum())
+
+    return misfit(means + learnt.posterior.moments(z)[0]) > misfit(learnt.left_out.latent.mean)

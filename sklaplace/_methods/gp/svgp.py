@@ -1,0 +1,213 @@
+"""Sparse variational Gaussian processes on the columns of a table."""
+
+from typing import Any
+
+import torch
+from sklearn.base import is_classifier
+from torch import Tensor
+
+from sklaplace._base.classifier import GaussianClassifier
+from sklaplace._base.fit_data import Data
+from sklaplace._base.problem import Problem
+from sklaplace._base.regressor import GaussianRegressor
+from sklaplace._base.targets import Labels
+from sklaplace._checks import check_option
+from sklaplace._data.rows import Rows
+from sklaplace._methods.gp.base import Learnt
+from sklaplace._methods.gp.fitting import Observed
+from sklaplace._methods.gp.inference.kernels import Part, Sum
+from sklaplace._methods.gp.inference.points import InputPoints, locate
+from sklaplace._methods.gp.sample import Sample
+from sklaplace._methods.gp.tabular import fit_encoder, stand_in, standardized
+from sklaplace._methods.gp.variational import VariationalEstimator, finish
+from sklaplace._training.cache import Cache, Memo
+from sklaplace._training.supervision import Split
+from sklaplace.nets._checks import resolve_device
+
+
+class _SVGP(VariationalEstimator):
+    # Not a parameter. It gives the tags of a built-in net, which takes raw tables.
+    estimator = None
+    kernel: Any
+    device: Any
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_option("kernel", self.kernel, ("matern", "rbf"))
+        resolve_device(self.device)
+
+    def _takes_raw(self) -> bool:
+        return True
+
+    def _build(self, data: Data, seed: int, cache: Cache | None, repeatable: bool) -> Problem:
+        self._encoder = fit_encoder(data)
+        if is_classifier(self):
+            self._targets = Labels.of(data.y, data.weights)
+            self._targets.require_trainable()
+            n_outputs = 1 if len(self._targets.classes) == 2 else len(self._targets.classes)
+        else:
+            self._targets, n_outputs = standardized(data), data.y.shape[1]
+        numbers, device = self._encoder._encode(data.X)[0], resolve_device(self.device)
+        self._adapter = stand_in(numbers.shape[1], n_outputs, device, given=False)
+        problem = self._pose(data, self._adapter.rows(numbers), Split())
+        self._inspect(problem)
+        problem.memo = Memo(cache if repeatable else None, [problem.training, problem.held_out])
+        return problem
+
+    def _rows(self, X: Any, name: str = "X") -> Rows:
+        self._require_fitted()
+        return self._adapter.rows(self._encoder._encode(X)[0])
+
+    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
+        sample, seed = Sample.of(problem.training, None), problem.seed
+        points = InputPoints(torch.ones_like(problem.sample[0], dtype=torch.bool))
+        means, z = locate(points, problem.network, sample.examples.rows)
+        data = Observed.of(problem, sample, means, z)
+        kernel, variance = Sum((Part(self.kernel, 0, z.shape[1]),)), 4.0 if data.classifier else 1.0
+        models = self._train(data, kernel, noise, seed, variance=variance)
+        posterior, noise = finish(data, models, seed)
+        left_out, sample = data.left_out(posterior, noise, seed)
+        return Learnt(points, posterior, left_out), sample
+
+
+class SVGPClassifier(_SVGP, GaussianClassifier):
+    """A sparse variational Gaussian process classifier for raw tables.
+
+    Each logit is a Gaussian process on the columns of :class:`TabularEncoder`. They share a kernel
+    and inducing points, and two classes have one logit. Fitting needs GPyTorch, but predicting
+    does not.
+
+    Parameters
+    ----------
+    kernel : {"matern", "rbf"}, default="matern"
+        Matérn 5/2 or the squared exponential, with a length scale for each encoded column.
+    n_inducing : int, default=128
+        The number of inducing points. They start at training rows, and are learnt. With no more
+        rows than this, the rows are the points.
+    max_iter : int, default=300
+        The number of training steps.
+    batch_size : int, default=256
+        The rows in each step.
+    learning_rate : float, default=0.1
+        Adam's, for the logarithms of the kernel's parameters and of the noise.
+    link, n_mc_samples, ood_score
+        As for :class:`LaplaceClassifier`.
+    device : str or torch.device, default="auto"
+        ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA when there is one.
+    random_state : int, RandomState or None, default=0
+        Seeds training and sampling. Without an integer, training is not cached.
+    memory : "auto", path, joblib.Memory or None, default="auto"
+        Where fitted processes are cached: in this process, on disk, or nowhere.
+    verbose : int, default=0
+        Whether long work shows progress bars.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the probabilities.
+    n_inducing_, n_iter_ : int
+        The inducing points in use, and the steps taken.
+    link_ : str
+        The link in use.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import SVGPClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = SVGPClassifier(n_inducing=20, max_iter=30).fit(X, y)
+    >>> model.predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    >>> model.predict_proba(100 * X[:1]).round(2)
+    array([[0.33, 0.33, 0.33]])
+    """
+
+    def __init__(
+        self,
+        *,
+        kernel: str = "matern",
+        n_inducing: int = 128,
+        max_iter: int = 300,
+        batch_size: int = 256,
+        learning_rate: float = 0.1,
+        link: str = "auto",
+        n_mc_samples: int = 512,
+        ood_score: str = "confidence",
+        device: Any = "auto",
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.kernel = kernel
+        self.n_inducing = n_inducing
+        self.max_iter = max_iter
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.link = link
+        self.n_mc_samples = n_mc_samples
+        self.ood_score = ood_score
+        self.device = device
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+
+class SVGPRegressor(_SVGP, GaussianRegressor):
+    """A sparse variational Gaussian process regressor for raw tables.
+
+    Each standardised target is a Gaussian process of its own on the columns of
+    :class:`TabularEncoder`. Fitting needs GPyTorch; predicting does not.
+
+    Parameters
+    ----------
+    kernel, n_inducing, max_iter, batch_size, learning_rate, device, random_state, memory, verbose
+        As for :class:`SVGPClassifier`.
+    noise : float, array of shape (n_targets,) or str, default="auto"
+        The noise's standard deviation, in the target's units; or how to estimate it from the
+        errors on ``X_val``, or else on rows left out in turn: ``"constant"``,
+        ``"heteroscedastic"``, or ``"auto"``, which lets it vary if that is clearly better.
+
+    Attributes
+    ----------
+    noise_ : ndarray of shape (n_targets,)
+        The noise's standard deviation; its root mean square over the training rows, if it varies.
+    noise_model_ : {"constant", "heteroscedastic"}
+        Whether it does.
+    n_inducing_, n_iter_ : int
+        The inducing points of each target, and the steps taken.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklaplace import SVGPRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = SVGPRegressor(n_inducing=50, max_iter=30).fit(X[:300], y[:300])
+    >>> low, high = model.predict_interval(X[300:], coverage=0.9).T
+    >>> bool(((low <= y[300:]) & (y[300:] <= high)).mean() > 0.85)
+    True
+    """
+
+    def __init__(
+        self,
+        *,
+        kernel: str = "matern",
+        n_inducing: int = 128,
+        max_iter: int = 300,
+        batch_size: int = 256,
+        learning_rate: float = 0.1,
+        noise: Any = "auto",
+        device: Any = "auto",
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.kernel = kernel
+        self.n_inducing = n_inducing
+        self.max_iter = max_iter
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.noise = noise
+        self.device = device
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose

@@ -1,0 +1,163 @@
+"""Choose the weights and the structure of a Laplace approximation, and compute its curvature."""
+
+from dataclasses import dataclass, replace
+from typing import cast
+
+from sklaplace._base.problem import Problem
+from sklaplace._data.memory import TooLargeError, total_memory
+from sklaplace._likelihoods.base import LikelihoodModel
+from sklaplace._likelihoods.noise import Noise
+from sklaplace._methods.laplace.curvature import Curvature, fit_curvature, vectors_per_row
+from sklaplace._methods.laplace.structures import STRUCTURES, cheapest
+from sklaplace._network.jacobians import Layout
+from sklaplace._network.layers import NoLastLayerError
+from sklaplace._network.layout import Subset, find_layout
+from sklaplace._network.output_curvature import CurvatureKind
+from sklaplace._training.fingerprint import digest
+
+# What "auto" will spend: seconds of one core to fit, and about a millisecond to predict a row.
+_MOST_NUMBERS = 3e7  # Held by a structure.
+_MOST_WORK = 2e11  # Multiplications in the pass over the training rows.
+_MOST_ROW_WORK = 5e6  # Outputs times weights.
+_LARGEST_FULL = 2000  # The side of the matrix that "full" decomposes.
+_MOST_FULL_OUTPUTS = 32  # Leaving a row out of it takes the covariance of all the outputs.
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """A Laplace approximation with nothing left to choose."""
+
+    subset: Subset
+    structure: str
+    kind: CurvatureKind
+
+    def layout(self, problem: Problem) -> Layout:
+        """Return the weights that it covers."""
+        return _layout(problem, self.subset)
+
+    def key(self, model: LikelihoodModel) -> object:
+        """Return what identifies its curvature, given the network and the rows."""
+        return self, digest(model) if isinstance(model, Noise) else None
+
+    def curvature(self, problem: Problem, model: LikelihoodModel, key: object = None) -> Curvature:
+        """Return its curvature under a likelihood, from an earlier fit if there was one."""
+        key = key or self.key(model)
+        return problem.memo(("curvature", key), lambda: self.compute(problem, model))
+
+    def compute(self, problem: Problem, model: LikelihoodModel) -> Curvature:
+        """Return its curvature under a likelihood, by a pass over the training rows."""
+        network, training, layout = problem.network, problem.training, self.layout(problem)
+        empty = cheapest(self.structure, layout, _n_vectors(problem, self.kind))(layout)
+        return fit_curvature(network, empty, self.kind, training, model)
+
+    def extend(
+        self,
+        problem: Problem,
+        model: LikelihoodModel,
+        earlier: Curvature,
+        n_rows: int | None = None,
+        auto: bool = False,
+    ) -> tuple["Approximation", Curvature]:
+        """Add the training rows to an earlier curvature, so that there are ``n_rows`` in all.
+
+        A structure that grows with the rows turns into the one that so many would have got.
+        """
+        layout, name = earlier.structure.layout, self.structure
+        n_vectors = _n_vectors(problem, self.kind, n_rows)
+        if auto and earlier.structure.keeps_rows:
+            name = _choose_structure(problem, layout, n_vectors)
+        holder = cheapest(name, layout, n_vectors)
+        if not earlier.structure.can_become(holder):
+            name, holder = self.structure, cheapest(self.structure, layout, n_vectors)
+        _require_memory(problem, self.subset, name, layout, n_vectors)
+        network, training, opened = (
+            problem.network,
+            problem.training,
+            earlier.structure.reopened(holder),
+        )
+        curvature = fit_curvature(network, opened, self.kind, training, model, earlier)
+        return replace(self, structure=name), curvature
+
+
+def choose(
+    problem: Problem, subset: str = "auto", structure: str = "auto", kind: CurvatureKind = "ggn"
+) -> Approximation:
+    """Resolve each ``"auto"`` to the richest choice that is cheap, and refuse what cannot fit."""
+    n_vectors = _n_vectors(problem, kind)
+    if subset == "auto" and problem.network.last_layer is not None:
+        subset = "last_layer"
+    elif subset == "auto":
+        subset = _choose_subset(problem, "kron" if structure == "auto" else structure, n_vectors)
+    layout = _layout(problem, cast(Subset, subset))
+    if structure == "auto":
+        structure = _choose_structure(problem, layout, n_vectors)
+    _require_memory(problem, subset, structure, layout, n_vectors)
+    return Approximation(cast(Subset, subset), structure, kind)
+
+
+def affordable_layout(problem: Problem, n_vectors: int) -> Layout:
+    """Return all the weights if this many backward passes are cheap, or else the last layer."""
+    return _layout(problem, _choose_subset(problem, "diag", n_vectors))
+
+
+def _layout(problem: Problem, subset: Subset) -> Layout:
+    network = problem.network
+    return problem.memo(("layout", subset), lambda: find_layout(network, subset, problem.sample))
+
+
+def _n_vectors(problem: Problem, kind: CurvatureKind, n_rows: int | None = None) -> int:
+    per_row = vectors_per_row(problem.network.n_outputs, kind, problem.classifier)
+    return (n_rows or len(problem.training)) * per_row
+
+
+def _choose_structure(problem: Problem, layout: Layout, n_vectors: int) -> str:
+    few_outputs = problem.network.n_outputs <= _MOST_FULL_OUTPUTS
+    names = [name for name in STRUCTURES if name != "full" or few_outputs]
+    return next((name for name in names if _is_cheap(name, layout, n_vectors)), "diag")
+
+
+def _choose_subset(problem: Problem, structure: str, n_vectors: int) -> Subset:
+    network = problem.network
+    weights = network.module.named_parameters()
+    size = sum(
+        p.numel() for name, p in weights if name in network.trainable or not network.trainable
+    )
+    if size * network.n_outputs <= _MOST_ROW_WORK and size * n_vectors <= _MOST_WORK:
+        layout = _layout(problem, "all")
+        # Dense Jacobians and convolutions cost far more for each weight than linear layers do.
+        factored = layout.numbers_per_vector * n_vectors <= _MOST_WORK / 200
+        if factored and _is_cheap(structure, layout, n_vectors):
+            return "all"
+    try:
+        _layout(problem, "last_layer")
+    except NoLastLayerError:
+        return "all"
+    return "last_layer"
+
+
+def _numbers(structure: str, layout: Layout, n_vectors: int) -> int:
+    return cheapest(structure, layout, n_vectors).numbers(layout, n_vectors)
+
+
+def _is_cheap(structure: str, layout: Layout, n_vectors: int) -> bool:
+    side = min(layout.size, n_vectors)
+    if structure == "full" and (side > _LARGEST_FULL or n_vectors * side**2 > _MOST_WORK / 2):
+        return False
+    return _numbers(structure, layout, n_vectors) <= _MOST_NUMBERS
+
+
+def _require_memory(
+    problem: Problem, subset: str, structure: str, layout: Layout, n_vectors: int
+) -> None:
+    def needed(name: str) -> int:
+        return 4 * 8 * _numbers(name, layout, n_vectors)  # A decomposition holds four copies.
+
+    available = total_memory(problem.training.rows.device)
+    if needed(structure) > available / 2:
+        remedies = [f"hessian_structure={n!r}" for n in STRUCTURES if needed(n) <= available / 2]
+        remedies += ["subset_of_weights='last_layer'"] * (subset == "all")
+        raise TooLargeError(
+            f"hessian_structure={structure!r} over {layout.size:,} weights needs about "
+            f"{needed(structure) / 1e9:,.1f} GB, more than half of this device's "
+            f"{available / 1e9:,.1f} GB. Use {' or '.join(remedies) or 'a smaller network'}."
+        )

@@ -1,0 +1,144 @@
+"""The identity curvature Laplace approximation (Zhdanov, Dereka and Kolesnikov, 2312.10464)."""
+
+import math
+from typing import Any
+
+from sklaplace._base.classifier import GaussianClassifier
+from sklaplace._base.problem import Problem
+from sklaplace._checks import check_option, check_positive_or
+from sklaplace._likelihoods.base import Link
+from sklaplace._methods.laplace.approximation import Approximation
+from sklaplace._methods.laplace.curvature import Curvature
+from sklaplace._methods.laplace.evidence import (
+    Hyperparameters,
+    identity_prior,
+    log_evidence,
+    maximize_evidence,
+)
+from sklaplace._methods.laplace.linearized import LinearizedEstimator
+from sklaplace._methods.laplace.structures import Flat
+from sklaplace._network.layout import find_layout
+
+_FISHER = Approximation("last_layer", "diag", "ef")
+
+
+class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
+    """A last-layer Laplace approximation that keeps the prior's covariance, I/λ.
+
+    Every logit has variance (‖φ(x)‖² + 1)/λ, where φ is what the last layer receives. It is the
+    cheapest posterior, and gives up calibration for the detection of outliers.
+
+    Parameters
+    ----------
+    estimator : skorch net, FrozenEstimator or None, default=None
+        A net to clone and train, a frozen one to use as it is, or ``None`` for
+        :class:`~sklaplace.nets.TabularNetClassifier`.
+    prior_precision : float or {"marglik", "nll"}, default="marglik"
+        λ; or the maximiser of the evidence; or the minimiser of the out-of-sample negative
+        log-likelihood.
+    tuning_curvature : {"ef", "identity"}, default="ef"
+        What stands for the curvature in the evidence: the diagonal empirical Fisher, which takes
+        one pass over the data, or the identity, which takes none.
+    link : {"auto", "probit", "centered_probit", "mc"}, default="auto"
+        How the logits' Gaussian becomes probabilities. ``"auto"`` is ``"probit"``.
+    n_mc_samples, ood_score, last_layer_name, random_state, memory, verbose
+        As for :class:`LaplaceClassifier`.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the probabilities.
+    estimator_, net_ : object
+        The fitted form of ``estimator``, and the skorch net in it.
+    prior_precision_ : float
+        The λ arrived at.
+    log_marginal_likelihood_ : float
+        The log evidence there. With ``tuning_curvature="identity"`` it leaves out the data's
+        log-likelihood, which does not depend on λ and would take a pass over the data.
+    link_ : str
+        The link in use.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import ICLAClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> ICLAClassifier().fit(X, y).predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    """
+
+    _default_link: Link = "probit"
+    _fisher: Curvature | None
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        prior_precision: float | str = "marglik",
+        tuning_curvature: str = "ef",
+        link: str = "auto",
+        n_mc_samples: int = 512,
+        ood_score: str = "confidence",
+        last_layer_name: str | None = None,
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.prior_precision = prior_precision
+        self.tuning_curvature = tuning_curvature
+        self.link = link
+        self.n_mc_samples = n_mc_samples
+        self.ood_score = ood_score
+        self.last_layer_name = last_layer_name
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_positive_or("prior_precision", self.prior_precision, ("marglik", "nll"))
+        check_option("tuning_curvature", self.tuning_curvature, ("ef", "identity"))
+
+    def _inspect(self, problem: Problem) -> None:
+        find_layout(problem.network, "last_layer", problem.sample)
+
+    def _infer(self, problem: Problem) -> None:
+        self._fisher = None
+        if self.tuning_curvature == "ef":
+            self._fisher = _FISHER.curvature(problem, self._likelihood)
+            layout = self._fisher.structure.layout
+        else:  # The memo is left alone here, since its key would read all the rows.
+            layout = find_layout(problem.network, "last_layer", problem.sample)
+        self._hold(Curvature(Flat(layout, self._adapter.device)), "flat", self._likelihood)
+        self._adopt(self._tune(problem) if self.prior_precision == "nll" else self._by_evidence())
+        self._measure_surprise(problem)
+
+    def _extend(self, problem: Problem) -> None:
+        if self._fisher is not None:
+            self._fisher = _FISHER.extend(problem, self._likelihood, self._fisher)[1]
+        if self.prior_precision != "nll":
+            self._adopt(self._by_evidence())
+        elif problem.held_out is not None:
+            self._adopt(self._tune(problem))
+        else:
+            self._note_kept("the prior precision")
+            self._adopt(self._hyperparameters)
+        self._measure_surprise(problem, self._outputs)
+
+    def _by_evidence(self) -> Hyperparameters:
+        if self._fisher is not None:
+            return maximize_evidence(self._fisher, prior=self._fixed_prior())
+        layout = self._curvature.structure.layout
+        return Hyperparameters(
+            self._fixed_prior() or identity_prior(layout.size, layout.squared_norm)
+        )
+
+    def _adopt(self, at: Hyperparameters) -> None:
+        self._settle(at)
+        layout = self._curvature.structure.layout
+        self.log_marginal_likelihood_ = (
+            log_evidence(self._fisher, at)
+            if self._fisher is not None
+            else -0.5 * (at.prior * layout.squared_norm + layout.size * math.log1p(1 / at.prior))
+        )

@@ -1,0 +1,22 @@
+"""The structures of the curvature. A new one is a file here and a line in ``STRUCTURES``."""
+
+from sklaplace._methods.laplace.structures.base import Structure
+from sklaplace._methods.laplace.structures.diagonal import Diagonal, Flat
+from sklaplace._methods.laplace.structures.full import Full
+from sklaplace._methods.laplace.structures.kernel import FunctionSpace
+from sklaplace._methods.laplace.structures.kronecker import Kronecker
+from sklaplace._network.jacobians import Layout
+
+__all__ = ["STRUCTURES", "Flat", "Kronecker", "Structure", "cheapest"]
+
+#: From the richest to the cheapest, each with the classes that compute it.
+STRUCTURES: dict[str, tuple[type[Structure], ...]] = {
+    "full": (Full, FunctionSpace),
+    "kron": (Kronecker,),
+    "diag": (Diagonal,),
+}
+
+
+def cheapest(name: str, layout: Layout, n_vectors: int) -> type[Structure]:
+    """Return the class that holds the named structure in the fewest numbers."""
+    return min(STRUCTURES[name], key=lambda kind: kind.numbers(layout, n_vectors))

@@ -1,0 +1,69 @@
+"""The diagonal of the curvature, and no curvature at all."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from sklaplace._methods.laplace.head_form import HeadForm
+from sklaplace._methods.laplace.structures.base import (
+    Structure,
+    diagonal_spread,
+    prior_spread,
+    require_finite,
+)
+from sklaplace._network.blocks import Block, Head
+from sklaplace._network.jacobians import Layout
+
+
+class Diagonal(Structure):
+    """The weights are independent."""
+
+    @staticmethod
+    def numbers(layout: Layout, n_vectors: int) -> int:
+        return layout.size
+
+    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+        term = torch.cat([block.squares(weights) for block in blocks])
+        self.eigenvalues = term + getattr(self, "eigenvalues", 0)
+
+    def absorb(self, other: Self) -> None:
+        self.eigenvalues = other.eigenvalues + getattr(self, "eigenvalues", 0)
+
+    def finish(self) -> None:
+        require_finite(self.eigenvalues)
+
+    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        return diagonal_spread(blocks, self.eigenvalues, self.layout.sizes, priors, joint)
+
+    def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
+        variances = 1 / (self.eigenvalues.reshape(vectors.shape[1], -1) + prior)
+        return HeadForm.of(None, (vectors.square() @ variances).T, has_bias)
+
+
+class Flat(Structure):
+    """H = 0: the posterior's covariance is the prior's, whatever the data."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        super().__init__(layout)
+        self.eigenvalues = torch.zeros(0, dtype=torch.float64, device=device)
+
+    @staticmethod
+    def numbers(layout: Layout, n_vectors: int) -> int:
+        return 0
+
+    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+        """Ignore the batch."""
+
+    def absorb(self, other: Self) -> None:
+        """Do nothing: there is no sum."""
+
+    def finish(self) -> None:
+        """Do nothing: there is no sum."""
+
+    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        return prior_spread(blocks, priors, joint)
+
+    def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
+        return HeadForm.of(None, vectors.square().sum(1)[None] / prior, has_bias)

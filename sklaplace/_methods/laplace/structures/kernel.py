@@ -1,0 +1,108 @@
+"""The whole curvature, as a kernel over the training rows: cheaper where they are few."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from sklaplace._data.rows import slices
+from sklaplace._methods.laplace.structures.base import Structure, decompose, prior_spread
+from sklaplace._network.blocks import Block, Dense, Factored, Head
+from sklaplace._network.jacobians import Layout
+
+Stored = Dense | Factored
+
+
+class FunctionSpace(Structure):
+    """H = BᵀB, where B stacks the m weighted Jacobian rows, held as B and the kernel BBᵀ.
+
+    With BBᵀ = U diag(e) Uᵀ, (H + λI)⁻¹ = (I − BᵀU diag(1/(e + λ)) UᵀB)/λ. B's factors include
+    the first layer's inputs, so this structure keeps the training rows.
+    """
+
+    exact = keeps_rows = True
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._batches: list[list[Stored]] = []
+        self._weights: list[Tensor] = []
+        self.blocks: list[Stored] = []
+
+    @staticmethod
+    def numbers(layout: Layout, n_vectors: int) -> int:
+        inputs = sum(layer.n_inputs for layer in layout.layers)
+        return n_vectors * (n_vectors + inputs + layout.numbers_per_vector)
+
+    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+        self._weights.append(weights)
+        self._batches.append([_scaled(_stored(block), weights.sqrt()) for block in blocks])
+
+    def absorb(self, other: Self) -> None:
+        self._weights += other._weights
+        self._batches += other._batches or [other.blocks]
+
+    def can_become(self, kind: type[Structure]) -> bool:
+        # A convolution is held as a dense Jacobian, which has lost its Kronecker factors.
+        layers = self.blocks[: len(self.layout.layers)]
+        return kind.exact or all(isinstance(block, Factored) for block in layers)
+
+    def reopened(self, kind: type[Structure]) -> Structure:
+        if kind is FunctionSpace:
+            return super().reopened(kind)
+        copy, weights = kind(self.layout), torch.cat(self._weights)
+        copy.add([_scaled(block, weights.rsqrt()) for block in self.blocks], weights)
+        return copy
+
+    def finish(self) -> None:
+        self.blocks = [_concatenate(parts) for parts in zip(*self._batches, strict=True)]
+        self._batches, self._weights = [], [torch.cat(self._weights)]
+        kernel = torch.cat([self._against(self.blocks, part) for part in self._parts(self.blocks)])
+        self.eigenvalues, self.basis = decompose(kernel.flatten(0, 1))
+
+    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        stored = list(map(_stored, blocks))
+        shrinkage = 1 / (priors[:, None] * (self.eigenvalues + priors[:, None]))
+        explained = [
+            Dense(self._against(stored, part) @ self.basis).spread(shrinkage, joint)
+            for part in self._parts(stored)
+        ]
+        return prior_spread(stored, priors, joint) - torch.cat(explained, 1)
+
+    def _parts(self, blocks: Sequence[Stored]) -> list[slice]:
+        (n_rows, n_vectors), (m_rows, m_vectors) = blocks[0].shape, self.blocks[0].shape
+        return list(slices(n_rows, 2 * n_vectors * m_rows * m_vectors))
+
+    def _against(self, blocks: Sequence[Stored], part: slice) -> Tensor:
+        """Return J Bᵀ, ``(rows, K, m)``, for some of the rows."""
+        terms = (_inner(new[part], old) for new, old in zip(blocks, self.blocks, strict=True))
+        kernel = next(terms)
+        for term in terms:
+            kernel += term
+        return kernel
+
+
+def _stored(block: Block | Head) -> Stored:
+    if isinstance(block, Head):
+        return Factored(block.inputs, block.curvature.vectors())
+    return block if isinstance(block, Factored) else Dense(block.dense())
+
+
+def _scaled(block: Stored, factors: Tensor) -> Stored:
+    if isinstance(block, Factored):
+        return Factored(block.inputs, block.grads * factors[:, None, None])
+    return Dense(block.jacobian * factors[:, None, None])
+
+
+def _concatenate(parts: Sequence[Stored]) -> Stored:
+    factored = [part for part in parts if isinstance(part, Factored)]
+    if not factored:
+        return Dense(torch.cat([part.dense() for part in parts]))
+    return Factored(torch.cat([p.inputs for p in factored]), torch.cat([p.grads for p in factored]))
+
+
+def _inner(new: Stored, old: Stored) -> Tensor:
+    if not (isinstance(new, Factored) and isinstance(old, Factored)):
+        return new.dense() @ old.dense().flatten(0, 1).T
+    grads = (new.grads @ old.grads.flatten(0, 1).T).unflatten(2, old.shape)
+    return (grads * (new.inputs @ old.inputs.T)[:, None, :, None]).flatten(2)

@@ -1,0 +1,145 @@
+"""Choose the prior precision and the noise by out-of-sample negative log-likelihood."""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._base.factor_search import best_factor
+from sklaplace._data.rows import Examples
+from sklaplace._likelihoods.base import Likelihood, Normal
+from sklaplace._likelihoods.gaussian import Gaussian, View
+from sklaplace._methods.laplace.curvature import Curvature
+from sklaplace._methods.laplace.evidence import Hyperparameters
+from sklaplace._methods.laplace.leave_one_out import left_out_spreads
+from sklaplace._methods.laplace.variances import spreads
+from sklaplace._network.network import Network
+
+#: The standard deviation of log λ around an anchor, before the rows have their say.
+_ANCHOR_WIDTH = math.log(30)
+_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class OutOfSample:
+    """Examples with the outputs of a network that did not train on them.
+
+    ``trained_on`` tells that the network at hand did, so that they are in its curvature.
+    ``left_out`` is then the weight to take out of it for each, if that is not the example's own.
+    ``log_variance`` is the other network's estimate of the noise, if it made one.
+    """
+
+    examples: Examples
+    outputs: Tensor
+    trained_on: bool
+    log_variance: Tensor | None = None
+    left_out: Tensor | None = None
+
+    def take(self, positions: np.ndarray) -> "OutOfSample":
+        """Return some of the sample."""
+        index = torch.tensor(positions, device=self.outputs.device)
+        tensors = {k: v[index] for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, examples=self.examples.take(positions), **tensors)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class VariancePath:
+    """The out-of-sample J (H + τI)⁻¹ Jᵀ at a ladder of τ, from which any other τ is read off.
+
+    Between rungs it is linear in 1/τ, which is exact for each eigenvalue far from τ, and within
+    4% for the others. Only tuning uses it: predictions are computed at the chosen prior.
+    """
+
+    priors: list[float]
+    spreads: Tensor
+    view: View
+
+    def at(self, tau: float) -> Tensor:
+        """Return the spread at τ."""
+        if tau >= self.priors[-1]:
+            return self.spreads[-1] * (self.priors[-1] / tau)
+        upper = max(1, bisect.bisect(self.priors, tau))
+        near, far = 1 / self.priors[upper], 1 / self.priors[upper - 1]
+        share = (1 / tau - near) / (far - near)
+        return torch.lerp(self.spreads[upper], self.spreads[upper - 1], share)
+
+    def latent(self, outputs: Tensor, curvature: Curvature, at: Hyperparameters) -> Gaussian:
+        """Return the Gaussian around ``outputs`` under some hyperparameters."""
+        scale = at.scale(curvature)
+        return Gaussian(outputs, scale * self.at(at.prior * scale), self.view)
+
+
+def variance_path(
+    network: Network, curvature: Curvature, sample: OutOfSample, likelihood: Likelihood
+) -> VariancePath:
+    """Compute the path in one pass; ``likelihood`` is the curvature's, for the sample's rows."""
+    eigenvalues, view = curvature.structure.eigenvalues, likelihood.view
+    largest = float(eigenvalues.max()) if len(eigenvalues) else 0.0
+    priors = (largest * np.logspace(-12, 2, 43)).tolist() if largest > 1e-200 else [1e-6, 1.0]
+    if sample.trained_on:
+        examples = sample.examples
+        if sample.left_out is not None:
+            examples = replace(examples, weights=sample.left_out)
+        batches = left_out_spreads(network, curvature, examples, likelihood, priors, view)
+    else:
+        batches = spreads(network, curvature.structure, sample.examples.rows, priors, view)
+    return VariancePath(priors, torch.cat([spread for _, _, spread in batches], 1), view)
+
+
+def tune(
+    curvature: Curvature,
+    path: VariancePath,
+    sample: OutOfSample,
+    likelihood: Likelihood,
+    *,
+    prior: float | None = None,
+    fit_noise: bool = False,
+    anchor: float | None = None,
+) -> Hyperparameters:
+    """Minimise the sample's loss over λ, unless it is given, and over the noise, if asked.
+
+    With an ``anchor``, log λ has a wide normal prior around it. That decides where the loss is
+    flat, as it is for a net that is not overconfident, or where the rows are few.
+    """
+    examples = sample.examples
+    count = float(examples.weights.sum())
+
+    def loss(at: Hyperparameters) -> float:
+        latent = path.latent(sample.outputs, curvature, at)
+        value = float(examples.weights @ likelihood.scaled(at.noise).loss(latent, examples.targets))
+        if anchor is None:
+            return value / count
+        # However small its weight, a row is one observation.
+        doubt = 0.5 * (math.log(at.prior / anchor) / _ANCHOR_WIDTH) ** 2
+        return value / count + doubt / max(count, len(examples))
+
+    # The noise that would explain all the error by itself: the best one is not much above it.
+    whole = 1.0
+    if isinstance(likelihood, Normal) and fit_noise:
+        errors = (examples.targets - sample.outputs).square() / likelihood.variance
+        whole = max(float(examples.average(errors).mean()), 1e-12)
+
+    def with_best_noise(make: Callable[[float], Hyperparameters], n_grid: int) -> Hyperparameters:
+        if not fit_noise:
+            return make(1.0)
+        return make(
+            best_factor(lambda s: loss(make(s)), 1e-4 * whole, 4 * whole, n_grid, _TOLERANCE)
+        )
+
+    if prior is not None:
+        return with_best_noise(lambda noise: Hyperparameters(prior, noise), 12)
+
+    def at_tau(tau: float) -> Hyperparameters:
+        return with_best_noise(lambda s: Hyperparameters(tau / s**curvature.power, s), 2)
+
+    # Go on to where the variance is too small to change a prediction.
+    last = path.latent(sample.outputs, curvature, Hyperparameters(path.priors[-1]))
+    plain = Gaussian(sample.outputs, torch.zeros_like(sample.outputs))
+    unit = likelihood.unit_variance(plain, examples.weights)
+    excess = float(examples.average(last.variance).mean()) * whole ** (curvature.power - 1) / unit
+    low, high = path.priors[0], path.priors[-1] * max(1.0, 1e6 * excess)
+    return at_tau(best_factor(lambda tau: loss(at_tau(tau)), low, high, 24, _TOLERANCE))

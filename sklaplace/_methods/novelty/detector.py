@@ -1,0 +1,303 @@
+"""Flagging the rows that a model should not be trusted on."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import OutlierMixin
+from sklearn.utils import Tags, check_consistent_length, get_tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+from skorch import NeuralNet
+
+from sklaplace._base.durable import DurableEstimator
+from sklaplace._base.estimator import thaw
+from sklaplace._base.inputs import numeric_rows
+from sklaplace._base.named_inputs import packed_rows
+from sklaplace._checks import check_count, check_option, is_number, resolve_seed
+from sklaplace._data.fields import Fields
+from sklaplace._data.partitions import by_partition, computed
+from sklaplace._data.tables import check_weights, is_named, take_rows
+from sklaplace._methods.novelty import conformal, exchangeability, models, named
+from sklaplace._methods.novelty.inputs import as_rows
+from sklaplace._methods.novelty.methods import METHODS
+from sklaplace._methods.novelty.reference import Pool
+from sklaplace._methods.novelty.scorer import Scorer
+from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.fitting import warn_if_trained
+
+
+class NoveltyDetector(OutlierMixin, DurableEstimator):
+    """Flag rows unlike the training data, at a known false-alarm rate.
+
+    About a fifth of the rows are held back from everything else, and their scores set the
+    threshold. A new row from the same source is then flagged with probability at most
+    ``false_alarm_rate``. The fitted detector stores up to ``max_reference_rows`` training rows.
+    Steps before it in a pipeline do see the rows held back, so put any that can overfit in
+    ``estimator`` instead.
+
+    Parameters
+    ----------
+    estimator : estimator, skorch net, FrozenEstimator or None, default=None
+        One of this library's classifiers or regressors, or a pipeline that ends in one. A net gets
+        a default :class:`RGPRClassifier` or :class:`RGPRRegressor`, and so does ``None``; but
+        ``None`` without ``y`` works on the input alone. Anything frozen needs ``X_val`` in ``fit``.
+    method : {"auto", "knn", "mahalanobis", "neco", "model"}, default="auto"
+        ``"auto"`` combines the distances to the nearest training rows in the input, the last hidden
+        layer and the logits, with how far a cell lies outside its column's range. The next three
+        work on the last hidden layer, or on the input where there is none: the distance to the
+        fifth nearest row, the Mahalanobis distance to the nearest class, and the share of a row
+        that lies along the principal axes. ``"model"`` is the model's own ``score_samples``.
+    false_alarm_rate : float, default=0.05
+        The share of ordinary rows that may be flagged. It takes ``1 / false_alarm_rate - 1``
+        calibration rows; with fewer, ``fit`` warns.
+    task : {"auto", "classification", "regression"}, default="auto"
+        What ``y`` is, where ``estimator`` does not say. ``"auto"`` takes text, booleans,
+        categories, and whole numbers of at most 30 distinct values for classes.
+    max_reference_rows : int, default=10000
+        The most training rows that are stored. More than 100,000 never are.
+    random_state : int, RandomState or None, default=0
+        Seeds the choice of calibration rows, and the default model. A given model keeps its own.
+    memory : "auto", path, joblib.Memory or None, default="auto"
+        Where the default model caches its training.
+    verbose : int, default=0
+        Whether long work shows progress bars.
+
+    Attributes
+    ----------
+    estimator_ : estimator or None
+        The fitted model, which did not train on the calibration rows. It is None if there
+        was no ``estimator``, and no ``y`` that varies.
+    layer_ : str or None
+        The name of the hidden layer in use, if one is.
+    offset_ : float
+        The score below which a row is flagged.
+    false_alarm_rate_ : float
+        The rate that is guaranteed: the largest p-value that is flagged.
+    n_calibration_rows_, n_reference_rows_ : int
+        How many rows set the threshold, and how many are stored.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import NoveltyDetector
+    >>> X, y = load_iris(return_X_y=True)
+    >>> detector = NoveltyDetector().fit(X, y)
+    >>> rows = [[5.0, 3.4, 1.5, 0.2], [5.0, 3.4, 15.0, 0.2]]
+    >>> detector.predict(rows)
+    array([ 1, -1])
+    >>> int(detector.explain(rows)[1].argmax())
+    2
+    """
+
+    __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        method: str = "auto",
+        false_alarm_rate: float = 0.05,
+        task: str = "auto",
+        max_reference_rows: int = 10_000,
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.method = method
+        self.false_alarm_rate = false_alarm_rate
+        self.task = task
+        self.max_reference_rows = max_reference_rows
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+    ) -> Self:
+        """Train the model, unless it is frozen, learn what is ordinary, and set the threshold.
+
+        Parameters
+        ----------
+        X : array-like, data frame, sparse matrix or dict of arrays, of shape (n_samples, ...)
+            Ordinary rows. Over a frozen model, they are taken to be the rows it was trained on.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            Labels or target values for the model.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Weights for the model and the reference rows. Rows of weight zero are dropped.
+            Calibration rows count once each, whatever their weight.
+        X_val : array-like, default=None
+            Ordinary rows that set the threshold, so that all of ``X`` can train. The model never
+            sees them, and a frozen one must not have been trained or tuned on them.
+        y_val : array-like, default=None
+            Ignored: a row's score does not depend on its target.
+
+        Returns
+        -------
+        self : object
+            The fitted detector. If ``fit`` fails or is interrupted, it is left as it was.
+        """
+        with self._draft() as draft:
+            draft._fit(X, y, sample_weight, X_val)
+        return self
+
+    def fit_predict(self, X: Any, y: Any = None, **params: Any) -> np.ndarray:
+        """Fit, passing on ``y`` and ``params``, and flag the same rows.
+
+        Rows that were learnt from look more ordinary than new ones, so fewer are flagged.
+        """
+        return self.fit(X, y, **params).predict(X)
+
+    @by_partition
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Return how much each row is like the training data; higher is more alike."""
+        check_is_fitted(self)
+        with self._working():
+            return self._scorer(self._rows(X, "X"), "X")
+
+    @by_partition
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Return ``score_samples`` minus ``offset_``, which is negative for flagged rows."""
+        return self.score_samples(X) - self.offset_
+
+    @by_partition
+    def predict(self, X: Any) -> np.ndarray:
+        """Return −1 for each flagged row, and +1 for the others."""
+        return np.where(self.decision_function(X) < 0, -1, 1)
+
+    @by_partition
+    def p_values(self, X: Any) -> np.ndarray:
+        """Return each row's conformal p-value: the chance that an ordinary row scores so low.
+
+        A row is flagged exactly if its p-value is at most ``false_alarm_rate_``.
+        """
+        scores = self.score_samples(X)
+        return self._calibration.p_values(scores)
+
+    @by_partition
+    def explain(self, X: Any) -> Any:
+        """Return each original column's part in each row's novelty, in the shape of ``X``.
+
+        Whatever the method, that is the column's share of the squared distance, in the scaled
+        input, to the three nearest reference rows. A row's parts sum to one, or are all zero if it
+        equals these rows. The result is an array, or a dict of arrays if ``X`` is one.
+        """
+        check_is_fitted(self)
+        X = self._rows(X, "X")
+        with self._working():
+            parts = self._scorer.explain(X)
+        return (
+            parts.reshape(X.shape) if self._fields is None else named.by_name(parts, self._fields)
+        )
+
+    def _check_parameters(self) -> None:
+        check_option("method", self.method, (*METHODS, "model"))
+        check_option("task", self.task, ("auto", "classification", "regression"))
+        check_count("max_reference_rows", self.max_reference_rows)
+        rate = self.false_alarm_rate
+        if not (is_number(rate) and 0 < rate < 1):
+            percent = is_number(rate) and 1 <= rate < 100
+            hint = f" For {rate:g}%, pass {rate / 100:g}." if percent else ""
+            raise ValueError(
+                f"false_alarm_rate must lie strictly between 0 and 1; got {rate!r}.{hint}"
+            )
+        models.check_estimator(self.estimator, self.task)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any) -> None:
+        self._check_parameters()
+        given = X_val is not None
+        if not given and models.holds_trained_model(self.estimator):
+            raise ValueError(
+                "A frozen model has already seen X, so no part of X can set the threshold. Pass "
+                "X_val: ordinary rows that the model was neither trained nor tuned on."
+            )
+        original, X = X, self._check_rows(X)
+        y, sample_weight = computed(y), computed(sample_weight)
+        check_consistent_length(X, y)
+        weights = check_weights(sample_weight, X.shape[0])
+        rng = np.random.default_rng(resolve_seed(self.random_state)[0])
+        training, rate = np.flatnonzero(weights), self.false_alarm_rate
+        model = self.estimator_ = self._choose_model(y, training)
+        labels = models.class_codes(model, y)
+        if given:
+            X_val = self._rows(X_val, "X_val")
+        else:
+            training, held_back, n_returned = conformal.split(training, labels, rng)
+            exchangeability.warn_if_returned(n_returned, len(held_back), rate)
+            X_val = take_rows(X, held_back)
+
+        models.fit_model(model, original if self._fields else X, y, weights, training)
+        pool = Pool.of(X, labels, weights, rng.permutation(training))
+        most = int(self.max_reference_rows)
+        scorer = self._scorer = Scorer.of(self.method, model, pool, most, self._fields)
+        self.layer_ = None if scorer.reader.layer is None else scorer.reader.layer.tap
+        self.n_reference_rows_, self.n_calibration_rows_ = scorer.n_rows, X_val.shape[0]
+
+        self._calibration = conformal.Calibration.of(scorer(X_val, "X_val"))
+        self.offset_, self.false_alarm_rate_ = self._calibration.threshold(rate)
+        if given:
+            exchangeability.warn_if_seen(pool.keys, X_val)
+            exchangeability.warn_if_other_scale(scorer, X_val)
+        else:
+            exchangeability.warn_if_copied(pool.keys, X_val, scorer.inputs.numpy())
+        if self.method == "model":
+            conformal.warn_if_constant(self._calibration)
+        conformal.warn_if_too_few(X_val.shape[0], rate, given=given)
+
+    def _check_rows(self, X: Any) -> Any:
+        self._fields: Fields | None = None
+        if is_named(X):
+            return packed_rows(self, X, reset=True, name="X")
+        X = as_rows(X, "X")
+        validate_data(self, X, skip_check_array=True)
+        if not get_tags(self).input_tags.allow_nan:
+            numeric_rows(self, X, reset=True)  # Before the split, to name the caller's rows.
+        return X
+
+    def _rows(self, X: Any, name: str) -> Any:
+        if self._fields is None and not is_named(X):
+            return as_rows(X, name)
+        return packed_rows(self, X, reset=False, name=name)
+
+    def _choose_model(self, y: Any, kept: np.ndarray) -> Any:
+        y = None if y is None else take_rows(y, kept)
+        settings = {"random_state": self.random_state, "memory": self.memory}
+        model = models.choose_model(self.estimator, y, self.task, **settings)
+        if model is None and self.method == "model":
+            raise ValueError(
+                "method='model' needs a model, but there is no estimator, and no y that varies. "
+                "Pass y, or use method='auto'."
+            )
+        return model
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, the wrapped estimator's among them."""
+        if params.get("estimator", self.estimator) is None and any("__" in key for key in params):
+            raise ValueError(
+                "Cannot set the model's parameters while estimator is None. Pass the model to be "
+                "configured, such as RGPRClassifier()."
+            )
+        return super().set_params(**params)
+
+    def __sklearn_clone__(self) -> Self:
+        warn_if_trained(self.estimator)
+        return super().__sklearn_clone__()
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "offset_" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags: Tags = super().__sklearn_tags__()
+        inner = thaw(self.estimator)
+        if isinstance(inner, DurableEstimator):
+            tags.input_tags = get_tags(inner).input_tags
+        else:
+            tags.input_tags.sparse = True
+            own_net = isinstance(inner, NeuralNet) and not isinstance(inner, BuiltinNet)
+            tags.input_tags.allow_nan, tags.input_tags.three_d_array = not own_net, own_net
+        return tags

@@ -1,0 +1,164 @@
+"""Raw rows as points whose distances mean something."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+
+from sklaplace._data.partitions import computed
+from sklaplace._data.rows import slices
+from sklaplace._data.tables import take_rows
+from sklaplace.preprocessing import TabularEncoder
+from sklaplace.preprocessing._tables import Table
+from sklaplace.preprocessing._values import read_levels
+
+#: How many deviations away an unseen category or an unexpected gap lies.
+_SURPRISE = 10.0
+#: It lies nearer in a column in which more than this share of ordinary rows bring a new value.
+_RARE = 0.02
+
+
+def as_rows(X: Any, name: str) -> Any:
+    """Return a frame, a CSR matrix or an array of at least two axes, with no needless copy."""
+    if isinstance(X, torch.utils.data.Dataset):
+        raise TypeError(f"{name} is a Dataset. Pass its rows as an array, or a dict of arrays.")
+    if isinstance(X, torch.Tensor):
+        X = X.detach().cpu().numpy()
+    X = computed(X)
+    if sparse.issparse(X) and len(X.shape) == 2 and 0 not in X.shape:
+        return X.tocsr()
+    if not hasattr(X, "columns") and (array := np.asarray(X)).ndim > 2 and array.size:
+        return array
+    return Table(X, "NoveltyDetector").data
+
+
+def width_of(X: Any) -> int:
+    """Return how many values a row has."""
+    return math.prod(X.shape[1:])
+
+
+def flat_block(X: Any, part: slice) -> Any:
+    """Return some rows as a table."""
+    if part.stop - part.start < X.shape[0]:
+        X = X.iloc[part] if hasattr(X, "iloc") else X[part]
+    return X.reshape(len(X), -1) if len(X.shape) > 2 else X
+
+
+def row_keys(X: Any, positions: np.ndarray) -> np.ndarray:
+    """Return a 64-bit hash of the content of each of some rows."""
+
+    def contents() -> Iterator[bytes]:
+        for part in slices(len(positions), width_of(X)):
+            block = take_rows(X, positions[part])
+            table = Table(flat_block(block, slice(0, block.shape[0])), "NoveltyDetector")
+            if (matrix := table.matrix()) is not None:
+                yield from (row.tobytes() for row in matrix + 0.0)
+            else:
+                columns = (column.values.tolist() for column in table.columns())
+                yield from (ascii(row).encode() for row in zip(*columns, strict=True))
+
+    digests = (hashlib.blake2b(content, digest_size=8).digest() for content in contents())
+    return np.frombuffer(b"".join(digests), dtype="<u8")
+
+
+@dataclass(frozen=True)
+class InputSpace:
+    """The encoded columns, and a last coordinate for all of a row's surprises.
+
+    Attributes
+    ----------
+    scale
+        Applied to the encoder's output. An image's pixels share one deviation, and a code that
+        an embedding looks up is scaled to zero.
+    pixels
+        Marks the coordinates that are pixels.
+    surprise
+        For each original column, how far away a surprise in it lies.
+    """
+
+    encoder: TabularEncoder
+    shape: tuple[int, ...]
+    scale: np.ndarray
+    pixels: np.ndarray
+    surprise: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        X: Any,
+        weights: np.ndarray,
+        codes: np.ndarray | None,
+        images: list[slice],
+        encoder: TabularEncoder | None,
+    ) -> "InputSpace":
+        """Learn from training rows.
+
+        ``codes`` marks the columns whose sizes mean nothing, and ``images`` has runs of pixels.
+        ``encoder`` is the model's own, if it has one, so that rows are encoded once for both.
+        """
+        table = flat_block(X, slice(0, X.shape[0]))
+        encoder = encoder or TabularEncoder().fit(table, sample_weight=weights)
+        origin = encoder._origin[:-2]
+        scale, pixels = np.ones(len(origin)), np.zeros(len(origin) + 1, dtype=bool)
+        varies = np.ptp(encoder._encode(table)[0], axis=0) > 0 if images else pixels
+        for span in images:
+            run = np.flatnonzero(np.isin(encoder._quantities, np.arange(span.start, span.stop)))
+            common = np.sqrt(np.mean((encoder._scale[run] * varies[run]) ** 2)) or 1.0
+            scale[run], pixels[run] = encoder._scale[run] / common, True
+        if codes is not None:
+            scale[codes[origin]] = 0
+        return cls(encoder, X.shape[1:], scale, pixels, _surprise_sizes(encoder, table))
+
+    @property
+    def size(self) -> int:
+        """The number of coordinates."""
+        return len(self.scale) + 1
+
+    def check(self, X: Any, name: str) -> None:
+        """Refuse rows of another shape. The encoder checks a frame's columns, by name."""
+        if not hasattr(X, "columns") and len(X.shape) == 2 and X.shape[1:] != self.shape:
+            raise ValueError(
+                f"{name} has {X.shape[1]} features, but NoveltyDetector is expecting "
+                f"{' × '.join(map(str, self.shape))} features as input."
+            )
+        if max(len(X.shape) - 1, len(self.shape)) > 1 and X.shape[1:] != self.shape:
+            raise ValueError(
+                f"{name} has rows of shape {X.shape[1:]}, but NoveltyDetector was fitted on rows "
+                f"of shape {self.shape}."
+            )
+
+    def encode(self, X: Any, part: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Return some rows as the encoder gives them, and a mask of their surprising cells."""
+        return self.encoder._encode(flat_block(X, part))
+
+    def points(self, encoded: np.ndarray, surprising: np.ndarray) -> np.ndarray:
+        """Return the coordinates of encoded rows, which are overwritten."""
+        points = encoded[:, :-1]
+        if (self.scale != 1).any():
+            with np.errstate(over="ignore"):
+                points[:, :-1] *= self.scale
+        if surprising.any():
+            points[:, -1] = np.sqrt(surprising @ self.surprise**2)
+        return points
+
+    def by_column(self, squares: np.ndarray, surprising: np.ndarray) -> np.ndarray:
+        """Add up squared differences of coordinates by their original column."""
+        totals = surprising * self.surprise**2
+        np.add.at(totals.T, self.encoder._origin[:-2], squares[:, :-1].T)
+        return totals
+
+
+def _surprise_sizes(encoder: TabularEncoder, X: Any) -> np.ndarray:
+    sizes = np.full(X.shape[1], _SURPRISE)
+    columns = Table(X, "NoveltyDetector").columns() if encoder._vocabularies else []
+    for position in encoder._vocabularies:
+        codes = read_levels(columns[position])[0]
+        # The share of rows whose value occurs once estimates how often a new row's is new.
+        rate = np.count_nonzero(np.bincount(codes[codes >= 0]) == 1) / len(codes)
+        sizes[position] *= _RARE / max(rate, _RARE)
+    return sizes

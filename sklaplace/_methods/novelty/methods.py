@@ -1,0 +1,175 @@
+"""The scores. Each is fitted to the reference rows, and is higher for a more typical row."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sklaplace._methods.novelty.features import Features
+from sklaplace._methods.novelty.neighbors import Neighborhood, nearest
+from sklaplace._methods.novelty.reference import Reference
+from sklaplace._methods.novelty.scatter import class_means, principal_axes, whitening
+
+_N_NEIGHBORS = 5
+_N_AXES = 24
+_SOFTENING = 0.1
+_NECO_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Mahalanobis:
+    """Minus the distance to the nearest class mean, under the classes' shared covariance."""
+
+    projection: Tensor
+    means: Tensor
+
+    @classmethod
+    def of(cls, reference: Reference) -> "Mahalanobis":
+        rows, classes, weights = reference.deepest()
+        means = class_means(rows, classes, weights)
+        projection = whitening(rows - means[classes], weights, ridge=1e-3)
+        return cls(projection, means @ projection)
+
+    def __call__(self, features: Features) -> Tensor:
+        return -nearest(features.deepest @ self.projection, self.means, 1)[0][:, 0]
+
+
+@dataclass(frozen=True)
+class Neco:
+    """The share of a centred row's length that lies along the leading principal axes."""
+
+    mean: Tensor
+    axes: Tensor
+
+    @classmethod
+    def of(cls, reference: Reference) -> "Neco":
+        rows, _, weights = reference.deepest()
+        mean = weights @ rows / weights.sum()
+        variances, axes = principal_axes(rows - mean, weights)
+        count = 1 + int((variances.cumsum(0) < _NECO_SHARE * variances.sum()).sum())
+        # With every axis along which the rows vary, they would all score one.
+        rank = int((variances > 1e-9 * variances[0]).sum())
+        return cls(mean, axes[:, : max(min(count, rank - 1), 1)].clone())
+
+    def __call__(self, features: Features) -> Tensor:
+        centered = features.deepest - self.mean
+        return ((centered @ self.axes).norm(dim=1) / centered.norm(dim=1)).nan_to_num(1.0)
+
+
+@dataclass(frozen=True)
+class NearestNeighbors:
+    """Minus the distance to the fifth nearest reference row."""
+
+    rows: Tensor
+
+    @classmethod
+    def of(cls, reference: Reference) -> "NearestNeighbors":
+        rows = reference.features.deepest
+        copies = rows[reference.common[: len(rows)]].repeat(_N_NEIGHBORS - 1, 1)
+        return cls(torch.cat([rows, copies]) if len(copies) else rows)
+
+    def __call__(self, features: Features) -> Tensor:
+        return -nearest(features.deepest, self.rows, _N_NEIGHBORS)[0].amax(1)
+
+
+@dataclass(frozen=True)
+class View:
+    """A few coordinates for a layer's values, and the reference rows in those coordinates.
+
+    With ``softening``, only a row's direction counts, unless its length is below about that.
+    """
+
+    mean: Tensor
+    projection: Tensor
+    softening: float | None
+    neighborhood: Neighborhood
+
+    @classmethod
+    def of_hidden(cls, reference: Reference) -> "View":
+        """Take the leading axes, half whitened within the classes.
+
+        A classifier's activations grow with its confidence, so it is their direction that is kept.
+        """
+        rows, classes, weights = reference.deepest()
+        mean = weights @ rows / weights.sum()
+        axes = principal_axes(rows - mean, weights)[1][:, :_N_AXES]
+        short = (rows - mean) @ axes
+        within = short - class_means(short, classes, weights)[classes]
+        projection = axes @ whitening(within, weights, ridge=1e-2, power=0.5)
+        points = (rows - mean) @ projection
+        softening = None
+        if reference.features.logits is not None:
+            softening = _SOFTENING * float(points.norm(dim=1).median()) or 1.0
+        neighborhood = reference.neighborhood(_softened(points, softening), local=False)
+        return cls(mean, projection, softening, neighborhood)
+
+    @classmethod
+    def of_logits(cls, reference: Reference, logits: Tensor) -> "View":
+        """Take the logits' leading axes, without the common shift that the softmax ignores."""
+        weights = reference.weights
+        mean = weights @ logits / weights.sum()
+        centered = logits - mean
+        axes = principal_axes(centered - centered.mean(1, keepdim=True), weights)[1]
+        axes = (axes - axes.mean(0))[:, : min(_N_AXES, len(mean) - 1)]
+        return cls(mean, axes.clone(), None, reference.neighborhood(centered @ axes, local=False))
+
+    def __call__(self, values: Tensor) -> Tensor:
+        points = torch.addmm(-self.mean @ self.projection, values, self.projection)
+        return self.neighborhood(_softened(points, self.softening))
+
+
+def _softened(points: Tensor, softening: float | None) -> Tensor:
+    return points if softening is None else points / (points.norm(dim=1, keepdim=True) + softening)
+
+
+@dataclass(frozen=True)
+class Combination:
+    """Minus the soft maximum of several alarms, so that any one of them can flag a row.
+
+    They are the distances to neighbours in the input, the hidden layer and the logits, and how far
+    the worst cell lies outside its column's range, from ``low`` to ``high``.
+    """
+
+    low: Tensor
+    high: Tensor
+    inputs: Neighborhood
+    hidden: View | None
+    logits: View | None
+
+    @classmethod
+    def of(cls, reference: Reference) -> "Combination":
+        rows, logits = reference.features.inputs, reference.features.logits
+        low, high = rows.amin(0), rows.amax(0)
+        # A pixel that was always dark may well be lit in an ordinary image.
+        low[reference.pixels], high[reference.pixels] = -math.inf, math.inf
+        several = logits is not None and logits.shape[1] > 2
+        return cls(
+            low,
+            high,
+            reference.neighborhood(rows, local=True),
+            None if reference.features.hidden is None else View.of_hidden(reference),
+            View.of_logits(reference, logits) if logits is not None and several else None,
+        )
+
+    def alarms(self, features: Features) -> Tensor:
+        """Return a column for each alarm. All but the first are z-scores."""
+        x = features.inputs
+        beyond = (x - x.clamp(self.low, self.high)).abs_().amax(1)
+        alarms = [2 * (2 * beyond).log(), self.inputs(x)]
+        for view, values in ((self.hidden, features.hidden), (self.logits, features.logits)):
+            if view is not None and values is not None:
+                alarms.append(view(values))
+        return torch.stack(alarms, 1)
+
+    def __call__(self, features: Features) -> Tensor:
+        return -2 * (self.alarms(features) / 2).logsumexp(1)
+
+
+Method = Combination | Mahalanobis | Neco | NearestNeighbors
+METHODS: dict[str, type[Method]] = {
+    "auto": Combination,
+    "mahalanobis": Mahalanobis,
+    "neco": Neco,
+    "knn": NearestNeighbors,
+}

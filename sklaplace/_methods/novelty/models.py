@@ -1,0 +1,176 @@
+"""The model under a detector: which one it is, and its training."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from sklearn import get_config
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet
+
+from sklaplace._base.durable import DurableEstimator
+from sklaplace._base.estimator import thaw
+from sklaplace._base.targets import Labels
+from sklaplace._data.rows import slices
+from sklaplace._data.tables import take_rows
+from sklaplace._methods.novelty.inputs import width_of
+from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
+
+#: Whole-numbered targets with more distinct values are taken to be quantities.
+_MOST_CLASSES = 30
+
+
+def guess_task(y: Any) -> str:
+    """Tell labels from quantities."""
+    values = np.asarray(y)
+    if str(getattr(y, "dtype", "")).lower().startswith(("categor", "enum")):
+        return "classification"
+    if values.ndim == 2 and values.shape[1] > 1:
+        return "regression"
+    if values.dtype.kind == "O":  # A gap among numbers must not make them pass for labels.
+        values = np.array([value for value in values.ravel() if value is not None])
+    if values.dtype.kind not in "iuf":
+        return "classification"
+    distinct = np.unique(values)
+    few = len(distinct) <= min(_MOST_CLASSES, max(2, len(values) // 2))
+    return "classification" if few and (distinct == distinct.round()).all() else "regression"
+
+
+def task_of(model: Any) -> str | None:
+    """Return the task that a model or a net declares, if any."""
+    if model is None:
+        return None
+    model = thaw(model)
+    return (
+        "classification" if is_classifier(model) else "regression" if is_regressor(model) else None
+    )
+
+
+def holds_trained_model(estimator: Any) -> bool:
+    """Tell whether a frozen model is the estimator, or anywhere inside it."""
+    inside = estimator.get_params().values() if hasattr(estimator, "get_params") else ()
+    parts = [estimator, *inside]
+    return any(isinstance(part, FrozenEstimator) and hasattr(part, "predict") for part in parts)
+
+
+def final_step(model: Any) -> Any:
+    """Return the estimator at the end of any pipelines and searches, fitted or not."""
+    while True:
+        model = thaw(model)
+        if isinstance(model, Pipeline):
+            model = model.steps[-1][1]
+        elif hasattr(model, "refit") and hasattr(model, "estimator"):
+            model = getattr(model, "best_estimator_", model.estimator)
+        else:
+            return model
+
+
+def check_estimator(estimator: Any, task: str) -> None:
+    """Refuse what cannot be the model, or contradicts ``task``."""
+    if estimator is None:
+        return
+    final = final_step(estimator)
+    ours = isinstance(final, DurableEstimator) and task_of(final) is not None
+    if not (ours or isinstance(thaw(estimator), NeuralNet)):
+        raise ValueError(
+            "estimator must be one of sklaplace's classifiers or regressors, a Pipeline that ends "
+            f"in one, a skorch net, a FrozenEstimator of any of these, or None; got "
+            f"{type(final).__name__}."
+        )
+    if task != "auto" and task_of(final) not in (None, task):
+        raise ValueError(
+            f"task is {task!r}, but estimator is a {type(final).__name__}. Leave task as 'auto'."
+        )
+
+
+def choose_model(estimator: Any, y: Any, task: str, **settings: Any) -> Any:
+    """Return a model to fit, a frozen one, or None if there is no model and nothing to learn.
+
+    ``settings`` configure the default model, which a net or None gets.
+    """
+    given = thaw(estimator)
+    if given is not estimator and not isinstance(given, NeuralNet):
+        return _snapshot(given)
+    if given is None and (y is None or _is_constant(y)):
+        return None
+    if y is None:
+        raise ValueError(
+            f"NoveltyDetector requires y to be passed, to fit a model with {type(given).__name__}, "
+            "but the target y is None. To work on the input alone, leave estimator as None."
+        )
+    if given is not None and not isinstance(given, NeuralNet):
+        return clone(given)
+    task = task_of(given) or (guess_task(y) if task == "auto" else task)
+    return (RGPRClassifier if task == "classification" else RGPRRegressor)(estimator, **settings)
+
+
+def class_codes(model: Any, y: Any) -> np.ndarray | None:
+    """Return each row's class as a number, or None if there are no labels."""
+    if y is None or task_of(final_step(model)) != "classification":
+        return None
+    labels = np.asarray(y)
+    if labels.ndim == 2 and labels.shape[1] == 1:  # The model warns of it.
+        labels = labels[:, 0]
+    return np.unique(Labels.check(labels, "y"), return_inverse=True)[1]
+
+
+def fit_model(model: Any, X: Any, y: Any, weights: np.ndarray, training: np.ndarray) -> None:
+    """Fit the model to the rows at ``training``, unless it is frozen."""
+    if model is None or isinstance(model, FrozenEstimator):
+        return
+    if len(training) < len(weights):
+        X, y, weights = take_rows(X, training), take_rows(y, training), weights[training]
+    model.fit(X, y, **({} if (weights == 1).all() else {_weight_name(model): weights}))
+
+
+def detached(model: Any) -> Any:
+    """Return a fitted model in a form that fitting the original again leaves alone."""
+    if isinstance(model, DurableEstimator):
+        return model._copy()
+    if isinstance(model, Pipeline):
+        *steps, (name, last) = model.steps
+        model = copy.copy(model)
+        model.steps = [*copy.deepcopy(steps), (name, detached(last))]
+    elif "best_estimator_" in getattr(model, "__dict__", ()):
+        return detached(model.best_estimator_)
+    return model
+
+
+def predicted_classes(model: Any, X: Any, positions: np.ndarray) -> np.ndarray:
+    """Return the classes that a model gives some rows; zeros, if it is no classifier."""
+    if task_of(final_step(model)) != "classification":
+        return np.zeros(len(positions))
+    parts = slices(len(positions), width_of(X))
+    return np.concatenate([model.predict(take_rows(X, positions[part])) for part in parts])
+
+
+def _is_constant(y: Any) -> bool:
+    values = np.asarray(y)
+    return (
+        len(set(map(repr, values))) == 1 if values.dtype == object else (values == values[0]).all()
+    )
+
+
+def _snapshot(model: Any) -> FrozenEstimator:
+    """Freeze a copy, so that refitting the user's model cannot undo the calibration."""
+    try:
+        check_is_fitted(model)
+    except NotFittedError as error:
+        raise ValueError(
+            "estimator is frozen but not fitted. Fit it before freezing it."
+        ) from error
+    ours = isinstance(model, DurableEstimator)
+    return FrozenEstimator(model._copy() if ours else copy.deepcopy(model))
+
+
+def _weight_name(model: Any) -> str:
+    if get_config()["enable_metadata_routing"] or final_step(model) is model:
+        return "sample_weight"
+    if isinstance(model, Pipeline):
+        name, step = model.steps[-1]
+        return f"{name}__{_weight_name(step)}"
+    return _weight_name(model.estimator)

@@ -1,0 +1,114 @@
+"""The training rows that a detector keeps, and how they are drawn."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._data.rows import slices
+from sklaplace._data.tables import take_rows
+from sklaplace._methods.novelty.features import Features, Reader
+from sklaplace._methods.novelty.inputs import row_keys
+from sklaplace._methods.novelty.neighbors import Neighborhood
+
+#: The most training rows that are looked at, apart from training the model.
+_POOL = 100_000
+#: The most numbers of the input that are held at once.
+_MOST_NUMBERS = 2**24
+#: A row that occurs so often, and is such a share of all, counts as its own neighbours.
+_COMMON_COUNT, _COMMON_SHARE = 5, 0.005
+
+
+def rows_that_fit(width: int) -> int:
+    """Return how many rows of this width may be held."""
+    return max(_MOST_NUMBERS // width, 16)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The training rows that are looked at: those of ``X`` at ``positions``, in random order.
+
+    ``labels`` and ``weights`` go with ``X``, and the hashes in ``keys`` with ``positions``.
+    """
+
+    X: Any
+    labels: np.ndarray | None
+    weights: np.ndarray
+    positions: np.ndarray
+    keys: np.ndarray
+
+    @classmethod
+    def of(
+        cls, X: Any, labels: np.ndarray | None, weights: np.ndarray, shuffled: np.ndarray
+    ) -> "Pool":
+        return cls(X, labels, weights, shuffled[:_POOL], row_keys(X, shuffled[:_POOL]))
+
+    def draw(self, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return up to ``most`` distinct rows' positions, their weights, and which are common.
+
+        They are drawn by weight, with their hashes for random numbers, so it matters neither in
+        which order the rows come, nor whether one is repeated or weighted.
+        """
+        distinct, first, inverse = np.unique(self.keys, return_index=True, return_inverse=True)
+        weights = self.weights[self.positions]
+        counts, totals = (np.bincount(inverse, w) for w in (weights, weights / weights.max()))
+        common = (counts >= _COMMON_COUNT) & (totals >= _COMMON_SHARE * totals.sum())
+        if len(distinct) <= most:
+            return self.positions[first], totals, common
+        # Priority sampling: a light row that is drawn stands in for those that were not.
+        priorities = totals / ((distinct + 1.0) / 2.0**64)
+        order = np.argsort(-priorities, kind="stable")
+        chosen = np.sort(order[:most])
+        shares = np.maximum(totals[chosen], priorities[order[most]])
+        return self.positions[first[chosen]], shares, common[chosen]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Distinct training rows, with class codes (all zero without classes) and weights.
+
+    If the input is very wide, ``features.inputs`` has only the first of the rows.
+    ``common`` marks the rows that were often repeated.
+    """
+
+    features: Features
+    classes: Tensor
+    weights: Tensor
+    common: Tensor
+    pixels: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        reader: Reader,
+        X: Any,
+        positions: np.ndarray,
+        labels: Any,
+        weights: np.ndarray,
+        common: np.ndarray,
+    ) -> "Reference":
+        """Read the rows of ``X`` at ``positions``, to which the other arrays belong."""
+        room, inputs, hidden, logits = rows_that_fit(reader.space.size), [], [], []
+        for part in slices(len(positions), reader.space.size):
+            for _, features, _ in reader(take_rows(X, positions[part])):
+                inputs.append(features.inputs[:room].clone())
+                room -= len(inputs[-1])
+                hidden += [] if features.hidden is None else [features.hidden]
+                logits += [] if features.logits is None else [features.logits]
+        joined = Features(
+            torch.cat(inputs), *(torch.cat(t) if t else None for t in (hidden, logits))
+        )
+        codes = torch.from_numpy(np.unique(labels, return_inverse=True)[1].ravel())
+        return cls(joined, codes, *map(torch.from_numpy, (weights, common, reader.space.pixels)))
+
+    def deepest(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the deepest features, with their class codes and weights."""
+        rows = self.features.deepest
+        classes = self.classes[: len(rows)].unique(return_inverse=True)[1]
+        return rows, classes, self.weights[: len(rows)]
+
+    def neighborhood(self, points: Tensor, *, local: bool) -> Neighborhood:
+        """Index the rows by some coordinates of theirs."""
+        return Neighborhood.of(points, local=local, common=self.common[: len(points)])

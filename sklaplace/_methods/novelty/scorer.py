@@ -1,0 +1,103 @@
+"""All that a detector learns from its training rows. No calibration row is fitted here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._data.fields import Fields
+from sklaplace._data.memory import TooLargeError, total_memory
+from sklaplace._data.tables import take_rows
+from sklaplace._methods.novelty import models, named
+from sklaplace._methods.novelty.features import Reader
+from sklaplace._methods.novelty.hidden import find_hidden_layer
+from sklaplace._methods.novelty.inputs import InputSpace, width_of
+from sklaplace._methods.novelty.methods import METHODS, Method
+from sklaplace._methods.novelty.neighbors import nearest
+from sklaplace._methods.novelty.reference import Pool, Reference, rows_that_fit
+from sklaplace._unwrap import unwrap
+
+_N_EXPLAINING = 3
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores rows by ``method``, or without one by ``model``, and explains them by ``inputs``.
+
+    Attributes
+    ----------
+    inputs
+        The reference rows, in the reader's input space.
+    n_rows
+        The number of reference rows, of which ``inputs`` lacks some if they are very wide.
+    """
+
+    model: Any
+    reader: Reader
+    method: Method | None
+    inputs: Tensor
+    n_rows: int
+
+    @classmethod
+    def of(cls, method: str, model: Any, pool: Pool, most: int, fields: Fields | None) -> "Scorer":
+        """Fit the named method to at most ``most`` rows of the pool, over a fitted model."""
+        reader = _study(models.detached(model), pool, fields)
+        model = reader.model
+        if method == "model" or (reader.layer is None and method != "auto"):
+            reader = Reader(reader.space)
+        positions, shares, common = pool.draw(most)
+        if pool.labels is None:
+            labels = models.predicted_classes(model, pool.X, positions)
+        else:
+            labels = pool.labels[positions]
+        rows = Reference.of(reader, pool.X, positions, labels, shares, common)
+        fitted = None if method == "model" else METHODS[method].of(rows)
+        return cls(model, reader, fitted, rows.features.inputs, len(positions))
+
+    def __call__(self, X: Any, name: str) -> np.ndarray:
+        if self.method is None:
+            model, rows = unwrap(self.model, X)
+            return np.asarray(model.score_samples(rows), dtype=np.float64)
+        scores = np.empty(X.shape[0])
+        for part, features, _ in self.reader(X, name):
+            scores[part] = self.method(features).numpy()
+        return scores
+
+    def explain(self, X: Any) -> np.ndarray:
+        """Return each value's share of the squared distance to the nearest reference rows."""
+        space, shape = self.reader.space, (X.shape[0], width_of(X))
+        if (needed := 8 * shape[0] * shape[1]) > total_memory() / 2:
+            raise TooLargeError(
+                f"explain returns a dense array, and {shape[0]:,} × {shape[1]:,} needs "
+                f"{needed / 1e9:,.0f} GB. Pass fewer rows, such as the flagged ones."
+            )
+        parts = np.empty(shape)
+        for part, features, surprising in Reader(space)(X):
+            points = features.inputs
+            positions = nearest(points, self.inputs, _N_EXPLAINING)[1]
+            squares = [(self.inputs[p] - points).square() for p in positions.T]
+            parts[part] = space.by_column(torch.stack(squares).mean(0).numpy(), surprising)
+        totals = parts.sum(axis=1, keepdims=True)
+        return np.divide(parts, totals, out=parts, where=totals > 0)
+
+
+def _study(model: Any, pool: Pool, fields: Fields | None) -> Reader:
+    """Find the model's hidden layer, and learn the input space."""
+    width = width_of(pool.X)
+    studied = pool.positions[: rows_that_fit(width)]
+    sample, layer, codes, encoder = take_rows(pool.X, studied), None, None, None
+    if model is not None:
+        given = sample if fields is None else named.by_name(sample, fields)
+        final, rows = unwrap(model, given)
+        layer = find_hidden_layer(final, rows)
+        if layer is not None and rows is given:  # The network sees the same columns.
+            codes, encoder = layer.codes(rows), layer.encoder
+        model = model if fields is None else named.taking_matrix(model, fields)
+    images = [slice(0, width)] if len(pool.X.shape) > 2 else []
+    if fields is not None:
+        pairs = zip(fields.fields, named.spans(fields), strict=True)
+        images = [span for field, span in pairs if len(field.shape) > 1]
+    space = InputSpace.of(sample, pool.weights[studied], codes, images, encoder)
+    return Reader(space, model, layer)

@@ -1,0 +1,1 @@
+"""ReLU-GP residuals (Kristiadi, Hein and Hennig, arXiv 2010.02709)."""

@@ -1,0 +1,141 @@
+"""The double-sided cubic spline kernel, and the variance that RGPR takes from it."""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import starmap
+
+import torch
+from torch import Tensor
+
+from sklaplace._data.moments import Extremes, Moments
+from sklaplace._data.rows import Examples, Rows, all_finite
+from sklaplace._network.network import Network
+
+#: A standard deviation is floored at this share of the median one in its layer.
+_FLOOR = 0.1
+
+#: An input column is floored only if it rests at one of its extremes on this share of the rows.
+_QUIET = 0.9
+
+
+def spline_kernel(a: Tensor, b: Tensor) -> Tensor:
+    """Return the ``(len(a), len(b))`` kernel matrix, at unit kernel variance.
+
+    It is the mean over dimensions of ∫ relu(|x| − c) relu(|x′| − c) dc where the signs agree.
+    """
+    x, y = a[:, None].abs(), b[None].abs()
+    m = torch.minimum(x, y)
+    values = m**3 / 3 - m**2 * (x + y) / 2 + m * x * y
+    return (values * (a[:, None].sign() == b[None].sign())).mean(2)
+
+
+def spline_variance(z: Tensor) -> Tensor:
+    """Return the diagonal of ``spline_kernel(z, z)``: the mean of |z|³/3, or 0 with no units."""
+    return z.abs().pow_(3).sum(1) / (3 * max(z.shape[1], 1))
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What standardising needs of some rows: each layer's moments, and the input's extremes."""
+
+    moments: tuple[Moments, ...]
+    extremes: Extremes
+
+    def joined(self, other: "Summary") -> "Summary":
+        """Return the summary of both sets of rows."""
+        moments = tuple(map(Moments.joined, self.moments, other.moments))
+        return Summary(moments, self.extremes.joined(other.extremes))
+
+
+@dataclass(frozen=True)
+class SplineFeatures:
+    """The standardised input and hidden layers, on which RGPR puts its kernels.
+
+    ``numeric`` marks the input's units that take part. ``means`` and ``scales`` have one entry
+    for the input, then one for each tap.
+    """
+
+    taps: tuple[str, ...]
+    numeric: Tensor
+    means: tuple[Tensor, ...]
+    scales: tuple[Tensor, ...]
+    summary: Summary
+
+    def variances(self, network: Network, rows: Rows) -> Tensor:
+        """Return ``(rows, layers)``: what each layer adds at unit kernel variance."""
+        results = []
+        for part, x in rows.batches(2 * network.numbers_per_row):
+            result = self._of_batch(network, x, torch.promote_types(x.dtype, torch.float32))
+            if not all_finite(result):  # Cubes overflow single precision early.
+                result = self._of_batch(network, rows.tensor(part), torch.float64)
+                rows.require_finite(result, part)
+            results.append(result)
+        return torch.cat(results)
+
+    @torch.no_grad()
+    def _of_batch(self, network: Network, x: Tensor, least: torch.dtype) -> Tensor:
+        flat = x.reshape(len(x), -1).double()[:, self._columns]
+        columns = [spline_variance((flat - self.means[0]).div_(self.scales[0]))]
+        if self.taps:
+            hidden = network.activations(x, self.taps, least)[1]
+            for z, mean, scale in zip(hidden, self.means[1:], self.scales[1:], strict=True):
+                z.sub_(mean.to(z.dtype)).mul_(scale.reciprocal().to(z.dtype))
+                columns.append(spline_variance(z).double())
+        return torch.stack(columns, 1)
+
+    @property
+    def _columns(self) -> Tensor | slice:
+        return slice(None) if len(self.means[0]) == len(self.numeric) else self.numeric
+
+
+def fit_spline_features(
+    network: Network,
+    examples: Examples,
+    taps: tuple[str, ...],
+    numeric: Tensor,
+    earlier: SplineFeatures | None = None,
+    *,
+    encoded: bool = False,
+) -> SplineFeatures:
+    """Measure each unit's mean and population standard deviation, ``earlier``'s rows included.
+
+    An ``encoded`` table ends in two counts of surprises. They add to the input's sum of cubes, but
+    are zero on ordinary rows, so they are not among the units that it is averaged over.
+    """
+    summary = examples.reduce(partial(_summarize, network, taps, numeric), Summary.joined)
+    if earlier is not None:
+        summary = earlier.summary.joined(summary)
+    inputs, *hidden = summary.moments
+    # Input columns have units of their own, so a small deviation alone says nothing about them.
+    quiet = summary.extremes.weight.amax(0) >= _QUIET * inputs.count
+    share = max(len(quiet) - 2, 1) / len(quiet) if encoded else 1.0
+    scales = (
+        _scale(inputs, quiet) * share ** (1 / 3),
+        *(_scale(moments, None) for moments in hidden),
+    )
+    return SplineFeatures(taps, numeric, tuple(m.mean for m in summary.moments), scales, summary)
+
+
+def _summarize(
+    network: Network, taps: tuple[str, ...], numeric: Tensor, examples: Examples
+) -> Summary:
+    everything = bool(numeric.all())
+
+    def of_batch(part: slice, x: Tensor) -> Summary:
+        flat, weights = x.reshape(len(x), -1).to(torch.float64, copy=True), examples.weights[part]
+        flat = flat if everything else flat[:, numeric]
+        hidden = network.activations(x, taps)[1] if taps else []
+        moments = tuple(Moments.of(z, weights) for z in (flat, *hidden))
+        return Summary(moments, Extremes.of(flat, weights))
+
+    batches = examples.rows.batches(4 * network.numbers_per_row)
+    return reduce(Summary.joined, starmap(of_batch, batches))
+
+
+def _scale(moments: Moments, floored: Tensor | None) -> Tensor:
+    """Return the deviations, with a floor under the marked units, or under all of them."""
+    deviation = moments.deviation
+    alive = deviation > 1e-12 * moments.mean.abs()
+    floor = _FLOOR * float(deviation[alive].median()) if bool(alive.any()) else 1.0
+    raised = deviation.clamp_min(floor)
+    return raised if floored is None else raised.where(floored | ~alive, deviation)

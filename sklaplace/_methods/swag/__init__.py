@@ -1,0 +1,1 @@
+"""SWA-Gaussian (Maddox, Garipov, Izmailov, Vetrov and Wilson, arXiv 1902.02476)."""

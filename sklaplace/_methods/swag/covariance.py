@@ -1,0 +1,124 @@
+"""SWAG's Gaussian over the weights: a diagonal covariance, plus one of low rank."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from sklaplace._data.rows import Examples, slices
+from sklaplace._likelihoods.base import Likelihood
+from sklaplace._methods.laplace.structures.base import Structure, total
+from sklaplace._methods.swag.iterates import Descent, Schedule, place, refresh_norms
+from sklaplace._network.blocks import Block, Dense, Factored, Head
+from sklaplace._network.jacobians import Layout
+from sklaplace._network.network import Network, graph_free_memo
+
+
+class LowRankCovariance(Structure):
+    """Σ = diag(``diagonal``) + ``factor``ᵀ ``factor``, in the layout's order of the weights.
+
+    It stands where a curvature would, with 1/λ as a multiplier: its spread is J Σ Jᵀ / λ. The
+    multiplier is then tuned as a prior precision is.
+    """
+
+    def __init__(self, layout: Layout, diagonal: Tensor, factor: Tensor) -> None:
+        super().__init__(layout)
+        self.diagonal, self.factor = diagonal, factor
+        self.eigenvalues = diagonal.new_zeros(0)
+
+    @staticmethod
+    def numbers(layout: Layout, n_vectors: int) -> int:
+        """Return the numbers held with a factor of rank ``n_vectors``."""
+        return (1 + n_vectors) * layout.size
+
+    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+        """Ignore the batch: the covariance comes from iterates."""
+
+    def absorb(self, other: Self) -> None:
+        """Refuse: the iterates of two runs do not add up."""
+        raise TypeError("A covariance of iterates cannot take in more rows.")
+
+    def finish(self) -> None:
+        """Do nothing: there is no sum."""
+
+    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        n_rows, n_vectors = blocks[0].shape
+        widest = max([n_vectors, *(layer.n_outputs for layer in self.layout.layers)])
+        parts = slices(n_rows, 2 * len(self.factor) * widest)
+        unit = torch.cat([self._spread([b[part] for b in blocks], joint) for part in parts], 1)
+        return unit / priors.reshape(-1, *[1] * (unit.ndim - 1))
+
+    def _spread(self, blocks: Sequence[Block], joint: bool) -> Tensor:
+        sizes, spreads, projections = self.layout.sizes, [], []
+        pieces = zip(blocks, self.diagonal.split(sizes), self.factor.split(sizes, 1), strict=True)
+        for block, diagonal, factor in pieces:
+            if isinstance(block, Factored):
+                matrices = factor.unflatten(1, (block.grads.shape[2], block.inputs.shape[1]))
+                projections.append(block.grads @ (block.inputs @ matrices.mT).permute(1, 2, 0))
+            else:
+                block = Dense(block.dense())
+                projections.append(block.jacobian @ factor.T)
+            spreads.append(block.spread(diagonal[None], joint))
+        return total(spreads) + Dense(total(projections)).spread(None, joint)
+
+
+@dataclass(frozen=True)
+class Average:
+    """The iterates' covariance, and the weights and running statistics at their mean."""
+
+    covariance: LowRankCovariance
+    state: dict[str, Tensor]
+    learning_rate: float
+
+    def move(self, network: Network) -> None:
+        """Put a network at the mean."""
+        network.module.load_state_dict(self.state, strict=False)
+
+
+def average_iterates(
+    network: Network,
+    layout: Layout,
+    examples: Examples,
+    likelihood: Likelihood,
+    schedule: Schedule,
+    seed: int,
+) -> Average:
+    """Run SGD on the layout's weights, and leave ``network`` as it is."""
+    names, order = _arrange(network, layout)
+    descent = Descent(network, names, examples, likelihood, schedule, seed)
+    moments, rate = descent.run()
+
+    diagonal, factor = moments.variance[order], moments.deviations(order)
+    if len(factor):  # Each part estimates the whole covariance, so each counts half.
+        diagonal /= 2
+        factor /= math.sqrt(2 * max(len(factor) - 1, 1))
+
+    mean = copy.deepcopy(network, graph_free_memo(network.module))
+    place([mean.module.get_parameter(name) for name in names], moments.mean)
+    refresh_norms(mean, descent.norms, examples)
+    moved = {*names, *(name for name, _ in mean.module.named_buffers())}
+    state = {name: value for name, value in mean.module.state_dict().items() if name in moved}
+    return Average(LowRankCovariance(layout, diagonal, factor), state, rate)
+
+
+def _arrange(network: Network, layout: Layout) -> tuple[list[str], Tensor]:
+    """Name the layout's weights, and index their concatenation into the layout's order."""
+    module, groups = network.module, []
+    known = {id(weight): name for name, weight in module.named_parameters()}
+    for layer in layout.layers:
+        weights = module.get_submodule(layer.name).parameters()
+        groups.append(([known[id(weight)] for weight in weights], layer.n_outputs))
+    groups += [([name], 1) for name in layout.others]
+
+    names = [name for group, _ in groups for name in group]
+    sizes = [module.get_parameter(name).numel() for name in names]
+    places = iter(
+        torch.arange(sum(sizes), device=module.get_parameter(names[0]).device).split(sizes)
+    )
+    # A layer's bias is the last column of its matrix.
+    blocks = [torch.cat([next(places).view(n, -1) for _ in group], 1) for group, n in groups]
+    return names, torch.cat([block.flatten() for block in blocks])

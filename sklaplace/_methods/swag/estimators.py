@@ -1,0 +1,305 @@
+"""SWA-Gaussian (Maddox, Garipov, Izmailov, Vetrov and Wilson, arXiv 1902.02476)."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from sklaplace._base.classifier import GaussianClassifier
+from sklaplace._base.fit_data import Data
+from sklaplace._base.noise import resolve_noise
+from sklaplace._base.problem import Problem
+from sklaplace._base.regressor import GaussianRegressor
+from sklaplace._checks import check_option, check_positive_or, is_number
+from sklaplace._data.memory import TooLargeError, total_memory
+from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
+from sklaplace._methods.laplace.approximation import choose
+from sklaplace._methods.laplace.curvature import Curvature
+from sklaplace._methods.laplace.evidence import Hyperparameters
+from sklaplace._methods.laplace.linearized import LinearizedEstimator
+from sklaplace._methods.swag.covariance import Average, average_iterates
+from sklaplace._methods.swag.iterates import Schedule
+from sklaplace._methods.swag.mean import move_to_mean, training_likelihood
+from sklaplace._network.jacobians import Layout
+from sklaplace._training.arithmetic import steady_arithmetic
+from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.cache import Cache, Memo
+from sklaplace._training.seeding import seeded
+
+_LEAST = {"rank": 0, "n_iterates": 2, "steps_per_iterate": 1, "batch_size": 2}
+_PRICED_ROWS = 2000  # Jacobians are taken on the tuning rows alone, however many rows there are.
+_WORKING_COPIES = 10  # Of the weights, beside the low-rank part.
+
+
+class _SWAG(LinearizedEstimator):
+    subset_of_weights: str
+    rank: int
+    covariance_scale: Any
+    learning_rate: Any
+    n_iterates: int
+    steps_per_iterate: int
+    batch_size: int
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_option("subset_of_weights", self.subset_of_weights, ("auto", "last_layer", "all"))
+        for name in ("covariance_scale", "learning_rate"):
+            check_positive_or(name, getattr(self, name), ("auto",))
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            if not (is_number(value) and isinstance(value, Integral) and int(value) >= least):
+                raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.")
+
+    def _sums_rows(self) -> bool:
+        return False  # SGD draws from all the rows at every step.
+
+    def _schedule(self) -> Schedule:
+        return Schedule(
+            None if isinstance(self.learning_rate, str) else float(self.learning_rate),
+            int(self.batch_size),
+            int(self.n_iterates),
+            int(self.steps_per_iterate),
+            int(min(self.rank, self.n_iterates)),
+            redraw=isinstance(self._net(), BuiltinNet),
+        )
+
+    def _inspect(self, problem: Problem) -> None:
+        self._choose(problem)
+
+    def _choose(self, problem: Problem) -> tuple[str, Layout]:
+        """Resolve ``subset_of_weights``, and refuse what cannot fit in memory."""
+        few = problem.training.take(np.arange(min(len(problem.training), _PRICED_ROWS)))
+        problem = replace(problem, training=few, memo=Memo())
+        approximation = choose(problem, self.subset_of_weights, "diag")
+        layout, network = approximation.layout(problem), problem.network
+        n_vectors = 1 if layout.output_only else network.n_outputs
+        fixed = 8 * (_WORKING_COPIES * layout.size + layout.numbers_per_row(network, n_vectors))
+        rank, available = self._schedule().rank, total_memory(few.rows.device)
+        if (needed := fixed + 16 * rank * layout.size) > available / 2:
+            most = int((available / 2 - fixed) // (16 * layout.size))
+            remedies = [f"rank={most}"] * (most >= 0)
+            remedies += ["subset_of_weights='last_layer'"] * (approximation.subset == "all")
+            raise TooLargeError(
+                f"SWAG of rank {rank} over {layout.size:,} weights needs about "
+                f"{needed / 1e9:,.1f} GB, more than half of this device's {available / 1e9:,.1f} "
+                f"GB. Use {' or '.join(remedies) or 'a smaller network'}."
+            )
+        return approximation.subset, layout
+
+    def _build(self, data: Data, seed: int, cache: Cache | None, repeatable: bool) -> Problem:
+        """Pose the problem for the network at the iterates' mean."""
+        problem = super()._build(data, seed, cache, repeatable)
+        schedule, network = self._schedule(), problem.network
+
+        def collect() -> tuple[str, Average]:
+            subset, layout = self._choose(problem)
+            training = problem.training
+            steady = steady_arithmetic() if isinstance(self.net_, BuiltinNet) else nullcontext()
+            with seeded(seed, training.rows.device), steady:
+                likelihood = training_likelihood(problem)
+                return subset, average_iterates(
+                    network, layout, training, likelihood, schedule, seed
+                )
+
+        memo = problem.memo if repeatable else Memo()
+        key = ("swag", self.subset_of_weights, schedule, seed)
+        self.subset_of_weights_, average = memo(key, collect)
+        self.learning_rate_, self._curvature = average.learning_rate, Curvature(average.covariance)
+        move_to_mean(problem, average, memo, key)
+        return problem
+
+    def _fit_scale(
+        self,
+        problem: Problem,
+        model: LikelihoodModel,
+        *,
+        fit_noise: bool = False,
+        likelihood: Likelihood | None = None,
+    ) -> Hyperparameters:
+        """Find the covariance's multiplier, as the prior precision that is its reciprocal."""
+        self._hold(self._curvature, "iterates", model)
+        prior = None if isinstance(self.covariance_scale, str) else 1 / float(self.covariance_scale)
+        if prior is None or fit_noise:
+            anchor = 1.0 if prior is None else None
+            at = self._tune(
+                problem, likelihood=likelihood, prior=prior, fit_noise=fit_noise, anchor=anchor
+            )
+        else:
+            at = Hyperparameters(prior)
+        self._hyperparameters, self.covariance_scale_ = at, 1 / at.prior
+        self._measure_surprise(problem)
+        return at
+
+
+class SWAGClassifier(_SWAG, GaussianClassifier):
+    """A neural network classifier with a Gaussian fitted to the iterates of SGD.
+
+    From the trained weights, SGD runs on at a constant rate, on a private copy. Predictions come
+    from the network at the iterates' mean, linearised under their covariance. For a built-in
+    network, which would overfit, SGD's targets are drawn from that network's own predictions.
+
+    Parameters
+    ----------
+    estimator : skorch net, FrozenEstimator or None, default=None
+        A net to clone and train, a frozen one to start from, which is never changed, or ``None``
+        for :class:`~sklaplace.nets.TabularNetClassifier`.
+    subset_of_weights : {"auto", "last_layer", "all"}, default="auto"
+        The weights that SGD moves. ``"auto"`` takes all of them where their Jacobians are cheap.
+    rank : int, default=20
+        How many of the last iterates make the low-rank half of the covariance. With 0, the
+        covariance is diagonal.
+    covariance_scale : float or "auto", default="auto"
+        Multiplies the covariance; 1 leaves it as SGD made it. ``"auto"`` minimises the
+        out-of-sample negative log-likelihood, leaning to 1 where the rows cannot tell.
+    learning_rate : float or "auto", default="auto"
+        For SGD with momentum 0.9 on the mean negative log-likelihood. ``"auto"`` sets it from the
+        loss's curvature, and lowers it if the loss climbs.
+    n_iterates : int, default=30
+        How many iterates are collected.
+    steps_per_iterate : int, default=20
+        The steps of SGD between them.
+    batch_size : int, default=32
+        The rows in a step.
+    link, n_mc_samples, ood_score, last_layer_name, random_state, memory, verbose
+        As for :class:`LaplaceClassifier`. The iterates are cached along with the network.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the probabilities.
+    estimator_, net_ : object
+        The fitted form of ``estimator``, and the skorch net in it, with the weights that SGD
+        started from.
+    covariance_scale_, learning_rate_ : float
+        The values arrived at.
+    subset_of_weights_, link_ : str
+        The settings in use.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import SWAGClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> SWAGClassifier(n_iterates=10).fit(X, y).predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        subset_of_weights: str = "auto",
+        rank: int = 20,
+        covariance_scale: float | str = "auto",
+        learning_rate: float | str = "auto",
+        n_iterates: int = 30,
+        steps_per_iterate: int = 20,
+        batch_size: int = 32,
+        link: str = "auto",
+        n_mc_samples: int = 512,
+        ood_score: str = "confidence",
+        last_layer_name: str | None = None,
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.subset_of_weights = subset_of_weights
+        self.rank = rank
+        self.covariance_scale = covariance_scale
+        self.learning_rate = learning_rate
+        self.n_iterates = n_iterates
+        self.steps_per_iterate = steps_per_iterate
+        self.batch_size = batch_size
+        self.link = link
+        self.n_mc_samples = n_mc_samples
+        self.ood_score = ood_score
+        self.last_layer_name = last_layer_name
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def _infer(self, problem: Problem) -> None:
+        self._fit_scale(problem, self._likelihood)
+
+
+class SWAGRegressor(_SWAG, GaussianRegressor):
+    """A neural network regressor with a Gaussian fitted to the iterates of SGD.
+
+    SGD moves most in the directions that the training rows excite, so the latent variance can be
+    lower on odd rows than on ordinary ones. Do not use ``score_samples`` to find outliers that lie
+    within the columns' ranges: :class:`LaplaceRegressor` does that well.
+
+    Parameters
+    ----------
+    estimator : skorch net, FrozenEstimator or None, default=None
+        A net to clone and train, a frozen one to start from, which is never changed, or ``None``
+        for :class:`~sklaplace.nets.TabularNetRegressor`.
+    subset_of_weights, rank, covariance_scale, n_iterates, steps_per_iterate, batch_size
+        As for :class:`SWAGClassifier`.
+    learning_rate : float or "auto", default="auto"
+        As for :class:`SWAGClassifier`. The loss is half the squared error over the noise variance,
+        so a close fit needs a far smaller rate than the mean squared error would.
+    noise : float, array of shape (n_targets,) or str, default="auto"
+        As for :class:`MAPRegressor`. Its size is tuned together with ``covariance_scale``.
+    last_layer_name, random_state, memory, verbose
+        As for :class:`LaplaceClassifier`.
+
+    Attributes
+    ----------
+    estimator_, net_, covariance_scale_, learning_rate_, subset_of_weights_
+        As for :class:`SWAGClassifier`.
+    noise_ : ndarray of shape (n_targets,)
+        The noise's standard deviation; its root mean square over the training rows, if it varies.
+    noise_model_ : {"constant", "heteroscedastic"}
+        Whether it does.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklaplace import SWAGRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = SWAGRegressor(n_iterates=10).fit(X[:300], y[:300])
+    >>> low, high = model.predict_interval(X[300:], coverage=0.9).T
+    >>> bool(((low <= y[300:]) & (y[300:] <= high)).mean() > 0.85)
+    True
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        subset_of_weights: str = "auto",
+        rank: int = 20,
+        covariance_scale: float | str = "auto",
+        learning_rate: float | str = "auto",
+        n_iterates: int = 30,
+        steps_per_iterate: int = 20,
+        batch_size: int = 32,
+        noise: Any = "auto",
+        last_layer_name: str | None = None,
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.subset_of_weights = subset_of_weights
+        self.rank = rank
+        self.covariance_scale = covariance_scale
+        self.learning_rate = learning_rate
+        self.n_iterates = n_iterates
+        self.steps_per_iterate = steps_per_iterate
+        self.batch_size = batch_size
+        self.noise = noise
+        self.last_layer_name = last_layer_name
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def _infer(self, problem: Problem) -> None:
+        noise, crossed = resolve_noise(problem, self.noise, self._targets.scale)
+        estimated = isinstance(self.noise, str)
+        at = self._fit_scale(problem, noise, fit_noise=estimated, likelihood=crossed)
+        self._set_noise(noise.scaled(at.noise), problem)

@@ -1,0 +1,1 @@
+"""A torch module's layers, logits and Jacobians."""

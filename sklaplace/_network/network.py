@@ -1,0 +1,257 @@
+"""A private copy of a torch module, run in evaluation mode. The only place with hooks."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sklaplace._data.fields import Fields
+from sklaplace._data.rows import Rows
+from sklaplace._network.logits import Readout, find_readout
+
+#: Called with a submodule's name, first argument and output. May return another output.
+Watcher = Callable[[str, Any, Any], Any]
+
+#: Appended to a submodule's name, to mean what it receives rather than what it returns.
+INPUT_SUFFIX = ":input"
+
+
+class ForwardError(ValueError):
+    """The module cannot run on the rows at all."""
+
+
+def first_tensor(value: Any) -> Tensor:
+    """Return a module's main output: the first of a tuple, as in skorch, or a dict's logits."""
+    if isinstance(value, Mapping) and value:
+        value = value["logits"] if "logits" in value else next(iter(value.values()))
+    while isinstance(value, tuple | list) and value:
+        value = value[0]
+    if not isinstance(value, Tensor):
+        raise ValueError(
+            f"A module returned {type(value).__name__}. It must return a tensor, a tuple "
+            "whose first item is the prediction, or a dict with 'logits'."
+        )
+    return value
+
+
+def graph_free_memo(*modules: nn.Module) -> dict[int, Any]:
+    """Return a ``deepcopy`` memo that detaches the activations that modules left on themselves."""
+    return {
+        id(value): value.detach().clone()
+        for module in modules
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+
+
+class Network:
+    """Maps a batch of rows to ``(n, k)`` logits or regression outputs.
+
+    It holds a copy, so the user's module is never touched, and training that module further
+    cannot put a posterior out of step with its weights.
+
+    Parameters
+    ----------
+    module
+        The module to copy.
+    sample
+        A few rows, to learn the module's habits from.
+    classifier
+        Whether to look behind a final softmax or sigmoid.
+    fields
+        How to cut a row into keyword arguments, if the module takes those.
+
+    Attributes
+    ----------
+    last_layer
+        The submodule that the user has named as the last layer, if any.
+    """
+
+    def __init__(
+        self, module: nn.Module, sample: Tensor, *, classifier: bool, fields: Fields | None = None
+    ) -> None:
+        module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            raise ValueError("TorchScript hides a module's layers. Pass the Python module.")
+        self.module = copy.deepcopy(module, graph_free_memo(module))
+        self.module.eval()
+        for part in self.module.modules():
+            if isinstance(part, nn.RNNBase):
+                # cuDNN runs these backwards in training mode only, which differs by the dropout.
+                part.train().dropout = 0.0
+                part.flatten_parameters()  # Copying took them out of the one block that it wants.
+        self._lock = threading.RLock()
+        self.readout, self.fields = Readout(), fields
+        self.last_layer: str | None = None
+        self.kept: slice | list[int] = slice(None)
+
+        sizes = [sample.numel()]
+
+        def measure(name: str, received: Any, returned: Any) -> None:
+            sizes.append(returned.numel() if isinstance(returned, Tensor) else 0)
+
+        leaves = [name for name, part in self.module.named_modules() if not any(part.children())]
+        with torch.no_grad():
+            try:
+                with self.watching(leaves, measure):
+                    returned = self.run(sample.clone())
+            except (RuntimeError, TypeError, IndexError) as error:
+                raise ForwardError(
+                    f"The module fails on rows of shape {tuple(sample.shape[1:])} and type "
+                    f"{sample.dtype}: {error}. Check that it was built for the columns of X."
+                ) from error
+            raw = first_tensor(returned)
+            if raw.shape[:1] != sample.shape[:1] or sum(n > 1 for n in raw.shape[1:]) > 1:
+                raise ValueError(
+                    f"For {len(sample)} rows the module returned shape {tuple(raw.shape)}. "
+                    "It must return (rows,) or (rows, outputs)."
+                )
+            if classifier:
+                self.readout = find_readout(
+                    lambda: first_tensor(self.run(sample.clone())), len(sample)
+                )
+        self.output_shape = tuple(raw.shape[1:])
+        self.n_outputs = raw.numel() // len(raw)
+        self.numbers_per_row = sum(sizes) // len(sample)
+        self.trainable = [name for name, p in self.module.named_parameters() if p.requires_grad]
+        self.module.requires_grad_(False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_lock"}
+        if not isinstance(self.module, nn.Module):  # A copy stands in for it already.
+            return state
+        with self._lock:  # While another thread runs the module, it has hooks and borrowed weights.
+            shared = {id(t): t for t in (*self.module.parameters(), *self.module.buffers())}
+            state["module"] = copy.deepcopy(self.module, shared | graph_free_memo(self.module))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def keep_outputs(self, positions: Iterable[int]) -> None:
+        """Return only these of the module's outputs, in this order."""
+        kept = [int(position) for position in positions]
+        self.n_outputs = len(kept)
+        self.kept = slice(len(kept)) if kept == list(range(len(kept))) else kept
+
+    def __call__(self, x: Tensor, weights: Mapping[str, Tensor] | None = None) -> Tensor:
+        """Return the outputs in the module's dtype, with ``weights`` in place of its own."""
+        with self._lock:
+            outputs = self.readout.read(lambda: first_tensor(self.run(x, weights)))
+        return outputs.reshape(x.shape[0], -1)[:, self.kept]
+
+    def run(self, x: Tensor, weights: Mapping[str, Tensor] | None = None) -> Any:
+        """Return whatever the module does."""
+        args, kwargs = ((x,), {}) if self.fields is None else ((), self.keywords(x))
+        if weights is None:
+            return self.module(*args, **kwargs)
+        return torch.func.functional_call(self.module, dict(weights), args, kwargs)
+
+    def keywords(self, x: Tensor) -> dict[str, Tensor]:
+        """Return packed rows as the module's keyword arguments."""
+        assert self.fields is not None
+        floats = next(p.dtype for p in self.module.parameters() if p.is_floating_point())
+        return self.fields.unpack(x, floats)
+
+    def name_last_layer(self, name: Any) -> None:
+        """Take a submodule for the last layer, or with ``None`` leave it to be found."""
+        known = [n for n, part in self.module.named_modules() if n and list(part.parameters())]
+        if name is not None and not (isinstance(name, str) and name in known):
+            raise ValueError(
+                f"last_layer_name must be None, or name a submodule with weights; got {name!r}. "
+                f"The last of those are {known[-10:]}."
+            )
+        self.last_layer = name
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """Undo what the module stores on itself meanwhile, while other threads wait."""
+        with self._lock:
+            before = [(vars(part), dict(vars(part))) for part in self.module.modules()]
+            try:
+                yield
+            finally:
+                for attributes, earlier in before:
+                    for name in attributes.keys() - earlier.keys():
+                        del attributes[name]
+                    attributes.update(earlier)
+
+    @contextmanager
+    def watching(self, names: Sequence[str], watcher: Watcher) -> Iterator[None]:
+        """Show ``watcher`` every call of the named submodules, while other threads wait."""
+
+        def hook_for(name: str) -> Callable[..., Any]:
+            def hook(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+                return watcher(name, next(iter((*args, *kwargs.values())), None), output)
+
+            return hook
+
+        with self._lock:
+            handles = []
+            try:
+                for name in names:
+                    part = self.module.get_submodule(name)
+                    handles.append(part.register_forward_hook(hook_for(name), with_kwargs=True))
+                yield
+            finally:
+                for handle in handles:
+                    handle.remove()
+
+    @torch.no_grad()
+    def outputs(self, rows: Rows) -> Tensor:
+        """Return the float64 outputs of all the rows."""
+        results = []
+        for part, x in rows.batches(self.numbers_per_row):
+            results.append(self(x).double())
+            rows.require_finite(results[-1], part)
+        return torch.cat(results)
+
+    @torch.no_grad()
+    def activations(
+        self, x: Tensor, taps: Sequence[str], least: torch.dtype = torch.float64
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the float64 outputs, and a copy of the ``(n, units)`` activations at each tap.
+
+        These have at least the precision ``least``.
+
+        A tap is a submodule's name, with or without ``INPUT_SUFFIX``. The calls of a submodule
+        that runs more than once are joined.
+        """
+        seen: dict[str, list[Tensor]] = {tap: [] for tap in taps}
+
+        def keep(name: str, received: Any, returned: Any) -> None:
+            for tap, value in ((name + INPUT_SUFFIX, received), (name, returned)):
+                if tap in seen:
+                    value = first_tensor(value)
+                    if value.shape[:1] != x.shape[:1]:
+                        raise ValueError(f"Layer {tap!r} does not have the rows on its first axis.")
+                    dtype = torch.promote_types(value.dtype, least)
+                    seen[tap].append(value.to(dtype, copy=True).reshape(len(x), -1))
+
+        with self.watching(sorted({tap.removesuffix(INPUT_SUFFIX) for tap in taps}), keep):
+            outputs = self(x).double()
+        for tap, calls in seen.items():
+            if not calls:
+                raise ValueError(f"Layer {tap!r} is never called in the module's forward pass.")
+        return outputs, [
+            torch.cat(seen[tap], 1) if len(seen[tap]) > 1 else seen[tap][0] for tap in taps
+        ]
+
+    @torch.no_grad()
+    def require_independent_rows(self, sample: Tensor) -> None:
+        """Refuse a module whose output for a row is random, or depends on the other rows."""
+        whole, half = self(sample.clone()), len(sample) // 2
+        parts = torch.cat([self(sample[:half].clone()), self(sample[half:].clone())])
+        rounding = max(1e-5, 16 * torch.finfo(whole.dtype).eps) * whole.abs().max()
+        tolerance = 1e-2 * (whole - whole.mean(0)).abs().max() + rounding
+        if bool((whole - parts).abs().max() > tolerance + 1e-6):
+            raise ValueError(
+                "In evaluation mode the module's output for a row is random, or depends on the "
+                "other rows of the batch. Look for F.dropout without training=self.training, "
+                "batch norm with track_running_stats=False, or a softmax over the wrong axis."
+            )

@@ -1,0 +1,1 @@
+"""All that knows skorch: adapting a net, training it, seeding, and the cache."""

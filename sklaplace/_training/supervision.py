@@ -1,0 +1,147 @@
+"""Train a user's skorch net through its own ``fit``, and mend what skorch leaves undone."""
+
+import traceback
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from skorch import NeuralNet
+from skorch.callbacks import EarlyStopping
+from skorch.dataset import get_len
+from torch import Tensor, nn
+
+from sklaplace._progress import bar
+from sklaplace._training.batches import make_iterator, positions_in
+from sklaplace._training.standins import standing_in
+from sklaplace._training.stepping import lean_steps
+from sklaplace._training.weighting import unweigh, weighted_loss
+
+_DROP_LAST = "iterator_train__drop_last"
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Which rows trained a net, ``None`` meaning all of them, and which it held out."""
+
+    train: np.ndarray | None = None
+    held_out: np.ndarray | None = None
+
+
+def fit_supervised(net: NeuralNet, X: Any, y: np.ndarray, weights: np.ndarray | None) -> Split:
+    """Fit the net, with weighted rows, and raise where skorch would return a broken one."""
+    methods = ["fit_loop", "run_single_epoch", "on_epoch_end", "get_split_datasets", "get_iterator"]
+    if weights is not None:
+        methods += ["get_dataset", "infer", "get_loss"]
+    with ExitStack() as changes, torch.enable_grad():
+        supervisor = _Supervisor(net, X, weights, changes)
+        changes.enter_context(standing_in(net, {m: getattr(supervisor, m) for m in methods}))
+        net.fit(X, y)
+    if supervisor.interrupted:
+        raise KeyboardInterrupt
+    _check_converged(net)
+    return supervisor.split
+
+
+class _Supervisor:
+    """Stands in for a few of a net's methods during one ``fit``, each calling the class's own."""
+
+    def __init__(
+        self, net: NeuralNet, X: Any, weights: np.ndarray | None, changes: ExitStack
+    ) -> None:
+        self.net, self.X, self.changes = net, X, changes
+        self.weights = None if weights is None else weights / weights.mean()
+        self.weighted: Any = None  # The data set whose rows the weights belong to.
+        self.split = Split()
+        self.interrupted = False
+
+    def fit_loop(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with bar(self.net.max_epochs, "Training", "epoch") as self.epochs:
+                return type(self.net).fit_loop(self.net, *args, **kwargs)
+        except KeyboardInterrupt as stop:
+            # skorch swallows this exception, since EarlyStopping raises it too.
+            *_, (frame, _) = traceback.walk_tb(stop.__traceback__)
+            self.interrupted = not isinstance(frame.f_locals.get("self"), EarlyStopping)
+            raise
+
+    def run_single_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        with lean_steps(self.net):
+            return type(self.net).run_single_epoch(self.net, *args, **kwargs)
+
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        type(self.net).on_epoch_end(self.net, *args, **kwargs)
+        self.epochs.update()
+
+    def get_split_datasets(self, *args: Any, **kwargs: Any) -> Any:
+        train, valid = type(self.net).get_split_datasets(self.net, *args, **kwargs)
+        if self.weights is not None and self._weights_of(train) is None:
+            raise ValueError(
+                "sample_weight cannot be matched to the rows, as the net's train_split does not "
+                "say which it trains on. Have it return torch.utils.data.Subset objects."
+            )
+        self.split = _find_split(train, valid, get_len(self.X))
+        if _leaves_batch_norm_one_row(self.net, len(train)):
+            self.changes.enter_context(standing_in(self.net, {_DROP_LAST: True}))
+        return train, valid
+
+    def get_iterator(self, dataset: Any, training: bool = False) -> Any:
+        return make_iterator(self.net, dataset, self._weights_of(dataset), training)
+
+    def get_dataset(self, X: Any, y: Any = None) -> Any:
+        dataset = type(self.net).get_dataset(self.net, X, y)
+        if X is self.X and y is not None and self.weighted is None:
+            self.weighted = dataset
+        return dataset
+
+    def infer(self, x: Any, **kwargs: Any) -> Any:
+        return type(self.net).infer(self.net, unweigh(x)[0], **kwargs)
+
+    def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Tensor:
+        return weighted_loss(self.net, y_pred, y_true, X, training)
+
+    def _weights_of(self, dataset: Any) -> np.ndarray | None:
+        source, positions = positions_in(dataset)
+        if self.weights is None or source is not self.weighted or len(source) != len(self.weights):
+            return None
+        return self.weights if positions is None else self.weights[positions]
+
+
+def _find_split(train: Any, valid: Any, n_rows: int) -> Split:
+    (source, trained), (valid_source, held_out) = positions_in(train), positions_in(valid)
+    if len(source) != n_rows:
+        warnings.warn(
+            "The net's train_split does not say which rows it trains on, so all of X is taken "
+            "to be training data. Have it return torch.utils.data.Subset objects, or pass "
+            "X_val and y_val.",
+            stacklevel=2,
+        )
+        return Split()
+    if trained is None or valid_source is not source or held_out is None:
+        return Split(trained)
+    unseen = np.setdiff1d(held_out, trained)
+    return Split(trained, unseen if len(unseen) else None)
+
+
+def _leaves_batch_norm_one_row(net: NeuralNet, n_rows: int) -> bool:
+    """Tell whether batch norm would get a last batch of one row, on which it cannot train."""
+    size = net.get_params_for("iterator_train").get("batch_size", net.batch_size) or 0
+    has_norm = any(isinstance(part, BATCH_NORMS) for part in net.module_.modules())
+    return has_norm and 1 < size < n_rows and n_rows % size == 1 and _DROP_LAST not in vars(net)
+
+
+def _check_converged(net: NeuralNet) -> None:
+    """Refuse weights that are not finite, and a loss that ended far above where it began."""
+    diverged = not all(bool(weight.isfinite().all()) for weight in net.module_.parameters())
+    losses = [b["train_loss"] for row in net.history for b in row["batches"] if "train_loss" in b]
+    restores = any(getattr(callback, "load_best", False) for _, callback in net.callbacks_)
+    if losses and not restores:
+        diverged |= not np.min(losses[1:][-3:] or losses) <= 1e4 * max(abs(losses[0]), 1)
+    if diverged:
+        raise ValueError(
+            "Training diverged: the net's loss or weights blew up, or became NaN. Lower its "
+            f"learning rate (lr={net.lr!r}), and scale the inputs and the targets."
+        )

@@ -1,0 +1,109 @@
+"""The built-in network for class labels."""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import softmax
+from sklearn.base import ClassifierMixin
+from sklearn.utils import assert_all_finite, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from sklaplace._data.tables import check_weights
+from sklaplace.nets._tabular.losses import CrossEntropy
+from sklaplace.nets._tabular.net import TabularNet
+
+# A lone member is more overconfident than the average of all, by about this factor in its logits.
+_TEMPERING = 0.9
+
+
+class TabularNetClassifier(ClassifierMixin, TabularNet):
+    """A neural classifier for raw tables that sizes and regularises itself.
+
+    Several small networks are trained side by side, and their logits averaged. Randomness comes
+    from torch's global generator: call ``torch.manual_seed`` to repeat a fit.
+
+    Parameters
+    ----------
+    n_members : int or "auto", default="auto"
+        How many networks are trained side by side and averaged.
+    width : int or "auto", default="auto"
+        The units in each hidden layer of one member.
+    max_epochs : int or "auto", default="auto"
+        The length of training, in passes over the rows.
+    callbacks : list, default=None
+        ``FisherPenalty``, ``OutlierExposure`` or ``ACET`` objects, or ``(name, object)`` pairs.
+    optimizer : SAM or None, default=None
+        The class ``SAM`` makes the steps, which are always Adam's, sharpness-aware.
+    optimizer__rho : float or "auto", default="auto"
+        ``SAM``'s ``rho``.
+    optimizer__adaptive : bool, default=False
+        ``SAM``'s ``adaptive``.
+    verbose : int, default=0
+        Whether ``fit`` shows a progress bar.
+    device : str or torch.device, default="auto"
+        ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA when there is one.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (k,)
+        The labels, sorted.
+    module_ : torch.nn.Module
+        A float64 network from encoded rows to logits.
+    encoder_ : TabularEncoder
+        Turns raw rows into the input of ``module_``.
+    n_features_in_ : int
+        The number of columns seen in ``fit``.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, where they had names.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace.nets import TabularNetClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> net = TabularNetClassifier().fit(X, y)
+    >>> net.predict_proba(X[:2]).shape
+    (2, 3)
+    >>> net.score(X, y) > 0.9
+    True
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network.
+
+        Parameters
+        ----------
+        X : table of shape (n, d)
+            Raw rows: anything that ``TabularEncoder`` reads.
+        y : array-like of shape (n,)
+            Labels of at least two classes.
+        sample_weight : array-like of shape (n,), default=None
+            The rows' relative weights in the loss. A row of weight zero is dropped.
+
+        Returns
+        -------
+        self
+        """
+        y = column_or_1d(y, warn=True)
+        assert_all_finite(y, input_name="y")
+        check_classification_targets(y)
+        weights = check_weights(sample_weight, len(y))
+        classes, indices = np.unique(y, return_inverse=True)
+        n_present = len(np.unique(indices[weights > 0]))
+        if n_present < 2:
+            raise ValueError(
+                f"y needs at least two classes of positive weight; got {n_present} class."
+            )
+        encoder, (module, _, folds) = self._train(X, indices, weights, CrossEntropy(len(classes)))
+        self.classes_, self.encoder_, self.module_ = classes, encoder, module
+        self._out_of_fold = None if folds is None else (folds.rows, _TEMPERING * folds.held_out)
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return float64 probabilities of shape ``(n, k)``, in the order of ``classes_``."""
+        return softmax(self._finite_outputs(X), axis=1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the most probable label of each row."""
+        best = self._finite_outputs(X).argmax(axis=1)
+        return self.classes_[best]

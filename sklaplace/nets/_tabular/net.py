@@ -1,0 +1,213 @@
+"""What the built-in networks share: their parameters, their input, and being skorch nets."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.utils import Tags, check_consistent_length
+from sklearn.utils.metadata_routing import MetadataRequest
+from sklearn.utils.validation import check_is_fitted
+from skorch import NeuralNet
+from skorch.history import History
+
+from sklaplace._data.tables import take_rows
+from sklaplace._saving.state import Saved, loaded_state, saved_state
+from sklaplace._training.builtin import BuiltinNet
+from sklaplace.nets._checks import check_size, resolve_device
+from sklaplace.nets._tabular.losses import Loss
+from sklaplace.nets._tabular.options import choose_options, penalties_by_name
+from sklaplace.nets._tabular.recipe import choose_recipe
+from sklaplace.nets._tabular.training import Trained, train
+from sklaplace.preprocessing import TabularEncoder
+
+_ROWS_PER_PASS = 2048
+_SIZES = ("n_members", "width", "max_epochs")
+
+
+class TabularNet(NeuralNet, BuiltinNet):
+    """A skorch net with its own training loop, and so with few of skorch's training settings."""
+
+    def __init__(
+        self,
+        *,
+        n_members: int | str = "auto",
+        width: int | str = "auto",
+        max_epochs: int | str = "auto",
+        callbacks: list[Any] | None = None,
+        optimizer: type | None = None,
+        optimizer__rho: float | str = "auto",
+        optimizer__adaptive: bool = False,
+        verbose: int = 0,
+        device: str | torch.device = "auto",
+    ) -> None:
+        self.n_members = n_members
+        self.width = width
+        self.max_epochs = max_epochs
+        self.callbacks = callbacks
+        self.optimizer = optimizer
+        self.optimizer__rho = optimizer__rho
+        self.optimizer__adaptive = optimizer__adaptive
+        self.verbose = verbose
+        self.device = device
+
+    def _train(
+        self, X: Any, targets: np.ndarray, weights: np.ndarray, loss: Loss
+    ) -> tuple[TabularEncoder, Trained]:
+        """Train on class indices or standardised targets, and set no attribute."""
+        sizes = {name: check_size(name, getattr(self, name)) for name in _SIZES}
+        device = resolve_device(self.device)
+        check_consistent_length(X, targets)
+        encoder = TabularEncoder().fit(X, sample_weight=weights)
+        rows = np.flatnonzero(weights)
+        kept = X if weights.all() else take_rows(X, rows)
+        inputs = encoder._encode(kept)[0]
+        weights = weights[rows] / weights.max()
+        trained = train(
+            inputs,
+            targets[rows],
+            weights / weights.mean(),
+            loss=loss,
+            numeric=encoder._numeric_mask,
+            recipe=choose_recipe(
+                len(rows), classifier=is_classifier(self), n_outputs=loss.n_predictions, **sizes
+            ),
+            options=choose_options(self, kept, encoder),
+            device=device,
+            verbose=bool(self.verbose),
+        )
+        if (folds := trained.out_of_fold) is not None:
+            trained = trained._replace(out_of_fold=folds._replace(rows=rows[folds.rows]))
+        return encoder, trained
+
+    def _encode(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.encoder_._encode(X)[0]
+
+    def forward_iter(
+        self, X: Any, training: bool = False, device: str | torch.device = "cpu"
+    ) -> Iterator[torch.Tensor]:
+        """Yield logits, or standardised targets, for one batch of raw rows after another.
+
+        Parameters
+        ----------
+        X : table of shape (n, d)
+            Raw rows.
+        training : bool, default=False
+            Whether the outputs carry gradients.
+        device : str or torch.device, default="cpu"
+            Where the outputs are put.
+        """
+        inputs = self._encode(X)
+        for start in range(0, len(inputs), _ROWS_PER_PASS):
+            with torch.set_grad_enabled(training):
+                outputs = self.infer(inputs[start : start + _ROWS_PER_PASS])
+            yield outputs.to(device)
+
+    def infer(self, x: Any) -> torch.Tensor:
+        """Return the output of ``module_`` for rows that are already encoded."""
+        check_is_fitted(self)
+        device = next(self.module_.parameters()).device
+        return self.module_(torch.as_tensor(x, dtype=torch.float64, device=device))
+
+    def _finite_outputs(self, X: Any) -> np.ndarray:
+        outputs = self.forward(X).numpy()
+        overflowed = np.flatnonzero(~np.isfinite(outputs).all(axis=1))
+        if len(overflowed):
+            raise ValueError(
+                f"The network overflows on {len(overflowed)} rows of X, starting with rows "
+                f"{overflowed[:5].tolist()}: their values are too large."
+            )
+        return outputs
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of columns seen in ``fit``."""
+        return self.encoder_.n_features_in_
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the columns seen in ``fit``, where they had names."""
+        return self.encoder_.feature_names_in_
+
+    @property
+    def initialized_(self) -> bool:
+        """Whether the net is fitted: its module cannot be built before the data are seen."""
+        return "module_" in vars(self)
+
+    @property
+    def history_(self) -> History:
+        """Empty: training keeps no record of its steps."""
+        return History()
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self.initialized_
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags = TabularEncoder().__sklearn_tags__().input_tags
+        return tags
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the constructor's parameters by name and, if ``deep``, those of the penalties."""
+        params = {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+        for key, (penalty, name) in self._penalty_params().items() if deep else ():
+            params[key] = getattr(penalty, name)
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Set any of those parameters; they take effect at the next ``fit``."""
+        own = self.get_params(deep=False).keys()
+        self.__dict__.update({key: params.pop(key) for key in own & params.keys()})
+        nested = self._penalty_params()
+        for key, value in params.items():
+            if key not in nested:
+                raise ValueError(
+                    f"Invalid parameter {key!r} for {type(self).__name__}. Valid parameters are: "
+                    f"{[*own, *nested]}."
+                )
+            setattr(*nested[key], value)
+        return self
+
+    def _penalty_params(self) -> dict[str, tuple[Any, str]]:
+        """Return the penalties' parameters under the keys that skorch would give them."""
+        return {
+            f"callbacks__{label}__{name}": (penalty, name)
+            for label, penalty in penalties_by_name(self.callbacks).items()
+            for name in penalty.get_params(deep=False)
+        }
+
+    def get_metadata_routing(self) -> MetadataRequest:
+        """Return which metadata the net asks for; it has no splitter to route any to."""
+        return BaseEstimator.get_metadata_routing(self)
+
+    @property
+    def partial_fit(self) -> NoReturn:
+        """Absent, as the network's size and schedule follow from the whole table."""
+        raise AttributeError(f"{type(self).__name__} has no partial_fit: call fit on all rows.")
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"{type(self).__name__} is built from the data: train it with fit, and save it whole "
+            "with pickle or joblib."
+        )
+
+    initialize = fit_loop = save_params = load_params = _refuse
+
+    def trim_for_prediction(self) -> None:
+        """Do nothing, as a fitted net keeps no training state."""
+        check_is_fitted(self)
+
+    # skorch's versions look after attributes that these nets do not have.
+    __setattr__ = object.__setattr__
+    __delattr__ = object.__delattr__
+    __repr__ = BaseEstimator.__repr__
+    __copy__ = Saved.__copy__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return saved_state(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(loaded_state(state))

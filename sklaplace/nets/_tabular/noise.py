@@ -1,0 +1,34 @@
+"""The regressor's second head, for noise that depends on the input."""
+
+import torch
+from torch import Tensor, nn
+
+from sklaplace.nets._tabular.module import AveragedMembers, Layer
+
+_BOUND = 4.0
+
+
+def bounded(raw: Tensor) -> Tensor:
+    """Squash the head's output to a log variance, relative to the target's overall one."""
+    return _BOUND * torch.tanh(raw / _BOUND)
+
+
+class NoiseHead(nn.Module):
+    """Maps encoded rows to each target's log noise variance: the members' mean, plus an offset."""
+
+    weight: Tensor
+    bias: Tensor
+    offset: Tensor
+
+    def __init__(self, network: AveragedMembers, head: Layer, offset: Tensor) -> None:
+        super().__init__()
+        self.network = network
+        self.register_buffer("weight", head[0])
+        self.register_buffer("bias", head[1])
+        self.register_buffer("offset", offset)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        features = self.network.features(inputs).unflatten(1, self.weight.shape[:2])
+        raw = torch.baddbmm(self.bias, features.transpose(0, 1), self.weight)
+        # Where the features overflow, the noise is taken to be as large as it can be.
+        return bounded(raw.nan_to_num(torch.inf)).mean(dim=0) + self.offset

@@ -1,0 +1,125 @@
+"""The built-in network for real-valued targets."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags, check_array
+
+from sklaplace._data.tables import check_weights
+from sklaplace.nets._tabular.calibration import calibrate
+from sklaplace.nets._tabular.losses import GaussianLoss
+from sklaplace.nets._tabular.net import TabularNet
+
+
+class TabularNetRegressor(RegressorMixin, TabularNet):
+    """A neural regressor for raw tables that sizes and regularises itself.
+
+    Several small networks are trained side by side on standardised targets, and averaged.
+    Randomness comes from torch's global generator: call ``torch.manual_seed`` to repeat a fit.
+
+    Parameters
+    ----------
+    n_members : int or "auto", default="auto"
+        How many networks are trained side by side and averaged.
+    width : int or "auto", default="auto"
+        The units in each hidden layer of one member.
+    max_epochs : int or "auto", default="auto"
+        The length of training, in passes over the rows.
+    callbacks : list, default=None
+        A list that holds a ``FisherPenalty``, or a pair of a name and one.
+    optimizer : SAM or None, default=None
+        The class ``SAM`` makes the steps, which are always Adam's, sharpness-aware.
+    optimizer__rho : float or "auto", default="auto"
+        ``SAM``'s ``rho``.
+    optimizer__adaptive : bool, default=False
+        ``SAM``'s ``adaptive``.
+    verbose : int, default=0
+        Whether ``fit`` shows a progress bar.
+    device : str or torch.device, default="auto"
+        ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA when there is one.
+
+    Attributes
+    ----------
+    module_ : torch.nn.Module
+        A float64 network from encoded rows to standardised targets.
+    noise_module_ : torch.nn.Module or None
+        From encoded rows to the log variance of the standardised targets' noise. ``None`` where
+        there were too few rows to hold any out.
+    target_offset_, target_scale_ : ndarray of shape (k,)
+        The prediction is ``target_offset_ + target_scale_ * output``.
+    encoder_ : TabularEncoder
+        Turns raw rows into the input of ``module_``.
+    n_features_in_ : int
+        The number of columns seen in ``fit``.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, where they had names.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from sklaplace.nets import TabularNetRegressor
+    >>> X = np.linspace(-3, 3, 100).reshape(-1, 1)
+    >>> y = 1e6 + np.sin(X[:, 0])
+    >>> TabularNetRegressor().fit(X, y).score(X, y) > 0.95
+    True
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network.
+
+        Parameters
+        ----------
+        X : table of shape (n, d)
+            Raw rows: anything that ``TabularEncoder`` reads.
+        y : array-like of shape (n,) or (n, k)
+            One target or several, in any units.
+        sample_weight : array-like of shape (n,), default=None
+            The rows' relative weights in the loss. A row of weight zero is dropped.
+
+        Returns
+        -------
+        self
+        """
+        if y is None:
+            raise ValueError("fit requires y to be passed, but the target y is None.")
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        weights = check_weights(sample_weight, len(y))
+        targets = y.reshape(len(y), -1)
+        offset, scale = _location_and_scale(targets[weights > 0], weights[weights > 0])
+        targets = (targets - offset) / scale
+        encoder, trained = self._train(X, targets, weights, GaussianLoss(targets.shape[1]))
+        self._out_of_fold, self._out_of_fold_log_variance, self.noise_module_ = calibrate(
+            trained, targets, weights
+        )
+        self.encoder_, self.module_ = encoder, trained.module
+        self.target_offset_, self.target_scale_ = offset, scale
+        self._target_shape = y.shape[1:]
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the predicted targets in their own units, shaped as ``y`` was in ``fit``."""
+        targets = self._finite_outputs(X) * self.target_scale_ + self.target_offset_
+        return targets.reshape(len(targets), *self._target_shape)
+
+    @property
+    def predict_proba(self) -> Any:
+        """Absent, although skorch gives it to every net."""
+        raise AttributeError("A regressor has no predict_proba.")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def _location_and_scale(targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's weighted mean and standard deviation, or its value and 1 if constant."""
+    weights = weights / weights.max()
+    shifted = targets - targets[0]
+    # Squares are taken in units of the range, where they neither overflow nor vanish.
+    reach = np.abs(shifted).max(axis=0)
+    shifted /= np.where(reach > 0, reach, 1.0)
+    mean = np.average(shifted, axis=0, weights=weights)
+    scale = reach * np.sqrt(np.average((shifted - mean) ** 2, axis=0, weights=weights))
+    return targets[0] + reach * mean, np.where(scale > 0, scale, 1.0)

@@ -1,0 +1,160 @@
+"""From encoded rows to a trained module: folds first, and then all rows."""
+
+import copy
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._data.duplicates import Copies, content_keys
+from sklaplace._progress import bar, showing
+from sklaplace._training.arithmetic import steady_arithmetic
+from sklaplace.nets._tabular.embedding import RampEmbedding, principal_axes
+from sklaplace.nets._tabular.folds import deal_folds
+from sklaplace.nets._tabular.losses import Loss
+from sklaplace.nets._tabular.members import Members
+from sklaplace.nets._tabular.module import AveragedMembers, Layer
+from sklaplace.nets._tabular.options import Options
+from sklaplace.nets._tabular.recipe import Recipe
+from sklaplace.nets._tabular.trainer import Extras, Rows, Trainer
+from sklaplace.nets._terms import Pool
+
+_MIN_FOLDS = 5
+_MAX_OUT_OF_FOLD = 10_000
+_ROWS_PER_PASS = 4096
+
+
+class OutOfFold(NamedTuple):
+    """Rows, with outputs from the member that held them out and from one that trained on them.
+
+    ``final`` is the latter's once more at the end of training, and ``average`` the finished
+    network's.
+    """
+
+    rows: np.ndarray
+    held_out: np.ndarray
+    trained_on: np.ndarray
+    final: np.ndarray
+    average: np.ndarray
+
+
+class Trained(NamedTuple):
+    """The network, the members' output units beyond its own, and what the folds showed."""
+
+    module: AveragedMembers
+    spare_head: Layer
+    out_of_fold: OutOfFold | None
+
+
+@steady_arithmetic()
+def train(
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    *,
+    loss: Loss,
+    numeric: np.ndarray,
+    recipe: Recipe,
+    options: Options,
+    device: torch.device,
+    verbose: bool,
+) -> Trained:
+    """Train each member without one fold of the rows, and then carry on with all of them.
+
+    Parameters
+    ----------
+    inputs : ndarray of shape (n, d)
+        Encoded rows.
+    targets : ndarray of shape (n,) or (n, k)
+        Class indices, or standardised targets.
+    weights : ndarray of shape (n,)
+        Positive, with mean one.
+    numeric : ndarray of shape (d,)
+        Which columns are numbers.
+    """
+    n_rows, d = inputs.shape
+    embedding = RampEmbedding(inputs, numeric, recipe.n_ramps).to(device)
+    embedded = torch.empty(n_rows, d + len(embedding.column), dtype=torch.float32, device=device)
+    for start in range(0, n_rows, _ROWS_PER_PASS):
+        part = slice(start, start + _ROWS_PER_PASS)
+        embedded[part] = embedding(torch.tensor(inputs[part], device=device))
+    axes, is_fine = principal_axes(embedded[:, d:], embedding.column)
+    embedded[:, d:] = embedded[:, d:] @ axes
+    rows = Rows(
+        embedded,
+        torch.tensor(targets, dtype=loss.target_dtype, device=device),
+        torch.tensor(weights, dtype=torch.float32, device=device),
+    )
+
+    # Members beyond those asked for are companions, there only to fill the folds.
+    n_folds = max(recipe.n_members, _MIN_FOLDS)
+    live = embedded[:, :d].any(dim=0)
+    members = Members(n_folds, recipe.width, loss.n_outputs, live, embedding.column, is_fine)
+    copies = Copies.find(content_keys(inputs), targets)
+    extras = _extras(options, inputs, numeric, embedding, axes)
+    trainer = Trainer(members, rows, loss, recipe, extras)
+    out_of_fold = _fit(trainer, members, rows, copies, recipe, verbose)
+    if not members.parameters.isfinite().all():
+        raise ValueError(
+            "Training diverged: the weights are no longer finite. Look for extreme values in X, "
+            "y or sample_weight."
+        )
+
+    (w1, b1), second, (w3, b3) = [
+        (weight.detach()[: recipe.n_members].double(), bias.detach()[: recipe.n_members].double())
+        for weight, bias in members.layers()
+    ]
+    w1[:, d:] = axes.double() @ w1[:, d:]
+    k = loss.n_predictions
+    module = AveragedMembers(embedding, (w1, b1), second, (w3[..., :k], b3[..., :k]))
+    return Trained(module.eval(), (w3[..., k:].clone(), b3[..., k:].clone()), out_of_fold)
+
+
+def _extras(
+    options: Options,
+    inputs: np.ndarray,
+    numeric: np.ndarray,
+    embedding: RampEmbedding,
+    axes: Tensor,
+) -> Extras:
+    """Put the user's options in the members' terms."""
+    penalties = [
+        (penalty, None if outliers is None else Pool.of(outliers, inputs, axes, numeric))
+        for penalty, outliers in options.penalties
+    ]
+    return Extras(penalties, copy.deepcopy(embedding).float(), axes, options.rho, options.adaptive)
+
+
+def _fit(
+    trainer: Trainer, members: Members, rows: Rows, copies: Copies, recipe: Recipe, verbose: bool
+) -> OutOfFold | None:
+    n_folds = len(members.parameters)
+    with showing(verbose), bar(recipe.n_steps, "Training", "step") as done:
+
+        def run(n_steps: int, rate: float, held_out: Tensor | None) -> None:
+            for _ in trainer.run(n_steps, rate * recipe.learning_rate, held_out):
+                done.update()
+
+        if len(rows.inputs) < n_folds or recipe.n_steps == 1:
+            run(recipe.n_steps, 1, None)
+            return None
+        folds = deal_folds(rows.targets, copies, n_folds)
+        n_refit = math.ceil(recipe.refit_share * recipe.n_steps)
+        run(recipe.n_steps - n_refit, 1, folds)
+        folds = folds[:, : math.ceil(_MAX_OUT_OF_FOLD / n_folds)]
+        held_out, trained_on = (_outputs(members, rows.inputs, folds, shift) for shift in (0, 1))
+        run(n_refit, recipe.refit_rate, None)
+    final = _outputs(members, rows.inputs, folds, 1)
+    with torch.no_grad():
+        average = torch.cat([members(rows.inputs[f])[: recipe.n_members].mean(0) for f in folds])
+    positions = folds.flatten().cpu().numpy()
+    return OutOfFold(positions, held_out, trained_on, final, average.double().cpu().numpy())
+
+
+@torch.no_grad()
+def _outputs(members: Members, inputs: Tensor, folds: Tensor, shift: int) -> np.ndarray:
+    """Return the outputs for the folds' rows, each fold's from the member ``shift`` further on."""
+    outputs = members(inputs[folds.roll(shift, 0)]).roll(-shift, 0)
+    return outputs.flatten(0, 1).double().cpu().numpy()

@@ -1,0 +1,173 @@
+"""Rows added in parts give the posterior of one fit on all of them."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+from torch import nn
+
+from sklaplace import (
+    ICLAClassifier,
+    LaplaceClassifier,
+    LaplaceRegressor,
+    RGPRClassifier,
+    RGPRRegressor,
+)
+from sklaplace._methods.laplace import approximation
+from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
+
+NEW = make_data(n=10, seed=1)[0]
+PARTS = [slice(0, 7), slice(7, 8), slice(8, 20), slice(20, None)]
+
+
+def with_norm():
+    return nn.Sequential(MLP(), nn.LayerNorm(3).double())
+
+
+def assert_equals_one_fit(model, X, y):
+    weights = np.random.default_rng(0).uniform(0.5, 2, len(y))
+    whole = clone(model).fit(X, y, weights)
+    for part in PARTS:
+        model = pickle.loads(pickle.dumps(model.partial_fit(X[part], y[part], weights[part])))
+    assert_allclose(everything(model, NEW), everything(whole, NEW), rtol=1e-6, atol=1e-9)
+    for name in ("log_marginal_likelihood_", "prior_precision_", "noise_"):
+        assert_allclose(getattr(model, name, 0), getattr(whole, name, 0), rtol=1e-6)
+    return model
+
+
+@pytest.mark.parametrize("subset", ["last_layer", "all"])
+@pytest.mark.parametrize("structure", ["full", "kron", "diag"])
+@pytest.mark.parametrize(("curvature", "prior"), [("ggn", 2.0), ("ef", "marglik")])
+@pytest.mark.parametrize("task", ["multiclass", "one_target"])
+def test_laplace(task, curvature, prior, structure, subset):
+    X, y = make_data(task, 80)
+    model = LaplaceClassifier(frozen_net(task, X, y))
+    if task == "one_target":
+        model = LaplaceRegressor(model.estimator, noise="auto" if prior == "marglik" else 0.4)
+    model.set_params(
+        subset_of_weights=subset,
+        hessian_structure=structure,
+        curvature=curvature,
+        prior_precision=prior,
+    )
+    assert_equals_one_fit(model, X, y)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        ICLAClassifier,
+        lambda net: ICLAClassifier(net, tuning_curvature="identity"),
+        lambda net: RGPRClassifier(net, prior_precision=1.0, kernel_variance=0.1),
+        lambda net: RGPRClassifier(ICLAClassifier(net), kernel_variance=0.1),
+        lambda net: LaplaceClassifier(net, hessian_structure="kron", prior_precision=1.0),
+    ],
+)
+def test_other_methods(make):
+    X, y = make_data(n=80)
+    X[:, 3] = np.arange(80) == 5  # A quiet column, which RGPR tells by its extremes.
+    assert_equals_one_fit(make(frozen_net("multiclass", X, y, with_norm)), X, y)
+
+
+def test_rgpr_with_several_targets():
+    X, y = make_data("targets", 80)
+    base = LaplaceRegressor(frozen_net("targets", X, y), prior_precision=1.0, noise=[0.3, 0.8])
+    assert_equals_one_fit(RGPRRegressor(base, kernel_variance=0.1), X, y)
+
+
+def test_auto_moves_on_to_the_structure_that_all_the_rows_would_get(monkeypatch):
+    monkeypatch.setattr(approximation, "_LARGEST_FULL", 30)
+    X, y = make_data(n=80)
+    model = LaplaceClassifier(frozen_net("multiclass", X, y, with_norm), prior_precision=1.0)
+    assert clone(model).fit(X[:8], y[:8]).hessian_structure_ == "full"
+    assert assert_equals_one_fit(model, X, y).hessian_structure_ == "kron"
+
+
+def test_tuned_settings_stay_until_validation_rows_come():
+    (X, y), (X_val, y_val) = make_data("one_target", 80), make_data("one_target", 50, seed=2)
+    base = LaplaceRegressor(frozen_net("one_target", X, y), noise="constant")
+    model = RGPRRegressor(base).partial_fit(X[:30], y[:30])
+    first = model.prior_precision_, *model.noise_, *model.kernel_variance_
+    with pytest.warns(UserWarning, match="tuned on the first 30 rows"):
+        model.partial_fit(X[30:60], y[30:60])
+    assert_allclose((model.prior_precision_, *model.noise_, *model.kernel_variance_), first)
+    model.partial_fit(X[60:], y[60:], X_val=X_val, y_val=y_val)
+    whole = clone(model).fit(X, y, X_val=X_val, y_val=y_val)
+    ours, theirs = (each.predict(NEW, return_std=True)[1] for each in (model, whole))
+    assert_allclose(ours, theirs, rtol=0.01)
+
+
+def test_classes_name_the_labels_that_the_first_rows_lack():
+    X, y = make_data()
+    net, labels = FrozenEstimator(make_net().initialize()), np.array(["a", "b", "c"])[y]
+    model = LaplaceClassifier(net, prior_precision=1.0)
+    model.partial_fit(X[y == 1], labels[y == 1], classes=["a", "b", "c"])
+    model.partial_fit(X[y != 1], labels[y != 1])
+    assert_allclose(model.predict_proba(X), clone(model).fit(X, labels).predict_proba(X))
+
+
+def test_it_needs_a_frozen_net():
+    X, y = make_data()
+    frozen_base = FrozenEstimator(LaplaceClassifier(frozen_net("multiclass", X, y)).fit(X, y))
+    for model in (LaplaceClassifier(), RGPRClassifier(make_net()), RGPRClassifier(frozen_base)):
+        assert not hasattr(model, "partial_fit")
+
+
+@pytest.mark.parametrize(
+    ("change", "rows", "message"),
+    [
+        ({"estimator__curvature": "ef"}, slice(None), "estimator__curvature has changed"),
+        ({"layers": []}, slice(None), "layers has changed"),
+        ({"estimator__estimator": FrozenEstimator(make_net().initialize())}, slice(None), "has ch"),
+        ({}, slice(3), "3 features"),
+    ],
+)
+def test_a_refused_call_loses_nothing(change, rows, message):
+    X, y = make_data()
+    base = LaplaceClassifier(frozen_net("multiclass", X, y), prior_precision=1.0)
+    model = RGPRClassifier(base, kernel_variance=0.1).fit(X, y)
+    before = everything(model, NEW)
+    with pytest.raises(ValueError, match=message):
+        model.set_params(**change).partial_fit(X[:, rows], y)
+    assert_array_equal(everything(model, NEW), before)
+
+
+def test_the_cached_curvature_is_left_alone():
+    X, y = make_data(n=20)
+    model = LaplaceClassifier(frozen_net("multiclass", X, y), prior_precision=1.0)
+    before = everything(model.fit(X, y), NEW)
+    model.partial_fit(X, y)
+    assert_array_equal(everything(clone(model).fit(X, y), NEW), before)
+
+
+def test_a_net_that_was_trained_further_is_refused():
+    X, y = make_data()
+    net = frozen_net("multiclass", X, y)
+    model = RGPRClassifier(net, prior_precision=1.0, kernel_variance=0.1).fit(X, y)
+    net.estimator.partial_fit(X, y)
+    with pytest.raises(ValueError, match="trained further"):
+        model.partial_fit(X, y)
+
+
+def test_a_number_gives_way_to_tuning_only_with_validation_rows():
+    (X, y), (X_val, y_val) = make_data(), make_data(seed=2)
+    model = LaplaceClassifier(frozen_net("multiclass", X, y), prior_precision=5.0)
+    model.fit(X[:20], y[:20]).set_params(prior_precision=7.0).partial_fit(X[20:30], y[20:30])
+    with pytest.raises(ValueError, match="prior_precision has changed to 'nll'"):
+        model.set_params(prior_precision="nll").partial_fit(X[30:], y[30:])
+    model.partial_fit(X[30:], y[30:], X_val=X_val, y_val=y_val)
+    whole = clone(model).fit(X, y, X_val=X_val, y_val=y_val)
+    assert_allclose(model.partial_fit(X, y).prior_precision_, whole.prior_precision_, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [LaplaceClassifier, ICLAClassifier])
+def test_the_variance_for_a_new_gap_follows_all_the_rows(kind):
+    X, y = make_data()
+    model = kind(FrozenEstimator(quick_builtin(True).fit(X, y)), prior_precision=100.0)
+    gaps = np.where([True, False, False, False], np.nan, NEW)
+    whole = clone(model).fit(X, y)
+    model.partial_fit(X[:1], y[:1]).partial_fit(X[1:], y[1:])
+    assert_allclose(*(each.predict_latent(gaps).variance for each in (model, whole)), rtol=0.02)

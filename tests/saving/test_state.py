@@ -1,0 +1,93 @@
+"""The saved form: its version, and its independence of the GPU."""
+
+import copy
+import importlib
+import io
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from skorch import NeuralNet
+from skorch.exceptions import DeviceWarning
+
+from sklaplace import LaplaceClassifier, RGPRClassifier, RGPRRegressor, TabularEncoder
+from sklaplace._saving import state as saving
+from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
+
+
+class OnlyLater:
+    def __reduce__(self):
+        return importlib.import_module, ("sklaplace._of_a_later_release",)
+
+
+@pytest.mark.parametrize("make", [LaplaceClassifier, TabularEncoder, lambda: quick_builtin(True)])
+def test_a_newer_format_is_refused_before_its_classes_are_looked_for(make, monkeypatch):
+    model = make()
+    model.part_ = OnlyLater()
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "FORMAT_VERSION", saving.FORMAT_VERSION + 1)
+        saved = pickle.dumps(model)
+    with pytest.raises(ValueError, match="Upgrade sklaplace"):
+        pickle.loads(saved)
+
+
+@pytest.mark.parametrize("task", ["multiclass", "one_target"])
+def test_a_model_from_a_gpu_that_is_gone_predicts_on_the_cpu(task, monkeypatch):
+    X, y = make_data(task)
+    model = (
+        RGPRClassifier(make_net()) if task == "multiclass" else RGPRRegressor(quick_builtin(False))
+    )
+    expected, bare = everything(model.fit(X, y), X), []
+
+    class Inspector(pickle.Pickler):
+        def persistent_id(self, item):
+            bare.extend([item] * isinstance(item, torch.Tensor | torch.device))
+            return 0 if isinstance(item, saving._Moved | NeuralNet) else None
+
+    with monkeypatch.context() as patch:  # Every tensor passes for one on a GPU.
+        patch.setattr(saving, "_gpu_name", lambda device: "cuda:99")
+        Inspector(io.BytesIO()).dump(model)
+        saved = pickle.dumps(model)
+    assert not bare
+    with pytest.warns(DeviceWarning, match="fitted on cuda:99"):
+        loaded = pickle.loads(saved)
+    assert_array_equal(everything(loaded, X), expected)
+    assert_array_equal(everything(model, X), expected)
+
+
+class Pausing(MLP):
+    """Keeps an activation on itself, and can be held up in the middle of a pass."""
+
+    entered = None
+
+    def forward(self, x):
+        self.hidden = self.first(x)
+        if self.entered is not None and not self.entered.is_set():
+            self.entered.set()
+            threading.Event().wait(0.2)
+        return self.last(self.hidden.tanh())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_model_may_be_saved_while_it_predicts(duplicate, monkeypatch):
+    X, y = make_data()
+    model = LaplaceClassifier(frozen_net("multiclass", X, y, Pausing)).fit(X, y)
+    monkeypatch.setattr(Pausing, "entered", threading.Event())
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(model.predict_proba, X)
+        assert Pausing.entered.wait(30)
+        twin = duplicate(model)
+    assert not any(part._forward_hooks for part in twin._adapter.network.module.modules())
+    assert_array_equal(twin.predict_proba(X), running.result())
+
+
+@pytest.mark.cuda
+def test_a_model_goes_back_to_its_gpu():
+    X, y = make_data()
+    model = RGPRClassifier(make_net(device="cuda")).fit(X, y)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin._adapter.device.type == "cuda"
+        assert_array_equal(everything(twin, X), everything(model, X))

@@ -1,0 +1,221 @@
+"""A hit must give what training would have given, and anything that matters must miss."""
+
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from skorch.callbacks import Callback, Checkpoint, GradientNormClipping, LRScheduler
+
+from sklaplace import ICLAClassifier, LaplaceClassifier, RGPRClassifier
+from sklaplace._training.cache import ProcessCache
+from sklaplace._training.fingerprint import digest
+from tests.support import MLP, make_data, make_net
+
+X, y = make_data()
+
+NOTEBOOK = """
+RATE = {rate}
+CALLS = []
+def activation(x):
+    return x.{function}()
+class Module(MLP):
+    gain = {gain}
+    def forward(self, x):
+        CALLS.append(1)
+        if self.training:  # None of this shows in the outputs of a fresh module.
+            x = torch.nn.functional.dropout(activation(x) * self.gain + {constant}, RATE)
+        return super().forward(x)
+"""
+
+
+def notebook_net(rate=0.1, function="tanh", gain=1, constant=0):
+    space = {"__name__": "__main__", "MLP": MLP, "torch": torch}
+    exec(NOTEBOOK.format(rate=rate, function=function, gain=gain, constant=constant), space)
+    return make_net(module=space["Module"])
+
+
+def probabilities(net, rows=X, labels=y, weights=None, **options):
+    return LaplaceClassifier(net, **options).fit(rows, labels, weights).predict_proba(X)
+
+
+@pytest.fixture(params=["process", "disk"])
+def memory(request, tmp_path):
+    return "auto" if request.param == "process" else tmp_path
+
+
+def test_all_post_hoc_settings_share_one_training(trainings, memory):
+    net = make_net(callbacks=[LRScheduler("StepLR", step_size=3), GradientNormClipping(1.0)])
+    models = [
+        LaplaceClassifier(net),
+        LaplaceClassifier(net, prior_precision="nll", link="mc", n_mc_samples=16),
+        LaplaceClassifier(net, prior_precision="nll", link="probit"),
+        LaplaceClassifier(net, curvature="ef"),
+        LaplaceClassifier(net, subset_of_weights="last_layer"),
+        LaplaceClassifier(net, hessian_structure="diag", prior_precision="marglik"),
+        ICLAClassifier(net, prior_precision="nll"),
+        RGPRClassifier(net),
+        RGPRClassifier(net, layers=["act2"], prior_precision=3.0),
+    ]
+    fits = [{}, {"X_val": X[:20], "y_val": y[:20]}, {"X_val": X[20:], "y_val": y[20:]}]
+
+    def run(memory):
+        return [
+            m.set_params(memory=memory).fit(X, y, **f).predict_proba(X)
+            for m in models
+            for f in fits
+        ]
+
+    cached = run(memory)
+    assert len(trainings) == 1
+    assert_array_equal(cached, run(None))
+
+
+@pytest.mark.parametrize("edit", [{"rate": 0.5}, {"function": "sin"}, {"gain": 2}, {"constant": 1}])
+def test_edited_code_is_trained_again(edit, trainings, memory):
+    original = probabilities(notebook_net(), memory=memory)
+    assert_array_equal(probabilities(notebook_net(), memory=memory), original)
+    assert len(trainings) == 1
+    edited = probabilities(notebook_net(**edit), memory=memory)
+    assert len(trainings) == 2
+    assert_array_equal(edited, probabilities(notebook_net(**edit), memory=None))
+
+
+def test_a_counter_that_training_moves_is_no_edit(trainings):
+    net = notebook_net()
+    for rows in (X, X + 1, X, X + 1):
+        probabilities(net, rows)
+    assert len(trainings) == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"net": make_net(lr=0.03)},
+        {"net": make_net(optimizer__weight_decay=0.1)},
+        {"net": make_net(criterion__weight=torch.tensor([1.0, 2, 3]).double())},
+        {"rows": X + 1e-9},
+        {"labels": y[::-1]},
+        {"weights": np.arange(1, 61)},
+        {"random_state": 1},
+    ],
+)
+def test_whatever_training_sees_is_in_the_key(change, trainings):
+    original = probabilities(make_net())
+    assert not np.array_equal(probabilities(**{"net": make_net(), **change}), original)
+    assert len(trainings) == 2
+
+
+def test_equal_values_in_other_containers_hit(trainings):
+    def net():
+        weight = torch.tensor([1.0, 2, 3]).double()
+        return make_net(criterion__weight=weight, module__activation=lambda: torch.nn.ELU())
+
+    probabilities(net())
+    probabilities(net(), np.asfortranarray(X), np.array(["a", "b", "c"])[y], np.ones(len(X)))
+    assert len(trainings) == 1
+
+
+def test_a_hit_is_a_copy(trainings):
+    expected = probabilities(make_net(), memory=None)
+    for _ in range(3):
+        model = LaplaceClassifier(make_net()).fit(X, y)
+        assert_array_equal(model.predict_proba(X), expected)
+        model.net_.partial_fit(X, y)
+
+
+class Diary(Callback):
+    def __init__(self, path):
+        self.path = path
+
+    def on_train_end(self, net, **kwargs):
+        self.path.write_text("trained")
+
+
+LOCK = threading.Lock()
+
+
+class Locking(MLP):
+    def forward(self, x):
+        with LOCK:
+            return super().forward(x)
+
+
+@pytest.mark.parametrize("case", ["checkpoint", "own callback", "no seed", "opaque", "no location"])
+def test_what_is_never_cached(case, trainings, tmp_path):
+    net, options = {
+        "checkpoint": (make_net(callbacks=[Checkpoint(None, dirname=tmp_path)]), {}),
+        "own callback": (make_net(callbacks=[Diary(tmp_path / "diary")]), {}),
+        "no seed": (make_net(), {"random_state": None}),
+        "opaque": (make_net(module=Locking), {}),
+        "no location": (make_net(), {"memory": joblib.Memory()}),
+    }[case]
+    for _ in range(2):
+        probabilities(net, **options)
+    assert len(trainings) == 2
+
+
+def test_the_process_cache_is_bounded_and_drops_networks_last():
+    cache = ProcessCache(max_bytes=30_000)
+    cache.put("net", np.zeros(1000), code={})
+    for key in "abcd":
+        cache.put(key, [torch.zeros(2000)])
+    cache.put("huge", np.zeros(10_000))
+    assert [key for key in ["net", *"abcd", "huge"] if cache.get(key) is not None] == ["net", *"cd"]
+
+
+def test_a_counter_hides_no_setting_beside_it(trainings):
+    state = {"calls": 0, "rate": 0.1}
+
+    class Module(MLP):
+        def forward(self, x):
+            state["calls"] += 1
+            return super().forward(torch.nn.functional.dropout(x, state["rate"], self.training))
+
+    for rate in (0.1, 0.1, 0.5):
+        state["rate"] = rate
+        probabilities(make_net(module=Module))
+    assert len(trainings) == 2
+
+
+def test_a_hit_uses_the_classes_of_a_cell_that_was_run_again(trainings):
+    LaplaceClassifier(notebook_net()).fit(X, y)
+    net = notebook_net()
+    assert type(LaplaceClassifier(net).fit(X, y).net_.module_) is net.module
+    assert len(trainings) == 1
+
+
+SCRIPT = """
+from sklearn.model_selection import cross_val_score
+from tests.support import MLP, make_data, make_net
+from sklaplace import LaplaceClassifier
+
+def score(memory):
+    model = LaplaceClassifier(make_net(module=Module), memory=memory, prior_precision=1.0)
+    return list(cross_val_score(model, *make_data(), cv=2, n_jobs=2, scoring="neg_log_loss"))
+
+for gain in (1, 5):
+    exec(f"class Module(MLP):\\n def forward(self, x):\\n"
+         f"  return super().forward(x * {gain} if self.training else x)")
+    assert score(FOLDER) == score(None)
+"""
+
+
+def test_a_worker_process_sees_an_edit_to_a_scripts_class(tmp_path):
+    (tmp_path / "script.py").write_text(f"FOLDER = {str(tmp_path)!r}" + SCRIPT)
+    root = str(Path(__file__).parents[2])
+    command = [sys.executable, tmp_path / "script.py"]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": root})
+
+
+@pytest.mark.parametrize("size", [0, 1, 3])
+def test_a_tensor_counts_by_its_values_whatever_its_stride(size):
+    column = torch.arange(5.0 * size).reshape(size, 5)[:, 2]
+    assert digest(column) == digest(torch.tensor(column.tolist()))
+    assert digest(column) != digest(torch.ones(size + 1))
