@@ -1,4 +1,4 @@
-"""Batches cut from arrays in one piece, where skorch would fetch and stack single rows."""
+"""Slice each batch from the arrays at once. skorch would fetch single rows and stack them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Subset
 
 from sklaplace._training.weighting import Weighted, weigh
 
-#: The loader's settings that say nothing of how a row is fetched.
+#: The loader's settings that do not change how a row is fetched.
 _ORDINARY = {"batch_size", "shuffle", "drop_last", "generator", "pin_memory", "num_workers"}
 
 
@@ -27,7 +27,7 @@ def positions_in(dataset: Any) -> tuple[Any, np.ndarray | None]:
 
 
 def make_iterator(net: NeuralNet, dataset: Any, weights: np.ndarray | None, training: bool) -> Any:
-    """Return the batches that skorch would, with ``weights``, one a row, if there are any."""
+    """Return the same batches as skorch's loader, each packed with its rows' ``weights``."""
     prefix = "iterator_train" if training else "iterator_valid"
     settings = {"batch_size": net.batch_size, **net.get_params_for(prefix)}
     stock = type(net).get_iterator is NeuralNet.get_iterator and getattr(net, prefix) is DataLoader
@@ -37,7 +37,7 @@ def make_iterator(net: NeuralNet, dataset: Any, weights: np.ndarray | None, trai
         return type(net).get_iterator(net, rows, training=training)
     if settings["batch_size"] == -1:
         settings["batch_size"] = len(dataset)
-    # torch's own loader still deals the rows, so it draws the same random numbers.
+    # torch's own loader still picks the rows, so it draws the same random numbers.
     return DataLoader(_Sliced(dataset, weights), collate_fn=list, **settings)
 
 
@@ -54,7 +54,7 @@ def _holds_arrays(dataset: Any) -> bool:
 
 
 class _Sliced(torch.utils.data.Dataset):
-    """Gives a loader whole batches."""
+    """A data set that answers a loader's list of indices with a finished batch."""
 
     def __init__(self, dataset: Any, weights: np.ndarray | None) -> None:
         self._source, self._positions = positions_in(dataset)

@@ -1,4 +1,4 @@
-"""Replace some of one net's attributes for a while, and leave no trace."""
+"""Override attributes of one skorch net temporarily."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +9,9 @@ from skorch import NeuralNet
 
 @contextmanager
 def standing_in(net: NeuralNet, attributes: dict[str, Any]) -> Iterator[None]:
-    """Set attributes that the instance lacks. They are neither its parameters nor pickled.
+    """Set attributes on the net, and hide them from ``get_params`` and from pickles.
 
-    A callback may save or clone the net meanwhile. The contexts may nest.
+    They are hidden because a callback may save or clone the net meanwhile. The contexts may nest.
     """
 
     def hiding(method: Any) -> Any:

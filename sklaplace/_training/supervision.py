@@ -1,5 +1,6 @@
-"""Train a user's skorch net through its own ``fit``, and mend what skorch leaves undone."""
+"""Train a user's skorch net by its own ``fit``, adding sample weights, progress and checks."""
 
+import dis
 import traceback
 import warnings
 from contextlib import ExitStack
@@ -16,7 +17,6 @@ from torch import Tensor, nn
 from sklaplace._progress import bar
 from sklaplace._training.batches import make_iterator, positions_in
 from sklaplace._training.standins import standing_in
-from sklaplace._training.stepping import lean_steps
 from sklaplace._training.weighting import unweigh, weighted_loss
 
 _DROP_LAST = "iterator_train__drop_last"
@@ -32,14 +32,18 @@ class Split:
 
 
 def fit_supervised(net: NeuralNet, X: Any, y: np.ndarray, weights: np.ndarray | None) -> Split:
-    """Fit the net, with weighted rows, and raise where skorch would return a broken one."""
-    methods = ["fit_loop", "run_single_epoch", "on_epoch_end", "get_split_datasets", "get_iterator"]
+    """Fit the net and return its split. Raise if training was interrupted or diverged."""
+    methods = ["fit_loop", "on_epoch_end", "get_split_datasets", "get_iterator"]
     if weights is not None:
         methods += ["get_dataset", "infer", "get_loss"]
     with ExitStack() as changes, torch.enable_grad():
         supervisor = _Supervisor(net, X, weights, changes)
         changes.enter_context(standing_in(net, {m: getattr(supervisor, m) for m in methods}))
-        net.fit(X, y)
+        try:
+            net.fit(X, y)
+        except KeyboardInterrupt as stop:  # From a hook before the first epoch or after the last.
+            if not _is_early_stop(net, stop):
+                raise
     if supervisor.interrupted:
         raise KeyboardInterrupt
     _check_converged(net)
@@ -47,7 +51,7 @@ def fit_supervised(net: NeuralNet, X: Any, y: np.ndarray, weights: np.ndarray | 
 
 
 class _Supervisor:
-    """Stands in for a few of a net's methods during one ``fit``, each calling the class's own."""
+    """Overrides a few of a net's public methods for one ``fit``. Each calls the original."""
 
     def __init__(
         self, net: NeuralNet, X: Any, weights: np.ndarray | None, changes: ExitStack
@@ -63,14 +67,8 @@ class _Supervisor:
             with bar(self.net.max_epochs, "Training", "epoch") as self.epochs:
                 return type(self.net).fit_loop(self.net, *args, **kwargs)
         except KeyboardInterrupt as stop:
-            # skorch swallows this exception, since EarlyStopping raises it too.
-            *_, (frame, _) = traceback.walk_tb(stop.__traceback__)
-            self.interrupted = not isinstance(frame.f_locals.get("self"), EarlyStopping)
+            self.interrupted = not _is_early_stop(self.net, stop)  # skorch swallows either kind.
             raise
-
-    def run_single_epoch(self, *args: Any, **kwargs: Any) -> Any:
-        with lean_steps(self.net):
-            return type(self.net).run_single_epoch(self.net, *args, **kwargs)
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         type(self.net).on_epoch_end(self.net, *args, **kwargs)
@@ -108,6 +106,26 @@ class _Supervisor:
         if self.weights is None or source is not self.weighted or len(source) != len(self.weights):
             return None
         return self.weights if positions is None else self.weights[positions]
+
+
+def _is_early_stop(net: NeuralNet, stop: KeyboardInterrupt) -> bool:
+    """Tell whether ``stop`` is from a ``raise`` statement under a hook of an ``EarlyStopping``.
+
+    Ctrl-C can arrive while such a hook runs, but not by a ``raise`` statement.
+    """
+    hooks = [
+        getattr(getattr(callback, name), "__code__", None)
+        for _, callback in getattr(net, "callbacks_", ())
+        if isinstance(callback, EarlyStopping)
+        for name in dir(callback)
+        if name.startswith("on_")
+    ]
+    if not any(frame.f_code in hooks for frame, _ in traceback.walk_tb(stop.__traceback__)):
+        return False
+    last: Any = stop.__traceback__
+    while last.tb_next is not None:
+        last = last.tb_next
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _find_split(train: Any, valid: Any, n_rows: int) -> Split:

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import signal
 from copy import deepcopy
 
 import numpy as np
@@ -28,7 +29,6 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, default_collate
 
 from sklaplace import LaplaceClassifier, LaplaceRegressor, RGPRClassifier
-from sklaplace._training import joined_adam
 from sklaplace._training.batches import make_iterator
 from sklaplace._training.seeding import seeded
 from sklaplace._training.supervision import fit_supervised
@@ -110,6 +110,32 @@ def test_early_stopping_is_no_interrupt(trainings):
         model = LaplaceClassifier(net, prior_precision=prior).fit(X, y, np.arange(1, len(X) + 1))
         assert 2 < len(model.net_.history) < 500
     assert len(trainings) == 1
+
+
+def give_up(self, net, **kwargs):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("hook", [name for name in dir(Callback) if name.startswith("on_")])
+@pytest.mark.parametrize("method", [give_up, torch.no_grad()(lambda *a, **k: give_up(*a, **k))])
+def test_a_subclass_of_early_stopping_may_stop_from_any_hook(hook, method):
+    stopping = type("Stopping", (EarlyStopping,), {hook: method})("train_loss", patience=99)
+    fit_supervised(net := make_net(callbacks=[stopping]), X, y, None)
+    assert len(net.history) == {"on_train_begin": 0, "on_train_end": 8}.get(hook, 1)
+
+
+def test_ctrl_c_is_raised_even_while_early_stopping_runs():
+    class Unlucky(EarlyStopping):
+        def on_epoch_end(self, net, **kwargs):
+            signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for callbacks in ([Unlucky()], [EarlyStopping("train_loss"), Interrupt()]):
+            with pytest.raises(KeyboardInterrupt):
+                fit_supervised(make_net(callbacks=callbacks), X, y, None)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize("max_epochs", [4, 50])
@@ -278,15 +304,6 @@ def test_settings_and_callbacks_do_what_they_do_in_skorch(options):
 def test_a_callback_may_change_the_optimizer_in_a_pass(change):
     net = make_net(batch_size=15, max_epochs=3, callbacks=[Meddling(change)])
     assert_same_as_skorch(net, X, y)
-
-
-@pytest.mark.parametrize("agrees", [False, True])
-def test_adam_is_joined_only_where_it_rounds_as_torch_does(agrees, monkeypatch):
-    update, calls = joined_adam._Group.update, []
-    monkeypatch.setattr(joined_adam, "_rounds_as_torch_does", lambda dtype: agrees)
-    monkeypatch.setattr(joined_adam._Group, "update", lambda *args: calls.append(update(*args)))
-    fit_supervised(make_net(batch_size=15, max_epochs=2), X, y, None)
-    assert len(calls) == (6 if agrees else 0)
 
 
 def test_rows_are_fetched_in_batches(monkeypatch):
