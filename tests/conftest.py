@@ -7,6 +7,7 @@ from hypothesis import settings
 from skorch import NeuralNet
 
 from sklaplace._training.cache import PROCESS_CACHE
+from sklaplace._training.search import Search, belonging_to
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
@@ -38,3 +39,10 @@ def trainings(monkeypatch):
 
     monkeypatch.setattr(NeuralNet, "fit_loop", counting)
     return sizes
+
+
+@pytest.fixture
+def one_search():
+    """Make all the test's fits candidates of one search, which may share a user's trained net."""
+    with belonging_to(Search()):
+        yield

@@ -1,4 +1,4 @@
-"""What keeps an estimator whole: a fit that takes effect at once, and a versioned saved form."""
+"""The base of all estimators: an atomic ``fit``, a versioned pickle, and a search's tokens."""
 
 import copy
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator
 from sklaplace._checks import check_verbose
 from sklaplace._progress import showing
 from sklaplace._saving.state import Saved
+from sklaplace._training import search
 
 
 class DurableEstimator(Saved, BaseEstimator):
@@ -18,21 +19,42 @@ class DurableEstimator(Saved, BaseEstimator):
 
     verbose: Any
 
+    def __sklearn_clone__(self) -> Self:
+        with search.belonging_to(search.CURRENT.get()):  # Estimators inside this one get no tokens.
+            clone: Self = super().__sklearn_clone__()
+        search.hand_down(self, clone)
+        return clone
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, and return the estimator."""
+        search.activate(self)
+        return super().set_params(**params)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state, token = super().__getstate__(), search.export_token(self)
+        return state if token is None else {**state, "_search": token}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name != "_search"})
+        search.import_token(self, state.get("_search"))
+
     def _copy(self) -> Self:
         """Return a shallow copy, which a later ``fit`` of this estimator leaves alone."""
         return copy.copy(self)
 
     @contextmanager
     def _draft(self, *, resume: bool = False) -> Iterator[Self]:
-        """Yield a copy to fit, and become it unless the fit fails or is interrupted.
+        """Yield a copy to fit, and take its attributes unless the fit fails or is interrupted.
 
-        The copy has no fitted public attribute, unless ``resume`` is set.
+        The copy has no fitted public attribute, unless ``resume`` is set. The fit belongs to the
+        search of any estimator that is being fitted around this one, or else to this one's own.
         """
+        own = search.use_up(self)
         check_verbose(self.verbose)
         draft = self._copy()
         if not resume:
             draft.__dict__ = {k: v for k, v in vars(self).items() if not k.endswith("_")}
-        with self._working():
+        with self._working(), search.belonging_to(search.CURRENT.get() or own):
             yield draft
         self.__dict__ = draft.__dict__
 

@@ -12,31 +12,23 @@ import sys
 import tempfile
 import threading
 import types
+import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import joblib
 import numpy as np
 import torch
 
-from sklaplace._training.fingerprint import digest
+from sklaplace._training.fingerprint import Fingerprint, digest, import_path
+from sklaplace._training.search import CURRENT, Search
 
 T = TypeVar("T")
-
-
-class Cache(Protocol):
-    """Maps digests to values. ``code`` has the users' classes and functions that a value uses."""
-
-    def get(self, key: str, code: Mapping[str, Any] | None = None) -> Any | None: ...
-
-    def put(self, key: str, value: Any, code: Mapping[str, Any] | None = None) -> None: ...
-
-    def turn(self, key: str) -> AbstractContextManager[None]:
-        """Wait while another process makes this value, and then keep the others waiting."""
 
 
 class ProcessCache:
@@ -51,7 +43,7 @@ class ProcessCache:
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def get(self, key: str, code: Mapping[str, Any] | None = None) -> Any | None:
+    def get(self, key: str) -> Any | None:
         with self._lock:
             if key not in self._entries:
                 return None
@@ -70,9 +62,6 @@ class ProcessCache:
                     self._bytes -= self._entries.pop(old)[1]
                     if self._bytes <= self.max_bytes:
                         break
-
-    def turn(self, key: str) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def clear(self) -> None:
         with self._lock:
@@ -99,10 +88,13 @@ def _size(value: Any) -> int:
 
 
 class DiskCache:
-    """One checksummed file a value, written atomically, so that processes can share a folder."""
+    """One checksummed file a value, written atomically, so that processes can share a folder.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder / "sklaplace"
+    A missing ``folder`` is made only if ``create`` is set.
+    """
+
+    def __init__(self, folder: Path, *, create: bool = True) -> None:
+        self.folder, self._create = folder / "sklaplace", create
 
     def get(self, key: str, code: Mapping[str, Any] | None = None) -> Any | None:
         class Reader(pickle.Unpickler):
@@ -123,22 +115,28 @@ class DiskCache:
             def persistent_id(self, item: Any) -> str | None:
                 return names.get(id(item))
 
+            def reducer_override(self, item: Any) -> Any:
+                if isinstance(item, types.FunctionType) and not import_path(item):  # A lambda.
+                    return joblib.wrap_non_picklable_objects(item, keep_wrapper=False).__reduce__()
+                return NotImplemented
+
         with contextlib.suppress(Exception):  # It does not pickle, or the disk will not have it.
             Writer(buffer := io.BytesIO()).dump(value)
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(parents=self._create, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as scratch:
                 draft = Path(scratch, key)
                 draft.write_bytes(hashlib.sha256(buffer.getbuffer()).digest() + buffer.getvalue())
                 draft.replace(self.folder / key)
 
     @contextlib.contextmanager
-    def turn(self, key: str) -> Iterator[None]:
+    def lock(self, key: str) -> Iterator[None]:
+        """Wait while another process makes this value, and then keep the others waiting."""
         with contextlib.ExitStack() as stack:
             # The lock ends with its process. Where there are none, a value may be made twice.
             with contextlib.suppress(OSError, ImportError):
                 import fcntl
 
-                self.folder.mkdir(parents=True, exist_ok=True)
+                self.folder.mkdir(parents=self._create, exist_ok=True)
                 file = stack.enter_context((self.folder / f".{key}.lock").open("w"))
                 fcntl.lockf(file, fcntl.LOCK_EX)
             yield
@@ -147,19 +145,106 @@ class DiskCache:
 PROCESS_CACHE = ProcessCache(max_bytes=512 * 2**20)
 
 
+class Key(NamedTuple):
+    """A cache key. Only that of a trained model has ``code``: the user's, by repeatable names."""
+
+    digest: str
+    code: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The cache of one fit: the user's ``folder`` if there is one, or else the process's.
+
+    No fingerprint sees all that a user's code depends on. So without a folder, a key that reaches
+    such code is valid within ``search`` alone.
+    """
+
+    folder: Path | None
+    search: Search | None
+
+    def key(self, value: Any) -> Key | None:
+        """Return the key of what is computed from ``value``, or ``None`` if it cannot be reused."""
+        code: dict[str, Any] = {}
+
+        def identify(item: Any) -> str:
+            found = self._identify(item)
+            code.update({f"{len(code)} {name}": part for name, part in (found.code or {}).items()})
+            return found.digest
+
+        try:
+            whole = Fingerprint(value, identify)
+        except TypeError:
+            return None
+        return Key(whole.digest, code | whole.code)
+
+    def _identify(self, item: Any) -> Key:
+        """Return what stands for a class, function or module of the user's in a key."""
+        if self.search is None:
+            if self.folder is None:
+                raise TypeError("A user's code may have changed since the last fit.")
+            found = Fingerprint(item)
+            return Key(found.digest, found.code)
+        if self.folder is not None:
+            return self.search.once(_by_value, item)
+        key = self.search.once(_across_workers if self.search.in_worker else _by_identity, item)
+        return Key(self.search.name + key.digest, key.code)
+
+    def _disk(self, key: Key) -> DiskCache | None:
+        """Return the user's folder or, for a trained model, the one that workers share."""
+        if self.folder is not None:
+            return DiskCache(self.folder)
+        shared = self.search.shared_folder() if self.search and key.code is not None else None
+        return None if shared is None else DiskCache(shared, create=False)
+
+    def get(self, key: Key) -> Any | None:
+        found = PROCESS_CACHE.get(key.digest) if self.folder is None else None
+        return disk.get(*key) if found is None and (disk := self._disk(key)) else found
+
+    def put(self, key: Key, value: Any) -> None:
+        if self.folder is None:
+            PROCESS_CACHE.put(key.digest, value, key.code)
+        if disk := self._disk(key):
+            disk.put(key.digest, value, key.code)
+
+    def lock(self, key: Key) -> AbstractContextManager[None]:
+        """Wait while another process makes this value, and then keep the others waiting."""
+        return disk.lock(key.digest) if (disk := self._disk(key)) else contextlib.nullcontext()
+
+
+def _by_identity(item: Any) -> Key:
+    name = uuid.uuid4().hex
+    return Key(name, {name: item})
+
+
+def _by_value(item: Any, identify: Callable[[Any], str | None] | None = None) -> Key:
+    try:
+        found = Fingerprint(item, identify)
+    except TypeError:
+        return _by_identity(item)
+    return Key(found.digest, found.code)
+
+
+def _across_workers(item: Any) -> Key:
+    """Count code by name where workers import it, and by value where they are sent a copy."""
+
+    def imported(code: Any) -> str | None:
+        path = import_path(code)
+        return None if path is None or path.startswith("__main__") else path
+
+    return _by_value(item, imported)
+
+
 def open_cache(memory: Any) -> Cache | None:
-    """Return the cache that a ``memory`` parameter stands for."""
-    if isinstance(memory, joblib.Memory):
-        return None if memory.location is None else DiskCache(Path(memory.location).expanduser())
+    """Return the cache that a ``memory`` parameter stands for, in the fit that is running."""
     if isinstance(memory, str) and memory == "auto":
-        return PROCESS_CACHE
-    if isinstance(memory, str | os.PathLike):
-        return DiskCache(Path(memory).expanduser())
-    if memory is not None:
+        return Cache(None, CURRENT.get())
+    folder = memory.location if isinstance(memory, joblib.Memory) else memory
+    if not isinstance(folder, str | os.PathLike | None):
         raise ValueError(
             f"memory must be 'auto', None, a folder or a joblib.Memory; got {memory!r}."
         )
-    return None
+    return None if folder is None else Cache(Path(folder).expanduser(), CURRENT.get())
 
 
 class Memo:
@@ -178,21 +263,22 @@ class Memo:
         self._results: dict[str, Any] = {}
 
     @cached_property
-    def _prefix(self) -> str | None:
-        try:
-            return None if self._cache is None else digest([Memo, torch.Tensor, self._scope])
-        except TypeError:
-            return None
+    def _prefix(self) -> Key | None:
+        return self._cache.key([Memo, torch.Tensor, self._scope]) if self._cache else None
 
     def __call__(self, key: Any, compute: Callable[[], T]) -> T:
-        """Return ``compute()``, or its earlier result, which nobody may change."""
-        name = digest([self._prefix, key])
+        """Return ``compute()``, or its earlier result for ``key``. Do not modify the result."""
+        cache, prefix = self._cache, self._prefix
+        shared = cache.key([prefix.digest, key]) if cache and prefix else None
+        try:
+            name = shared.digest if shared else digest(key)
+        except TypeError:
+            return compute()
         if name not in self._results:
-            cache = None if self._prefix is None else self._cache
-            entry = None if cache is None else cache.get(name)
+            entry = cache.get(Key(name)) if cache and shared else None
             if entry is None:
                 entry = (compute(),)
-                if cache is not None:
-                    cache.put(name, entry)
+                if cache and shared:
+                    cache.put(Key(name), entry)
             self._results[name] = entry[0]
         return self._results[name]

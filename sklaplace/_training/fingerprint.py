@@ -3,11 +3,14 @@
 ``joblib.hash`` will not do: it knows a class by its name, so it misses an edited ``forward``.
 """
 
+import copyreg
+import dis
 import functools
 import hashlib
 import sys
+import sysconfig
 import types
-from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,37 +19,39 @@ import torch
 from scipy import sparse
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range)
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType, staticmethod, classmethod, property)
+_LIBRARIES = {"sklaplace", "torch", "skorch", "numpy", "scipy", "sklearn"}
+_FRAME_LIBRARIES = {"pandas", "polars", "pyarrow"}
 _BLOCK_BYTES = 2**24
 
 
 class Fingerprint:
-    """The digest of an object, and of all the users' code that it reaches.
+    """The digest of an object, and of all the code that it reaches.
 
-    Installed libraries count by name and version; other code counts by its bytecode. An object
-    that cannot be taken apart, such as an open file, raises ``TypeError``.
+    Installed code counts by name and version. Other code counts by its bytecode, and by the values
+    of the globals, closures and class attributes that it can see. An object that has no value to
+    compare, such as a lock or an open file, raises ``TypeError``.
+
+    Parameters
+    ----------
+    identify
+        Is given each class, function or module of the user's, which is any outside the standard
+        library and the libraries above. It returns a string to stand for that, or ``None`` to have
+        it counted as usual.
 
     Attributes
     ----------
     digest
-        Covers everything but ``ambient``.
-    ambient
-        Digests of the variables that the code can see: globals, closures and class attributes.
-        They are apart so that one which training itself changes, like a counter, can be ignored.
+        A string that is equal for equal values.
     code
-        The users' classes and functions, by digest.
-    names
-        The names that the code uses.
+        The classes, functions and modules that were counted by value, under repeatable names.
     """
 
-    def __init__(self, value: Any) -> None:
-        self.ambient: dict[str, str] = {}
+    def __init__(self, value: Any, identify: Callable[[Any], str | None] | None = None) -> None:
         self.code: dict[str, Any] = {}
-        self.names: set[str] = set()
+        self._identify = identify
         self._known: dict[int, tuple[Any, str]] = {}  # Holds the object, so its id stays its own.
-        self._labels: Counter[str] = Counter()
         try:
-            self.digest = self._of(value)
+            self.digest = _join(self._of(value))
         except Exception as error:  # Reducing an arbitrary object can fail in any way.
             raise TypeError(f"Cannot take the fingerprint: {error}") from error
 
@@ -57,7 +62,10 @@ class Fingerprint:
             return _join(type(value).__name__, *map(self._of, value))
         if id(value) not in self._known:
             self._known[id(value)] = value, f"cycle to {type(value).__qualname__}"
-            self._known[id(value)] = value, self._describe(value)
+            found = self._describe(value)
+            if not _is_library(type(value).__module__):  # Such as a subclass of dict or of Tensor.
+                found = _join(found, self._of(type(value)))
+            self._known[id(value)] = value, found
         return self._known[id(value)][1]
 
     def _describe(self, value: Any) -> str:
@@ -66,23 +74,22 @@ class Fingerprint:
             flat = value.detach().to_dense().cpu().reshape(-1)
             data = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
             return _join(value.dtype, value.shape, value.requires_grad, _array(data.numpy()))
+        if isinstance(value, np.ma.MaskedArray):
+            return self._of([value.data, np.ma.getmaskarray(value)])
         if isinstance(value, np.ndarray):
             return self._of(value.tolist()) if value.dtype.hasobject else _array(value)
         if sparse.issparse(value):
             value = value.tocsr()
             return _join(value.shape, *map(_array, (value.data, value.indices, value.indptr)))
         if isinstance(value, dict | types.MappingProxyType):
-            extra = getattr(value, "__dict__", None)
-            return self._of([type(value).__name__, *value.items(), extra or None])
+            extra = getattr(value, "__dict__", 0) or 0, getattr(value, "default_factory", None)
+            return self._of([type(value).__name__, *value.items(), extra])
         if isinstance(value, set | frozenset):
             return _join("set", *sorted(map(self._of, value)))
         if isinstance(value, types.CodeType):
-            self.names.update(value.co_names)
             counts = value.co_argcount, value.co_kwonlyargcount, value.co_exceptiontable
             parts = value.co_code, value.co_consts, value.co_names, value.co_varnames, counts
             return self._of(parts)
-        if isinstance(value, types.ModuleType):
-            return _join(value.__name__, _library_version(value.__name__))
         if isinstance(value, property):
             return self._of([value.fget, value.fset])
         if isinstance(value, staticmethod | classmethod):
@@ -91,92 +98,86 @@ class Fingerprint:
             return self._of(value.func)
         if isinstance(value, types.MethodType):
             return self._of([value.__func__, value.__self__])
-        if isinstance(value, type | types.FunctionType):
+        if isinstance(value, type | types.FunctionType | types.ModuleType):
             return self._code(value)
-        reduced = value.__reduce_ex__(4)
-        if isinstance(reduced, str):  # Known by its name, as built-in and cached functions are.
-            self.names.add(reduced)
-            wrapped = getattr(value, "__wrapped__", None)
-            return self._of([getattr(value, "__module__", None), reduced, wrapped])
+        packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+        if packages & {"skorch", "sklaplace"} and hasattr(value, "get_params"):
+            return self._of([type(value), vars(value)])  # Their pickles can hide code in bytes.
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return self._code(value, reduced)
         return self._of([*reduced[:3], *(list(items or ()) for items in reduced[3:5])])
 
-    def _code(self, value: type | types.FunctionType) -> str:
-        name, version = value.__qualname__, _library_version(value.__module__)
-        self.names.add(value.__name__)
-        if version is not None and "<" not in name and not hasattr(value, "__wrapped__"):
-            return _join(value.__module__, name, version)
+    def _code(self, value: Any, pickled_as: str | None = None) -> str:
+        """Describe code. Built-in and cached functions have only a name, ``pickled_as``."""
+        module = _module_of(value)
+        if self._identify and not _is_library(module) and (found := self._identify(value)):
+            return found
+        name = pickled_as or getattr(value, "__qualname__", None)
+        version = _installed_version(module)
+        if pickled_as or (version and import_path(value)):
+            wrapped = getattr(value, "__wrapped__", None) if pickled_as else None
+            return _join(module, name, version, self._of(wrapped))
         parts: list[Any]
-        if isinstance(value, type):
-            parts = [value.__bases__]
-            seen = {k: v for k, v in vars(value).items() if callable(v) or not _is_internal(k)}
+        if isinstance(value, types.FunctionType):
+            closure = [cell.cell_contents for cell in value.__closure__ or ()]
+            parts = [value.__code__, value.__defaults__, value.__kwdefaults__, closure, vars(value)]
+            names = set() if version else _global_names(value.__code__)
+            seen = {k: v for k, v in value.__globals__.items() if k in names}
         else:
-            parts = [value.__code__, value.__defaults__, value.__kwdefaults__]
-            seen = _visible(value) | {f"attribute {k}": v for k, v in vars(value).items()}
-        for label, item in sorted(seen.items()):
-            if isinstance(item, _CODE):
-                parts.append((label, item))
-            else:
-                label = f"{name}.{label}"
-                self._labels[label] += 1
-                self._see(f"{label}#{self._labels[label]}", item)
-        digest = _join(name, version, self._of(parts))
-        while digest in self.code:  # Two closures of one function.
-            digest = _join(digest)
-        self.code[digest] = value
-        return digest
-
-    def _see(self, label: str, item: Any, depth: int = 3) -> None:
-        """Note a variable, part by part, so that a counter in it hides no setting beside it."""
-        parts = item if type(item) is dict else None
-        if isinstance(item, types.SimpleNamespace) or not _library_version(type(item).__module__):
-            parts = getattr(item, "__dict__", None) if type(item).__base__ is object else None
-        if not (parts and depth and all(isinstance(name, str) for name in parts)):
-            self.ambient[label] = self._of(item)
-            return
-        self.ambient[label] = self._of([type(item), list(parts)])
-        for name, part in parts.items():
-            self._see(f"{label}.{name}", part, depth - 1)
+            parts = [getattr(value, "__bases__", None)]
+            hidden = ("__", "_abc_")
+            seen = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith(hidden)}
+        found = _join(name, version, self._of([parts, sorted(seen.items())]))
+        self.code[f"{len(self.code)} {found}"] = value
+        return found
 
 
 def digest(value: Any) -> str:
-    """Return one digest for an object, the variables that its code can see included."""
-    found = Fingerprint(value)
-    return _join(found.digest, sorted(found.ambient.items()))
+    """Return the digest of data. A cache key that may hold a user's code needs ``Cache.key``."""
+    return Fingerprint(value).digest
 
 
-def _is_internal(name: str) -> bool:
-    return name.startswith(("__", "_abc_"))
+def import_path(code: Any) -> str | None:
+    """Return the dotted name that leads to a class, function or module, if one does."""
+    is_module = isinstance(code, types.ModuleType)
+    module = code.__name__ if is_module else getattr(code, "__module__", "")
+    names = [] if is_module else getattr(code, "__qualname__", "").split(".")
+    found = sys.modules.get(module)
+    for name in names:
+        found = getattr(found, name, None)
+    return ".".join([module, *names]) if found is code else None
 
 
-def _visible(function: types.FunctionType) -> dict[str, Any]:
-    """Return the closure and, outside libraries, the globals that a function names."""
-    code = function.__code__
-    seen = {
-        name: cell.cell_contents
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
-    }
-    if _library_version(function.__globals__.get("__name__")):
-        return seen
-    names: set[str] = set()
-    pending = [code]
-    while pending:
-        names.update(pending[-1].co_names)
-        pending.extend(c for c in pending.pop().co_consts if isinstance(c, types.CodeType))
-    spaces, visited = [("", function.__globals__)], set()
-    while spaces:  # Follow ``config.RATE`` into the user's own modules.
-        prefix, space = spaces.pop()
-        for name in sorted(names & space.keys()):
-            item = seen[prefix + name] = space[name]
-            is_own = isinstance(item, types.ModuleType) and not _library_version(item.__name__)
-            if is_own and item.__name__ not in visited:
-                visited.add(item.__name__)
-                spaces.append((f"{prefix}{name}.", vars(item)))
-    return seen
+def _module_of(code: Any) -> str | None:
+    if isinstance(code, types.ModuleType):
+        return code.__name__
+    if isinstance(code, types.FunctionType):  # functools.wraps overwrites its __module__.
+        return code.__globals__.get("__name__")
+    return getattr(code if callable(code) else type(code), "__module__", None)
+
+
+def _global_names(code: types.CodeType) -> set[str]:
+    """Return the globals that code reads, those of the functions inside it included."""
+    loads = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in loads}
+    return names.union(*(_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
 
 
 @functools.cache
-def _library_version(module_name: str | None) -> str | None:
-    """Return what identifies the code of an installed module, or ``None`` for a user's own."""
+def _is_library(module_name: str | None) -> bool:
+    """Tell whether a module's code is taken not to change while the process runs."""
+    package = (module_name or "").partition(".")[0]
+    if package not in sys.stdlib_module_names or package not in sys.modules:
+        return package in _LIBRARIES | _FRAME_LIBRARIES
+    location = getattr(sys.modules.get(package), "__file__", None) or ""  # A user's may shadow it.
+    return not location.endswith(".py") or location.startswith(sysconfig.get_path("stdlib"))
+
+
+@functools.cache
+def _installed_version(module_name: str | None) -> str | None:
+    """Return what identifies the code of an installed module, or ``None`` for any other."""
     package = (module_name or "__main__").partition(".")[0]
     if package in ("__main__", "__mp_main__"):  # In a worker, its file is joblib's.
         return None
@@ -184,12 +185,12 @@ def _library_version(module_name: str | None) -> str | None:
         return _join(
             *(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
         )
-    location = getattr(sys.modules.get(package), "__file__", None) or ""
-    if {"site-packages", "dist-packages"} & set(Path(location).parts):
-        version = getattr(sys.modules[package], "__version__", None)
-        return str(version or Path(location).stat().st_mtime_ns)
-    standard = not location or location.startswith(sys.base_prefix)
-    return sys.version if package in sys.stdlib_module_names and standard else None
+    if package in sys.stdlib_module_names and _is_library(package):
+        return sys.version
+    location = Path(getattr(sys.modules.get(package), "__file__", None) or "")
+    if _is_library(package) or {"site-packages", "dist-packages"} & set(location.parts):
+        return str(getattr(sys.modules[package], "__version__", 0) or location.stat().st_mtime_ns)
+    return None
 
 
 def _array(values: np.ndarray) -> str:

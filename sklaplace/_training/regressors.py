@@ -1,4 +1,4 @@
-"""Train any scikit-learn regressor, and find what it predicts for rows that it has not seen."""
+"""Train any scikit-learn regressor, and collect its out-of-fold predictions."""
 
 import copy
 import warnings
@@ -15,8 +15,9 @@ from skorch import NeuralNet
 from sklaplace._data.rows import name_rows
 from sklaplace._data.tables import as_key, take_rows
 from sklaplace._progress import bar
-from sklaplace._training.cache import Cache, Memo
-from sklaplace._training.seeding import seeded
+from sklaplace._training.cache import Cache
+from sklaplace._training.reuse import has_side_effects
+from sklaplace._training.seeding import generator_lock, seeded
 
 Folds = list[tuple[np.ndarray, np.ndarray]]
 
@@ -84,14 +85,18 @@ def cross_fit(
         return model, unseen
 
     # A hit would skip the callbacks of a net inside, and they may write files.
-    inner = template.get_params().values()
-    if any(isinstance(part, NeuralNet) and getattr(part, "callbacks", None) for part in inner):
+    nets = [part for part in template.get_params().values() if isinstance(part, NeuralNet)]
+    if any(has_side_effects(net) or net.get_params_for("callbacks") for net in nets):
         cache = None
+    scope = [cross_fit, clone(template), y, weights, folds, seed, get_config()]
+    key = cache.key([*scope, as_key(X)]) if cache else None
     with bar(len(folds) + 1, "Training the model", "fit") as done:
-        if cache is None:
+        if cache is None or key is None:
             return fit_all()
-        scope = [clone(template), as_key(X), y, weights, folds, seed, get_config()]
-        model, unseen = Memo(cache, scope)("cross-fitted", fit_all)
+        with generator_lock(), cache.lock(key):
+            if (entry := cache.get(key)) is None:
+                cache.put(key, entry := fit_all())
+    model, unseen = entry
     return copy.deepcopy(model), unseen
 
 

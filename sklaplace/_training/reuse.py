@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from sklearn.base import clone
 from skorch import NeuralNet, callbacks
+from skorch.utils import noop
 from torch import nn
 
 from sklaplace._network.network import graph_free_memo
 from sklaplace._training.cache import Cache
-from sklaplace._training.fingerprint import Fingerprint, digest
-from sklaplace._training.seeding import LOCK
+from sklaplace._training.seeding import generator_lock
 from sklaplace._training.supervision import Split
 
 #: skorch's callbacks that touch nothing but the net, and at most print.
@@ -30,56 +30,17 @@ _SELF_CONTAINED = (
     callbacks.InputShapeSetter,
     callbacks.LRScheduler,
     callbacks.ParamMapper,
+    callbacks.Freezer,
+    callbacks.Unfreezer,
+    callbacks.Initializer,
     callbacks.PrintLog,
     callbacks.ProgressBar,
-)
-
-#: A callback whose code uses one of these names is taken to read or write files or logs.
-_INPUT_AND_OUTPUT = frozenset(
-    [
-        "open",
-        "write",
-        "writelines",
-        "write_text",
-        "write_bytes",
-        "read_text",
-        "read_bytes",
-        "touch",
-        "mkdir",
-        "makedirs",
-        "save",
-        "savez",
-        "savez_compressed",
-        "savetxt",
-        "savefig",
-        "save_params",
-        "load",
-        "load_params",
-        "dump",
-        "to_csv",
-        "to_json",
-        "to_parquet",
-        "to_pickle",
-        "logging",
-        "getLogger",
-        "log",
-        "debug",
-        "info",
-        "warning",
-        "error",
-        "add_scalar",
-        "log_metric",
-        "log_metrics",
-        "report",
-        "post",
-        "send",
-    ]
 )
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A trained net of the caller's own. ``key`` identifies it, if it may be cached."""
+    """A trained net, which the caller may modify. ``key`` is its cache key, if it has one."""
 
     net: NeuralNet
     split: Split
@@ -88,56 +49,49 @@ class Trained:
 
 def fit_once(template: NeuralNet, data: Any, cache: Cache, fit: Callable[[], Trained]) -> Trained:
     """Return ``fit()``, or a copy of its earlier result for the same net, code and ``data``."""
-
-    def describe() -> Fingerprint:
-        return Fingerprint([type(template), sorted(template.get_params(deep=False).items())])
-
-    settings = torch.get_default_dtype(), torch.get_float32_matmul_precision()
-    versions = [sys, np, torch, clone, NeuralNet, fit_once, torch.cuda.is_available()]
-    try:
-        before = describe()
-        key = digest([before.digest, data, settings, versions])
-    except TypeError:
+    params = sorted(template.get_params(deep=False).items())
+    key = cache.key([type(template), params, data, _environment()])
+    if key is None or has_side_effects(template):
         return fit()
-
-    with LOCK, cache.turn(key):  # Whoever else has the same fold waits here, and then finds it.
-        entry = cache.get(key, before.code)
-        if entry is not None and entry["ambient"].items() <= before.ambient.items():
-            # A notebook cell that is run again makes new classes, and only those will pickle.
-            renewed = {id(old): before.code.get(name, old) for name, old in entry["code"].items()}
-            net = _rebuild(type(template), entry["state"], renewed)
-            return Trained(net, entry["split"], digest([key, entry["ambient"]]))
+    with generator_lock(), cache.lock(key):  # Others with the same fold wait, and then find it.
+        if (entry := cache.get(key)) is not None:
+            state, split = entry
+            net: NeuralNet = object.__new__(type(template))
+            vars(net).update(_copied(state))
+            return Trained(net, split, key.digest)
         trained = fit()
         with contextlib.suppress(Exception):  # A net that cannot be copied is not cached.
-            steady = dict(sorted(before.ambient.items() & describe().ambient.items()))
-            state = vars(_rebuild(type(template), vars(trained.net), {}))
-            entry = {"ambient": steady, "state": state, "split": trained.split, "code": before.code}
-            cache.put(key, entry, before.code)
-            return Trained(trained.net, trained.split, digest([key, steady]))
-        return trained
+            cache.put(key, (_copied(vars(trained.net)), trained.split))
+        return Trained(trained.net, trained.split, key.digest)
 
 
-def _rebuild(kind: type, state: dict[str, Any], renewed: dict[int, Any]) -> NeuralNet:
-    """Make a net from a copy of its attributes. skorch's own copy pickles, which a lambda fails."""
+def _environment() -> list[Any]:
+    """Return the settings that change training, and one object for each library's version."""
+    try:
+        precision: Any = torch.get_float32_matmul_precision()
+    except RuntimeError:  # It was set by backend, which torch's older function refuses to report.
+        backends: Any = torch.backends
+        precision = backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
+    settings = [torch.get_default_dtype(), precision, torch.cuda.is_available()]
+    return [*settings, sys, np, torch, clone, NeuralNet, fit_once]
+
+
+def _copied(state: dict[str, Any]) -> dict[str, Any]:
+    """Copy a net's attributes. Copying the net itself would pickle them, which fails on lambdas."""
     modules = [value for value in state.values() if isinstance(value, nn.Module)]
-    net: NeuralNet = object.__new__(kind)
-    vars(net).update(copy.deepcopy(state, graph_free_memo(*modules) | renewed))
-    return net
+    return copy.deepcopy(state, graph_free_memo(*modules))
+
+
+def has_side_effects(net: NeuralNet) -> bool:
+    """Tell whether any of the callbacks that a net was given must run in every fit."""
+    given = net.callbacks if isinstance(net.callbacks, list | tuple) else []
+    return not all(
+        is_self_contained(cb[-1] if isinstance(cb, list | tuple) else cb) for cb in given
+    )
 
 
 def is_self_contained(callback: Any) -> bool:
-    """Tell whether nothing would be missed if a cache hit skipped this callback."""
-    libraries = [kind for kind in type(callback).__mro__ if kind.__module__.startswith("skorch.")]
-    if libraries and libraries[0] is not callbacks.Callback:
-        plain = issubclass(libraries[0], _SELF_CONTAINED)
-        if not plain or getattr(callback, "sink", print) not in (print, None):
-            return False
-    try:
-        found = Fingerprint([type(callback), callback.get_params()])
-    except (TypeError, AttributeError):
-        return False
-    ours = type(callback).__module__.startswith("sklaplace.")
-    from_elsewhere = not libraries or not (
-        ours or type(callback) in found.code.values() or type(callback) is libraries[0]
-    )
-    return not from_elsewhere and not found.names & _INPUT_AND_OUTPUT
+    """Tell whether a cache hit may skip this callback, and lose nothing but printed text."""
+    kind = callback if isinstance(callback, type) else type(callback)
+    known = kind in _SELF_CONTAINED or kind.__module__.startswith("sklaplace.")
+    return known and getattr(callback, "sink", None) in (print, noop, None)

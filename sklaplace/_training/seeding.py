@@ -1,16 +1,30 @@
 """Seeded randomness that leaves the global generators as it found them."""
 
+import os
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-#: The generators belong to the process, so threads must take turns with them.
-LOCK = threading.RLock()
+_lock = threading.RLock()
+
+
+def generator_lock() -> AbstractContextManager[Any]:
+    """Return the lock by which threads take turns with the process's random generators."""
+    return _lock
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # The thread that holds the lock does not exist in a child.
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 @contextmanager
@@ -18,7 +32,7 @@ def seeded(seed: int, device: Any = "cpu") -> Iterator[None]:
     """Seed the generators of torch, NumPy and Python, and restore them afterwards."""
     on_gpu = torch.cuda.is_available() and str(device) != "cpu"
     devices = list(range(torch.cuda.device_count())) if on_gpu else []
-    with LOCK, torch.random.fork_rng(devices):
+    with _lock, torch.random.fork_rng(devices):
         # Users' modules, splits and callbacks draw from NumPy's legacy generator.
         numpy_state, python_state = np.random.get_state(), random.getstate()  # noqa: NPY002
         try:

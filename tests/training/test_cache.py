@@ -1,5 +1,7 @@
 """A hit must give what training would have given, and anything that matters must miss."""
 
+import collections
+import functools
 import os
 import subprocess
 import sys
@@ -11,10 +13,10 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
-from skorch.callbacks import Callback, Checkpoint, GradientNormClipping, LRScheduler
+from skorch.callbacks import Callback, Checkpoint, EarlyStopping, GradientNormClipping, LRScheduler
 
 from sklaplace import ICLAClassifier, LaplaceClassifier, RGPRClassifier
-from sklaplace._training.cache import ProcessCache
+from sklaplace._training.cache import ProcessCache, open_cache
 from sklaplace._training.fingerprint import digest
 from tests.support import MLP, make_data, make_net
 
@@ -45,9 +47,12 @@ def probabilities(net, rows=X, labels=y, weights=None, **options):
     return LaplaceClassifier(net, **options).fit(rows, labels, weights).predict_proba(X)
 
 
-@pytest.fixture(params=["process", "disk"])
+@pytest.fixture(params=["search", "disk"])
 def memory(request, tmp_path):
-    return "auto" if request.param == "process" else tmp_path
+    if request.param == "disk":
+        return tmp_path
+    request.getfixturevalue("one_search")
+    return "auto"
 
 
 def test_all_post_hoc_settings_share_one_training(trainings, memory):
@@ -78,7 +83,8 @@ def test_all_post_hoc_settings_share_one_training(trainings, memory):
 
 
 @pytest.mark.parametrize("edit", [{"rate": 0.5}, {"function": "sin"}, {"gain": 2}, {"constant": 1}])
-def test_edited_code_is_trained_again(edit, trainings, memory):
+def test_edited_code_is_trained_again(edit, trainings, tmp_path):
+    memory = tmp_path
     original = probabilities(notebook_net(), memory=memory)
     assert_array_equal(probabilities(notebook_net(), memory=memory), original)
     assert len(trainings) == 1
@@ -87,7 +93,7 @@ def test_edited_code_is_trained_again(edit, trainings, memory):
     assert_array_equal(edited, probabilities(notebook_net(**edit), memory=None))
 
 
-def test_a_counter_that_training_moves_is_no_edit(trainings):
+def test_a_counter_that_training_moves_is_no_edit(trainings, one_search):
     net = notebook_net()
     for rows in (X, X + 1, X, X + 1):
         probabilities(net, rows)
@@ -106,23 +112,24 @@ def test_a_counter_that_training_moves_is_no_edit(trainings):
         {"random_state": 1},
     ],
 )
-def test_whatever_training_sees_is_in_the_key(change, trainings):
+def test_whatever_training_sees_is_in_the_key(change, trainings, one_search):
     original = probabilities(make_net())
     assert not np.array_equal(probabilities(**{"net": make_net(), **change}), original)
     assert len(trainings) == 2
 
 
-def test_equal_values_in_other_containers_hit(trainings):
+def test_equal_values_in_other_containers_hit(trainings, tmp_path):
     def net():
         weight = torch.tensor([1.0, 2, 3]).double()
         return make_net(criterion__weight=weight, module__activation=lambda: torch.nn.ELU())
 
-    probabilities(net())
-    probabilities(net(), np.asfortranarray(X), np.array(["a", "b", "c"])[y], np.ones(len(X)))
+    probabilities(net(), memory=tmp_path)
+    labels = np.array(["a", "b", "c"])[y]
+    probabilities(net(), np.asfortranarray(X), labels, np.ones(len(X)), memory=tmp_path)
     assert len(trainings) == 1
 
 
-def test_a_hit_is_a_copy(trainings):
+def test_a_hit_is_a_copy(trainings, one_search):
     expected = probabilities(make_net(), memory=None)
     for _ in range(3):
         model = LaplaceClassifier(make_net()).fit(X, y)
@@ -147,17 +154,77 @@ class Locking(MLP):
             return super().forward(x)
 
 
-@pytest.mark.parametrize("case", ["checkpoint", "own callback", "no seed", "opaque", "no location"])
-def test_what_is_never_cached(case, trainings, tmp_path):
+class Patient(EarlyStopping):
+    pass
+
+
+@pytest.mark.parametrize(
+    "case", ["checkpoint", "own callback", "subclass", "sink", "no seed", "no location"]
+)
+def test_what_is_never_cached(case, trainings, tmp_path, memory):
     net, options = {
         "checkpoint": (make_net(callbacks=[Checkpoint(None, dirname=tmp_path)]), {}),
         "own callback": (make_net(callbacks=[Diary(tmp_path / "diary")]), {}),
+        "subclass": (make_net(callbacks=[Patient("train_loss")]), {}),
+        "sink": (make_net(callbacks__print_log__sink=len), {}),
         "no seed": (make_net(), {"random_state": None}),
-        "opaque": (make_net(module=Locking), {}),
         "no location": (make_net(), {"memory": joblib.Memory()}),
     }[case]
     for _ in range(2):
-        probabilities(net, **options)
+        probabilities(net, **{"memory": memory, **options})
+    assert len(trainings) == 2
+
+
+def test_code_with_no_fingerprint_is_not_kept_in_a_folder(trainings, tmp_path):
+    for _ in range(2):
+        probabilities(make_net(module=Locking), memory=tmp_path)
+    assert len(trainings) == 2
+
+
+def test_a_net_of_library_code_alone_is_reused_across_the_process(trainings):
+    for _ in range(2):
+        probabilities(make_net(module=functools.partial(torch.nn.Linear, 4, 3)))
+    assert len(trainings) == 1
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        MLP,
+        functools.wraps(torch.tanh)(lambda x: x),
+        functools.wraps(torch.nn.functional.relu)(lambda x: x),
+        functools.cache(probabilities),
+        torch.no_grad()(probabilities),
+        np.frompyfunc(probabilities, 1, 1),
+        type("Settings", (dict,), {})(),
+        torch.zeros(1).as_subclass(type("Odd", (torch.Tensor,), {})),
+        collections.defaultdict(probabilities),
+        make_net(module=torch.nn.Linear, module__hook=probabilities),
+        joblib.Memory,
+        pytest,
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_any_other_code_is_the_users(value):
+    assert open_cache("auto").key([{"inside": value}]) is None
+
+
+def test_a_mask_is_part_of_an_array():
+    assert (
+        len({digest(X), digest(np.ma.array(X, mask=X > 0)), digest(np.ma.array(X, mask=X < 0))})
+        == 3
+    )
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs a newer torch")
+def test_a_precision_set_by_backend_is_in_the_key(trainings, one_search):
+    probabilities(make_net())
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        probabilities(make_net())
+    finally:
+        matmul.fp32_precision = before
     assert len(trainings) == 2
 
 
@@ -170,7 +237,7 @@ def test_the_process_cache_is_bounded_and_drops_networks_last():
     assert [key for key in ["net", *"abcd", "huge"] if cache.get(key) is not None] == ["net", *"cd"]
 
 
-def test_a_counter_hides_no_setting_beside_it(trainings):
+def test_a_counter_hides_no_setting_beside_it(trainings, tmp_path):
     state = {"calls": 0, "rate": 0.1}
 
     class Module(MLP):
@@ -179,15 +246,15 @@ def test_a_counter_hides_no_setting_beside_it(trainings):
             return super().forward(torch.nn.functional.dropout(x, state["rate"], self.training))
 
     for rate in (0.1, 0.1, 0.5):
-        state["rate"] = rate
-        probabilities(make_net(module=Module))
+        state.update(calls=0, rate=rate)
+        probabilities(make_net(module=Module), memory=tmp_path)
     assert len(trainings) == 2
 
 
-def test_a_hit_uses_the_classes_of_a_cell_that_was_run_again(trainings):
-    LaplaceClassifier(notebook_net()).fit(X, y)
+def test_a_hit_uses_the_classes_of_a_cell_that_was_run_again(trainings, tmp_path):
+    LaplaceClassifier(notebook_net(), memory=tmp_path).fit(X, y)
     net = notebook_net()
-    assert type(LaplaceClassifier(net).fit(X, y).net_.module_) is net.module
+    assert type(LaplaceClassifier(net, memory=tmp_path).fit(X, y).net_.module_) is net.module
     assert len(trainings) == 1
 
 

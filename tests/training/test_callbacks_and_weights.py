@@ -56,7 +56,7 @@ def test_every_fit_writes_its_checkpoint_and_uses_the_best_weights(kind, tmp_pat
 
 
 @pytest.mark.parametrize("task", ["multiclass", "targets"])
-def test_a_schedule_sets_the_rate_and_is_cached_by_its_settings(task, trainings):
+def test_a_schedule_sets_the_rate_and_is_cached_by_its_settings(task, trainings, one_search):
     rows, targets = make_data(task)
     kind = LaplaceRegressor if task == "targets" else RGPRClassifier
     schedule = LRScheduler(StepLR, step_size=2, gamma=0.5)

@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from numpy.testing import assert_array_equal
 from skorch import NeuralNet
 
 from sklaplace import LaplaceClassifier
+from sklaplace._training.seeding import seeded
 from tests.support import make_data, make_net
 
 X, y = make_data()
@@ -129,3 +131,20 @@ def test_two_processes_at_once_train_once(expected, tmp_path):
 
     assert in_processes(2, work) == [0, 0]
     assert len(list(tmp_path.glob("*.trained"))) == 1
+
+
+@forks
+def test_a_child_forked_while_another_thread_trains_can_train():
+    started, done = threading.Event(), threading.Event()
+
+    def train():
+        with seeded(0):
+            started.set()
+            done.wait(90)
+
+    (thread := threading.Thread(target=train)).start()
+    started.wait()
+    codes = in_processes(1, lambda: probabilities(None))
+    done.set()
+    thread.join()
+    assert codes == [0]

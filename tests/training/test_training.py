@@ -103,7 +103,7 @@ def test_an_interrupt_is_raised_and_nothing_is_kept(trainings):
         model.predict(X)
 
 
-def test_early_stopping_is_no_interrupt(trainings):
+def test_early_stopping_is_no_interrupt(trainings, one_search):
     stopping = EarlyStopping(patience=2, load_best=True)
     net = make_net(callbacks=[stopping], train_split=ValidSplit(3), max_epochs=500, lr=0.1)
     for prior in (1.0, 2.0):

@@ -1,4 +1,4 @@
-"""Make an ensemble's members differ, and fit them wherever joblib sends them."""
+"""Seed an ensemble's members differently, and fit them through joblib."""
 
 import copy
 import warnings
@@ -18,15 +18,17 @@ from torch import nn
 from sklaplace._base.durable import DurableEstimator
 from sklaplace._network.network import graph_free_memo
 from sklaplace._progress import bar
+from sklaplace._training import search
 from sklaplace._training.builtin import BuiltinNet
 
 
 def make_members(base: Any, count: int, seed: int, *, repeatable: bool) -> list[Any]:
     """Return clones of ``base``, each with its own seed at every depth.
 
-    A larger ensemble starts with the same members, and so finds them in the cache.
+    A larger ensemble starts with the same members, so a search over the size can reuse them.
     """
     base = clone(base)
+    search.use_up(base)  # The members are not the candidates of a search.
     params = base.get_params()
     if any(isinstance(value, FrozenEstimator) for value in (base, *params.values())):
         raise ValueError(
@@ -75,8 +77,8 @@ def fit_members(
     members: list[Any], n_jobs: Any, verbose: Any, *data: Any, **more: Any
 ) -> list[Any]:
     """Return the members fitted, in their order."""
-    dtype = torch.get_default_dtype()
-    tasks = (delayed(_fit)(member, dtype, data, more) for member in members)
+    context = torch.get_default_dtype(), search.CURRENT.get()  # A worker inherits neither.
+    tasks = (delayed(_fit)(member, *context, data, more) for member in members)
     fitted = []
     with bar(len(members), "Fitting members", "member") as done:
         for parcel in _run(tasks, n_jobs, eager=bool(verbose)):
@@ -93,18 +95,21 @@ def _run(tasks: Iterator[Any], n_jobs: Any, *, eager: bool) -> Any:
     return parallel(tasks)
 
 
-def _fit(member: Any, dtype: torch.dtype, data: tuple[Any, ...], more: dict[str, Any]) -> Any:
+def _fit(
+    member: Any, dtype: torch.dtype, within: search.Search | None, data: Any, more: dict[str, Any]
+) -> Any:
     before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)  # A worker process does not inherit it.
+    torch.set_default_dtype(dtype)
     try:
-        return _pack(member.fit(*data, **more), {})
+        with search.belonging_to(within):
+            return _pack(member.fit(*data, **more), {})
     finally:
         torch.set_default_dtype(before)
 
 
 @dataclass
 class _Parcel:
-    """An estimator or a net, taken apart for the way back from a worker.
+    """The class and attributes of an estimator or a net, in which a worker returns it.
 
     skorch pickles its module by the class's name, which a class from a script or a notebook does
     not have in a worker. Left to itself, joblib sends such a class by value.
