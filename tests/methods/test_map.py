@@ -53,7 +53,7 @@ def test_the_noise_can_follow_the_input():
     assert np.mean((low < y[400:]) & (y[400:] < high)) == pytest.approx(0.9, abs=0.04)
 
 
-def test_laplace_finds_the_same_net_in_the_cache(trainings):
+def test_laplace_finds_the_same_net_in_the_cache(trainings, one_search):
     for kind in (MAPClassifier, LaplaceClassifier):
         kind(make_net()).fit(*make_data())
     assert len(trainings) == 1

@@ -315,7 +315,7 @@ def n_trainings(trainings, monkeypatch):
 
 @pytest.mark.parametrize("builtin", [False, True])
 @pytest.mark.parametrize("way", WAYS)
-def test_each_way_trains_once_for_every_posterior(way, builtin, n_trainings):
+def test_each_way_trains_once_for_every_posterior(way, builtin, n_trainings, one_search):
     net, weights = small(builtin, **WAYS[way]), np.linspace(0.5, 1.5, len(X))
     kinds = LaplaceClassifier, ICLAClassifier, RGPRClassifier
     models = [kind(net).fit(X, y, weights) for kind in kinds]
@@ -336,7 +336,7 @@ def test_each_way_trains_once_for_every_posterior(way, builtin, n_trainings):
 
 @pytest.mark.parametrize("builtin", [False, True])
 @pytest.mark.parametrize("way", ["fisher", "sam", "asam"])
-def test_regressors_train_once_in_each_way_that_suits_them(way, builtin, n_trainings):
+def test_regressors_train_once_in_each_way_that_suits_them(way, builtin, n_trainings, one_search):
     rows, targets = make_data("targets")
     plain = quick_builtin(False)
     if not builtin:

@@ -82,7 +82,7 @@ def test_held_out_rows_tune_the_temperature_and_move_no_centroid():
     assert other.temperature_ > model.temperature_
 
 
-def test_the_temperature_is_the_best_on_the_validation_rows(trainings):
+def test_the_temperature_is_the_best_on_the_validation_rows(trainings, one_search):
     X_val, y_val = make_data(n=1000, seed=2)
     model = DUQClassifier(make_net(max_epochs=20)).fit(X, y, X_val=X_val, y_val=y_val)
     best, tuned = scorers.neg_nll(model, X_val, y_val), model.temperature_
@@ -92,7 +92,7 @@ def test_the_temperature_is_the_best_on_the_validation_rows(trainings):
     assert len(trainings) == 1
 
 
-def test_the_loss_parameters_are_in_the_caches_key(trainings):
+def test_the_loss_parameters_are_in_the_caches_key(trainings, one_search):
     changes = {"gradient_penalty": 1, "length_scale": 1, "centroid_momentum": 0, "centroid_size": 2}
     for change in ({}, *({name: value} for name, value in changes.items())):
         DUQClassifier(make_net(max_epochs=1), temperature=1, **change).fit(X, y)

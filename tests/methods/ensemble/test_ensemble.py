@@ -112,7 +112,7 @@ def test_weights_and_validation_rows_reach_every_member():
         assert_array_equal(everything(member, NEW), everything(alone, NEW))
 
 
-def test_a_larger_ensemble_trains_only_its_new_members(trainings):
+def test_a_larger_ensemble_trains_only_its_new_members(trainings, one_search):
     for count in (2, 3):
         DeepEnsembleClassifier(make_net(), n_estimators=count).fit(X, y)
     assert len(trainings) == 3
