@@ -7,6 +7,7 @@ import copyreg
 import dis
 import functools
 import hashlib
+import inspect
 import sys
 import sysconfig
 import types
@@ -63,7 +64,8 @@ class Fingerprint:
         if id(value) not in self._known:
             self._known[id(value)] = value, f"cycle to {type(value).__qualname__}"
             found = self._describe(value)
-            if not _is_library(type(value).__module__):  # Such as a subclass of dict or of Tensor.
+            # A user's subclass of dict or of Tensor has code as well as values.
+            if not inspect.isroutine(value) and not _is_library(type(value).__module__):
                 found = _join(found, self._of(type(value)))
             self._known[id(value)] = value, found
         return self._known[id(value)][1]
@@ -100,7 +102,7 @@ class Fingerprint:
             return self._of([value.__func__, value.__self__])
         if isinstance(value, type | types.FunctionType | types.ModuleType):
             return self._code(value)
-        packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+        packages = {str(kind.__module__).partition(".")[0] for kind in type(value).__mro__}
         if packages & {"skorch", "sklaplace"} and hasattr(value, "get_params"):
             return self._of([type(value), vars(value)])  # Their pickles can hide code in bytes.
         reducer = copyreg.dispatch_table.get(type(value))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_array_equal
@@ -207,6 +208,11 @@ def test_a_net_of_library_code_alone_is_reused_across_the_process(trainings):
 )
 def test_any_other_code_is_the_users(value):
     assert open_cache("auto").key([{"inside": value}]) is None
+
+
+def test_frames_and_generators_hold_none_of_the_users_code():
+    frame = pd.DataFrame({"a": [1.0, 2.0], "b": ["p", "q"], "c": pd.Categorical(["p", "q"])})
+    assert open_cache("auto").key([frame, np.random.default_rng(0), torch.relu, np.tanh])
 
 
 def test_a_mask_is_part_of_an_array():
