@@ -281,7 +281,7 @@ class TestConformal:
         rows = np.random.default_rng(0).integers(2, size=(400, 2))
         assert (NoveltyDetector().fit_predict(rows) == 1).all()
 
-    def test_calibration_rows_neither_train_nor_are_stored(self, trainings):
+    def test_calibration_rows_neither_train_nor_are_stored(self, trainings, one_search):
         detector = NoveltyDetector(make_net(), method="knn").fit(X, Y)
         assert (detector.n_calibration_rows_, detector.n_reference_rows_) == (39, 161)
         detector.set_params(method="auto", false_alarm_rate=0.2).fit(X, Y)
