@@ -209,7 +209,7 @@ def test_the_prior_is_set_on_a_clone():
     assert not hasattr(base, "net_")
 
 
-def test_a_frozen_base_is_used_as_it_is(trainings):
+def test_a_frozen_base_is_used_as_it_is(trainings, one_search):
     X, y = make_data()
     base = LaplaceClassifier(make_net()).fit(X, y)
     expected = RGPRClassifier(base).fit(X, y).predict_proba(NEW)
