@@ -1,36 +1,86 @@
-"""Models saved by every release open, and predict what they did."""
+"""Models saved by every release open, predict what they did, and carry on as they would have."""
 
-import gzip
+import json
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from skorch.exceptions import DeviceWarning
 
 import sklaplace
-from sklaplace._saving.state import FORMAT_VERSION
-from tests.saved.make import models, rows
-from tests.support import everything
+from sklaplace._bridge.saving import FORMAT_VERSION
+from tests.saved import make
+from tests.saved.results import description, is_numeric
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
 HERE = Path(__file__).parent
-SAVED = sorted(str(path.relative_to(HERE).with_suffix("")) for path in HERE.glob("format*/*.txt"))
+SAVED = sorted(f"{path.parent.name}/{path.stem}" for path in HERE.glob("format*/*.txt"))
+#: Ends the name of a case that was saved as if all its tensors were on ``cuda:99``.
+FROM_A_GPU = "_from_a_gpu"
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def case_of(name):
+    return make.CASES[name.partition("/")[2].removesuffix(FROM_A_GPU)]
+
+
+def load(name):
+    if not name.endswith(FROM_A_GPU):
+        return make.load(HERE / f"{name}.pickle.gz")
+    with pytest.warns(DeviceWarning, match="fitted on cuda:99"):
+        return make.load(HERE / f"{name}.pickle.gz")
+
+
+def record(name):
+    return json.loads((HERE / f"{name}.json").read_text())
+
+
+def assert_same(results, expected, **tolerance):
+    assert results.keys() == expected.keys()
+    for key, value in expected.items():
+        if is_numeric(value):
+            assert np.shape(results[key]) == np.shape(value), key
+            assert_allclose(results[key], value, err_msg=key, **tolerance)
+        else:
+            assert results[key] == value, key
+
+
 @pytest.mark.parametrize("name", SAVED)
-def test_a_saved_model_predicts_the_same(name):
-    model = pickle.loads(gzip.decompress((HERE / f"{name}.pickle.gz").read_bytes()))
-    result = everything(model, rows(name.endswith("raw"), 1)[:4])
+def test_a_saved_model_predicts_the_same_also_when_saved_again(name):
+    model, case = load(name), case_of(name)
+    twin = pickle.loads(pickle.dumps(model))
+    result = case.answer(model)
     assert_allclose(result, np.loadtxt(HERE / f"{name}.txt"), rtol=1e-4, atol=1e-7)
+    assert_array_equal(case.answer(twin), result)
 
 
-def test_the_present_format_has_every_estimator():
-    saved = {
-        type(model).__name__
-        for name, model in models().items()
-        if f"format{FORMAT_VERSION}/{name}" in SAVED
-    }
-    assert saved == {
-        name for name in sklaplace.__all__ if hasattr(getattr(sklaplace, name), "predict")
-    }
+@pytest.mark.parametrize("name", SAVED)
+def test_a_saved_model_has_the_same_attributes_and_parameters(name):
+    model = load(name)
+    for loaded in (model, pickle.loads(pickle.dumps(model))):
+        assert_same(description(loaded), record(name)["description"], rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"), [(name, step) for name in SAVED for step in case_of(name).then]
+)
+def test_a_saved_model_carries_on_the_same(name, step):
+    results = step(load(name), case_of(name))
+    assert_same(results, record(name)[step.__name__], rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:The net holds a module instance")
+@pytest.mark.parametrize("name", [name for name in SAVED if case_of(name).fit is not make.leave])
+def test_a_clone_of_a_saved_model_fits(name):
+    case = case_of(name)
+    assert np.isfinite(case.answer(case.fit(clone(load(name)), case))).all()
+
+
+def test_the_present_format_has_every_case_and_estimator():
+    names = [f"format{FORMAT_VERSION}/{name}" for name in make.CASES]
+    assert not set(names) - set(SAVED), "Run python -m tests.saved.make."
+    saved = {record(name)["description"].get("model") for name in names}
+    assert saved >= {name for name in sklaplace.__all__ if hasattr(getattr(sklaplace, name), "fit")}

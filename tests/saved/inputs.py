@@ -1,0 +1,84 @@
+"""The rows and modules behind the recorded results. Pickles name the modules, so they stay here."""
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from torch import nn
+
+from tests.support import MLP, make_data
+
+
+class Named(nn.Module):
+    def __init__(self, n_outputs=3):
+        super().__init__()
+        self.table, self.body = nn.Embedding(4, 2, dtype=torch.float64), MLP(n_outputs)
+
+    def forward(self, numbers, code, known):
+        return self.body(torch.cat([numbers.where(known[:, None], 0), self.table(code)], 1))
+
+
+class Unusual(nn.Module):
+    """Has a shared layer, a norm and a bare weight, whose Jacobians do not all factor."""
+
+    def __init__(self, n_outputs=3):
+        super().__init__()
+        self.shared, self.norm = nn.Linear(4, 4), nn.LayerNorm(4)
+        self.gain, self.last = nn.Parameter(torch.ones(4)), nn.Linear(4, n_outputs)
+        self.double()
+
+    def forward(self, x):
+        return self.last(self.gain * self.norm(self.shared(self.shared(x).tanh())).tanh())
+
+
+def convolutions():
+    layers = nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.Tanh(), nn.Flatten(), nn.Linear(8, 3)
+    return nn.Sequential(*layers).double()
+
+
+def numbers(X):
+    return X
+
+
+def raw(X):
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    return frame.assign(b=np.where(X[:, 1] > 1, np.nan, X[:, 1]), d=np.where(X[:, 3] > 0, "u", "v"))
+
+
+def dated(X):
+    """Return every kind of column. Other rows have categories and gaps that these lack."""
+    hours = pd.to_timedelta(np.round(1000 * X[:, 0]), unit="h")
+    return pd.DataFrame(
+        {
+            "date": (pd.Timestamp("2020-01-01") + hours).where(X[:, 3] < 1),
+            "zoned": pd.Timestamp("2020-01-01", tz="UTC") - hours / 7,
+            "duration": pd.to_timedelta(np.round(100 * X[:, 1]), unit="s"),
+            "category": pd.Categorical([f"c{round(4 * value)}" for value in X[:, 2]]),
+            "mixed": pd.Series(["a", 1, None, 2.5, True])[np.arange(len(X)) % 5].to_numpy(),
+            "identifier": [f"id{value:.6f}" for value in X[:, 0]],
+            "flag": X[:, 3] > 0,
+            "count": pd.array(np.round(3 * X[:, 3]), dtype="Int64"),
+            "constant": 1.0,
+            "empty": np.nan,
+        }
+    )
+
+
+def named(X):
+    return {"numbers": X[:, :2], "code": (X[:, 3] > 0) + 2 * (X[:, 2] > 0), "known": X[:, 1] > -1}
+
+
+def images(X):
+    return np.c_[X, np.sin(X), X[:, 0] * X[:, 1]].reshape(-1, 1, 3, 3)
+
+
+def compressed(X):
+    return sparse.csr_matrix(np.where(np.abs(X) > 0.4, X, 0))
+
+
+def examples(form, task, n=40, seed=0):
+    """Return rows in one of the forms above, and their targets."""
+    X, y = make_data("one_target" if task == "fanning" else task, n, seed)
+    if task == "fanning":  # The noise grows along the first column.
+        y = X[:, 2] + (y - X[:, 0] - np.sin(2 * X[:, 1])) * np.exp(X[:, 0])
+    return form(X), y
