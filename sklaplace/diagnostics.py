@@ -73,10 +73,10 @@ def mean_class_cosine_similarity(model: Any, X: Any, y: Any) -> float:
         raise ValueError("y has one class. A similarity between classes needs at least two.")
 
     with estimator._working():
-        taps = [name + INPUT_SUFFIX for name in last_layers(network, sample_of(rows))]
+        layer_names = [name + INPUT_SUFFIX for name in last_layers(network, sample_of(rows))]
         sums = None
-        for part, x in rows.batches(2 * network.numbers_per_row):
-            embeddings = torch.cat(network.activations(x, taps)[1], 1)
+        for part, x in rows.batches(2 * network.memory_per_row):
+            embeddings = torch.cat(network.activations(x, layer_names)[1], 1)
             rows.require_finite(embeddings, part)
             if sums is None:
                 sums = embeddings.new_zeros((len(counts), embeddings.shape[1]))

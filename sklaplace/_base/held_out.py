@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sklaplace._base.problem import Problem
-from sklaplace._data.duplicates import Copies
+from sklaplace._data.duplicates import Duplicates
 from sklaplace._likelihoods.base import Categorical, Likelihood, LikelihoodModel
 from sklaplace._methods.laplace.approximation import affordable_layout
 from sklaplace._methods.laplace.curvature import Curvature
-from sklaplace._methods.laplace.tuning import OutOfSample, VariancePath, variance_path
+from sklaplace._methods.laplace.tuning import HeldOutOutputs, VariancePath, variance_path
 from sklaplace._network.leave_one_out import MOST_DIRECTIONS, left_out_outputs
 
 _MOST_ROWS = 5000
@@ -17,13 +17,13 @@ _MOST_SMOOTHED = 1500  # Leave-one-out decomposes two matrices of this side.
 _MOST_SAMPLED_CLASSES = 32
 
 
-def _subsample(size: int, numbers_per_row: int, most: int = _MOST_ROWS) -> np.ndarray:
+def _subsample(size: int, memory_per_row: int, most: int = _MOST_ROWS) -> np.ndarray:
     """Pick as many rows as tuning can afford, at random but the same each time."""
-    count = int(np.clip(400_000 // numbers_per_row, 100, most))
+    count = int(np.clip(400_000 // memory_per_row, 100, most))
     return np.sort(np.random.default_rng(0).permutation(size)[:count])
 
 
-def out_of_sample(problem: Problem) -> OutOfSample:
+def out_of_sample(problem: Problem) -> HeldOutOutputs:
     """Use held-out rows, else the net's own out-of-fold outputs, else leave-one-out.
 
     The result belongs to the network, and depends on no parameter of the posterior.
@@ -31,24 +31,24 @@ def out_of_sample(problem: Problem) -> OutOfSample:
     network, k = problem.network, problem.network.n_outputs
     if problem.held_out is not None:
         examples = problem.held_out.take(_subsample(len(problem.held_out), k))
-        return OutOfSample(examples, network.outputs(examples.rows), trained_on=False)
+        return HeldOutOutputs(examples, network.outputs(examples.rows), trained_on=False)
     return problem.memo_here("out of sample", lambda: _left_out(problem))
 
 
-def _left_out(problem: Problem) -> OutOfSample:
+def _left_out(problem: Problem) -> HeldOutOutputs:
     network, k, training = problem.network, problem.network.n_outputs, problem.training
-    copies, tensor = Copies.among(training), training.weights.new_tensor
+    copies, tensor = Duplicates.among(training), training.weights.new_tensor
     weights, left_out = copies.weights(training.weights.cpu().numpy())
     if problem.out_of_fold is not None:
         positions, outputs, log_variance = problem.out_of_fold
         noise = None if log_variance is None else tensor(log_variance)
         own = tensor(left_out[copies.group[positions]])
-        sample = OutOfSample(training.take(positions), tensor(outputs), True, noise, own)
+        sample = HeldOutOutputs(training.take(positions), tensor(outputs), True, noise, own)
         return sample.take(_subsample(len(positions), k))
 
     n_directions = min(k, MOST_DIRECTIONS)
     layout = affordable_layout(problem, min(len(weights), _MOST_SMOOTHED) * n_directions)
-    stored = layout.numbers_per_row(network, n_directions) - network.numbers_per_row
+    stored = layout.memory_per_row(network, n_directions) - network.memory_per_row
     picked = _subsample(len(weights), k, int(np.clip(3e7 / stored, 100, _MOST_SMOOTHED)))
     examples = replace(training.take(copies.first[picked]), weights=tensor(weights[picked]))
     own = tensor(left_out[picked])
@@ -59,14 +59,14 @@ def _left_out(problem: Problem) -> OutOfSample:
             network, layout, examples, own, classifier=problem.classifier, share=share
         ),
     )
-    return OutOfSample(examples, estimates, trained_on=True, left_out=own)
+    return HeldOutOutputs(examples, estimates, trained_on=True, left_out=own)
 
 
 @dataclass(frozen=True)
 class TuningSet:
     """An out-of-sample set, with one posterior's variances on it under every prior."""
 
-    sample: OutOfSample
+    sample: HeldOutOutputs
     path: VariancePath
     likelihood: Likelihood
 

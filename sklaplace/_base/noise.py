@@ -117,7 +117,7 @@ def _em_step(problem: Problem, curvature: Curvature, noise: Noise, at: Hyperpara
                 latent.mean, examples.targets[part], curvature.kind
             )
             S = matrix.vectors()
-            total += (examples.weights[part] * factor) @ (S * (S @ latent.spread)).sum(1)
+            total += (examples.weights[part] * factor) @ (S * (S @ latent.covariance)).sum(1)
         return total
 
     shares = problem.training.reduce(leverages, torch.add)

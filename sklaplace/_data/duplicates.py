@@ -7,7 +7,7 @@ import numpy as np
 from sklaplace._data.rows import Examples, slices
 
 
-def content_keys(matrix: np.ndarray) -> np.ndarray:
+def row_hashes(matrix: np.ndarray) -> np.ndarray:
     """Return a 64-bit hash of each row's values."""
     flat = matrix.reshape(len(matrix), -1)
     odd = np.random.default_rng(0).integers(2**63, size=flat.shape[1], dtype=np.uint64) * 2 + 1
@@ -22,7 +22,7 @@ def content_keys(matrix: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Copies:
+class Duplicates:
     """The groups of examples that have both their row and their target in common.
 
     Where a row always comes with the same target, its copies may be one observation, repeated by
@@ -44,16 +44,16 @@ class Copies:
     alone: np.ndarray
 
     @classmethod
-    def find(cls, row_keys: np.ndarray, targets: np.ndarray) -> "Copies":
-        """Group examples by the ``content_keys`` of their rows, and by their targets."""
-        keys = row_keys * np.uint64(3) + content_keys(np.ascontiguousarray(targets))
+    def find(cls, row_keys: np.ndarray, targets: np.ndarray) -> "Duplicates":
+        """Group examples by the ``row_hashes`` of their rows, and by their targets."""
+        keys = row_keys * np.uint64(3) + row_hashes(np.ascontiguousarray(targets))
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
         order = first.argsort()
         _, row, counts = np.unique(row_keys[first[order]], return_inverse=True, return_counts=True)
         return cls(first[order], order.argsort()[group], counts[row] == 1)
 
     @classmethod
-    def among(cls, examples: Examples) -> "Copies":
+    def among(cls, examples: Examples) -> "Duplicates":
         """Group some examples."""
         keys = examples.reduce(_keys, np.append)
         return cls.find(keys, examples.targets.cpu().numpy())
@@ -67,4 +67,4 @@ class Copies:
 def _keys(examples: Examples) -> np.ndarray:
     rows = examples.rows
     parts = slices(len(rows), int(np.prod(rows.data.shape[1:])))
-    return np.concatenate([content_keys(rows.array(part)) for part in parts])
+    return np.concatenate([row_hashes(rows.array(part)) for part in parts])

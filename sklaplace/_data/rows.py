@@ -25,14 +25,14 @@ _MOST_CPU_ROWS = 2048
 MOST_GATHERED = 5000
 
 
-def batch_size(numbers_per_row: int) -> int:
+def batch_size(memory_per_row: int) -> int:
     """Return how many rows of this cost make a batch."""
-    return max(1, BATCH_BUDGET // max(1, numbers_per_row))
+    return max(1, BATCH_BUDGET // max(1, memory_per_row))
 
 
-def slices(n_rows: int, numbers_per_row: int) -> Iterator[slice]:
+def slices(n_rows: int, memory_per_row: int) -> Iterator[slice]:
     """Cut ``range(n_rows)`` into batches."""
-    size = batch_size(numbers_per_row)
+    size = batch_size(memory_per_row)
     for start in range(0, n_rows, size):
         yield slice(start, min(start + size, n_rows))
 
@@ -74,13 +74,13 @@ class Rows:
         """Return ``array`` on the device."""
         return torch.from_numpy(self.array(part)).to(self.device, self.dtype)
 
-    def batches(self, numbers_per_row: int) -> Iterator[tuple[slice, Tensor]]:
+    def batches(self, memory_per_row: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield each batch with its place among the rows."""
         if self.device.type == "cpu":
-            numbers_per_row = max(numbers_per_row, BATCH_BUDGET // _MOST_CPU_ROWS)
-        long = len(self) > 2 * batch_size(numbers_per_row)
+            memory_per_row = max(memory_per_row, BATCH_BUDGET // _MOST_CPU_ROWS)
+        long = len(self) > 2 * batch_size(memory_per_row)
         with bar(len(self), "Passing over rows", "row", wanted=long) as done:
-            for part in slices(len(self), numbers_per_row):
+            for part in slices(len(self), memory_per_row):
                 yield part, self.tensor(part)
                 done.update(part.stop - part.start)
 

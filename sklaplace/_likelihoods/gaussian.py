@@ -27,33 +27,33 @@ def directions(view: View, outputs: Tensor) -> Tensor:
 class Gaussian:
     """One Gaussian a row, in float64.
 
-    ``mean`` is ``(n, k)``. ``spread`` is ``(n, k, k)`` in the joint view and ``(n, k)`` otherwise.
+    ``mean`` is ``(n, k)``. ``covariance`` is ``(n, k, k)`` in the joint view and ``(n, k)`` otherwise.
     """
 
     mean: Tensor
-    spread: Tensor
+    covariance: Tensor
     view: View = "marginal"
 
     @property
     def variance(self) -> Tensor:
         """The ``(n, k)`` variances, never negative."""
-        diagonal = self.spread.diagonal(dim1=1, dim2=2) if self.view == "joint" else self.spread
+        diagonal = self.covariance.diagonal(dim1=1, dim2=2) if self.view == "joint" else self.covariance
         return diagonal.clamp_min(0)
 
     def __getitem__(self, part: slice) -> "Gaussian":
-        return Gaussian(self.mean[part], self.spread[part], self.view)
+        return Gaussian(self.mean[part], self.covariance[part], self.view)
 
     def widened(self, extra: Tensor) -> "Gaussian":
         """Add independent variance ``extra[i]`` to every output of row ``i``."""
         k = self.mean.shape[1]
         if self.view == "joint":
-            return replace(self, spread=self.spread + extra[:, None, None] * identity(k, extra))
+            return replace(self, covariance=self.covariance + extra[:, None, None] * identity(k, extra))
         share = 1 - 1 / k if self.view == "centered" else 1
-        return replace(self, spread=self.spread + share * extra[:, None])
+        return replace(self, covariance=self.covariance + share * extra[:, None])
 
 
 def narrow(covariance: Tensor, view: View) -> Tensor:
-    """Reduce covariances ``(..., k, k)`` to a view's spread."""
+    """Reduce covariances ``(..., k, k)`` to a view's covariance."""
     if view == "joint":
         return covariance
     diagonal = covariance.diagonal(dim1=-2, dim2=-1)
@@ -66,5 +66,5 @@ def narrow(covariance: Tensor, view: View) -> Tensor:
 def concatenate(parts: Iterable[Gaussian]) -> Gaussian:
     """Join the Gaussians of several batches."""
     parts = list(parts)
-    means, spreads = [part.mean for part in parts], [part.spread for part in parts]
-    return Gaussian(torch.cat(means), torch.cat(spreads), parts[0].view)
+    means, covariances = [part.mean for part in parts], [part.covariance for part in parts]
+    return Gaussian(torch.cat(means), torch.cat(covariances), parts[0].view)

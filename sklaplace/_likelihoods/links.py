@@ -51,7 +51,7 @@ def monte_carlo(latent: Gaussian, draws: Tensor) -> tuple[Tensor, Tensor]:
     means, entropies = [], []
     for part in slices(len(latent.mean), 4 * draws.numel()):
         # The symmetric root is unique and continuous, so rounding cannot change the samples much.
-        values, basis = torch.linalg.eigh(latent.spread[part])
+        values, basis = torch.linalg.eigh(latent.covariance[part])
         root = (basis * values.clamp_min(0).sqrt()[:, None]) @ basis.mT
         samples = log_softmax(latent.mean[part, None] + draws @ root)
         means.append(samples.logsumexp(1) - math.log(len(draws)))

@@ -15,10 +15,10 @@ from sklaplace._network.network import Network
 @dataclass(frozen=True)
 class NoiseFeatures:
     """What noise may depend on: the outputs of ``head``, a module that was trained to predict its
-    logarithm; or, without one, the activations at ``taps`` followed by the network's outputs.
+    logarithm; or, without one, the activations at ``layer_names`` followed by the network's outputs.
     """
 
-    taps: tuple[str, ...] = ()
+    layer_names: tuple[str, ...] = ()
     head: nn.Module | None = None
 
     @torch.no_grad()
@@ -26,7 +26,7 @@ class NoiseFeatures:
         """Return a batch's features."""
         if self.head is not None:
             return self.head(x)
-        outputs, activations = network.activations(x, self.taps)
+        outputs, activations = network.activations(x, self.layer_names)
         return torch.cat([*activations, outputs], 1)
 
 
@@ -60,6 +60,6 @@ class Noise:
             return Normal(self.level.expand(len(rows), -1))
         logs = [
             shape.features.of(network, x) @ shape.slope + shape.intercept
-            for _, x in rows.batches(2 * network.numbers_per_row)
+            for _, x in rows.batches(2 * network.memory_per_row)
         ]
         return Normal(self.level * torch.cat(logs).clamp(shape.low, shape.high).exp())

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sklaplace._likelihoods.base import Normal
 from sklaplace._likelihoods.noise import LogLinear, Noise, NoiseFeatures
-from sklaplace._methods.laplace.tuning import OutOfSample
+from sklaplace._methods.laplace.tuning import HeldOutOutputs
 from sklaplace._network.network import Network
 
 _N_FOLDS = 5
@@ -14,7 +14,7 @@ _MAX_FEATURES = 32
 
 
 def fit_varying_noise(
-    network: Network, source: NoiseFeatures, sample: OutOfSample, level: Tensor, *, force: bool
+    network: Network, source: NoiseFeatures, sample: HeldOutOutputs, level: Tensor, *, force: bool
 ) -> tuple[Noise, Normal] | None:
     """Fit how the squared out-of-sample errors, whose mean is ``level``, vary with the input.
 
@@ -28,7 +28,7 @@ def fit_varying_noise(
     examples = sample.examples
     features = sample.log_variance
     if features is None:
-        batches = examples.rows.batches(2 * network.numbers_per_row)
+        batches = examples.rows.batches(2 * network.memory_per_row)
         features = torch.cat([source.of(network, x) for _, x in batches])
     weights = examples.weights / examples.weights.sum()
     centre = weights @ features

@@ -44,7 +44,7 @@ class _MAP(GaussianEstimator):
 
     def _latents(self, rows: Rows, view: View) -> Iterator[tuple[slice, Gaussian]]:
         network, surprise = self._adapter.network, self._surprise
-        cost = network.numbers_per_row + (view == "joint") * network.n_outputs**2
+        cost = network.memory_per_row + (view == "joint") * network.n_outputs**2
         for part, x in rows.batches(cost):
             with torch.no_grad():
                 outputs = network(x).double()

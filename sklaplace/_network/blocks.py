@@ -42,7 +42,7 @@ class Dense:
         """Return the ``(p,)`` diagonal of Σ w JᵀJ."""
         return weights @ self.jacobian.square().sum(1)
 
-    def spread(self, variances: Tensor | None, joint: bool) -> Tensor:
+    def covariance(self, variances: Tensor | None, joint: bool) -> Tensor:
         """Return J diag(s) Jᵀ, or its diagonal, for each row s of ``variances``.
 
         The result is ``(len(variances), n, K[, K])``. ``None`` stands for one row of ones.
@@ -87,7 +87,7 @@ class Factored:
         """Express the block in the Kronecker product of two bases."""
         return Factored(self.inputs @ input_basis, self.grads @ output_basis)
 
-    def spread(self, variances: Tensor | None, joint: bool) -> Tensor:
+    def covariance(self, variances: Tensor | None, joint: bool) -> Tensor:
         g, squares = self.grads, self.inputs.square()
         if variances is None:
             shape = (1, -1, 1, 1) if joint else (1, -1, 1)
@@ -132,15 +132,15 @@ class Unrolled:
     def rotated(self, input_basis: Tensor, output_basis: Tensor) -> "Unrolled":
         return Unrolled(self.inputs @ input_basis, self.grads @ output_basis)
 
-    def spread(self, variances: Tensor | None, joint: bool) -> Tensor:
-        return Dense(self.dense()).spread(variances, joint)
+    def covariance(self, variances: Tensor | None, joint: bool) -> Tensor:
+        return Dense(self.dense()).covariance(variances, joint)
 
 
 Block = Dense | Factored | Unrolled
 
 
 @dataclass(frozen=True)
-class Head:
+class OutputBlock:
     """The output layer's curvature, Λ ⊗ aaᵀ, summed without forming Λ or its square root."""
 
     inputs: Tensor

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sklaplace._network.blocks import Block, Dense, Factored, Head, Unrolled
+from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock, Unrolled
 from sklaplace._network.network import Network
 from sklaplace._network.output_curvature import OutputCurvature
 
@@ -51,17 +51,17 @@ class Layout:
         return not self.others and all(layer.is_output for layer in self.layers)
 
     @property
-    def numbers_per_vector(self) -> int:
+    def memory_per_vector(self) -> int:
         """How many numbers the blocks come to for one row and one back-propagated vector."""
         return self.n_others + sum(
             layer.n_outputs if layer.places == 1 else layer.size + layer.places * layer.n_outputs
             for layer in self.layers
         )
 
-    def numbers_per_row(self, network: Network, n_vectors: int) -> int:
+    def memory_per_row(self, network: Network, n_vectors: int) -> int:
         """Return the cost of one row in a batch."""
         inputs = sum(layer.places * layer.n_inputs for layer in self.layers)
-        return network.numbers_per_row + inputs + n_vectors * self.numbers_per_vector
+        return network.memory_per_row + inputs + n_vectors * self.memory_per_vector
 
 
 def _patches(module: nn.Module, x: Tensor) -> Tensor:
@@ -152,9 +152,9 @@ class Linearization:
             blocks.append(Dense(others))
         return blocks
 
-    def head(self, curvature: OutputCurvature) -> Head:
+    def head(self, curvature: OutputCurvature) -> OutputBlock:
         """Return the one block of a layout that is the output layer alone."""
-        return Head(self._inputs[self._layout.layers[0].name][0][:, 0], curvature)
+        return OutputBlock(self._inputs[self._layout.layers[0].name][0][:, 0], curvature)
 
     def _backward(self, vectors: Tensor) -> dict[str, Tensor]:
         """Return, for each hidden layer, its output gradients ``(n, K, places, outputs)``."""

@@ -116,14 +116,14 @@ def hidden_layers(network: Network, sample: Tensor) -> list[str]:
     with network.watching([name for name, _ in network.module.named_modules() if name], note):
         network(sample.clone(), tracked_weights(network))
 
-    def tap(key: tuple[int, int]) -> str:
+    def layer_name(key: tuple[int, int]) -> str:
         once = (name for name in producers.get(key, []) if calls[name] == 1)
         return next(once, consumers[key] + INPUT_SUFFIX)
 
-    taps = list(dict.fromkeys(map(tap, consumers)))
-    if len(taps) <= _MAX_HIDDEN_LAYERS:
-        return taps
-    return [taps[round(i)] for i in np.linspace(0, len(taps) - 1, _MAX_HIDDEN_LAYERS)]
+    layer_names = list(dict.fromkeys(map(layer_name, consumers)))
+    if len(layer_names) <= _MAX_HIDDEN_LAYERS:
+        return layer_names
+    return [layer_names[round(i)] for i in np.linspace(0, len(layer_names) - 1, _MAX_HIDDEN_LAYERS)]
 
 
 @torch.no_grad()

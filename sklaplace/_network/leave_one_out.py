@@ -93,7 +93,7 @@ def _directions(outputs: Tensor, classifier: bool) -> Tensor:
 def _tangent_kernel(network: Network, layout: Layout, rows: Rows, directions: Tensor) -> Tensor:
     """Return the ``(n, n)`` sum, over the directions v, of (vᵀJ)(vᵀJ)ᵀ."""
     batches = []  # For each batch and block, factors whose Gram matrices multiply to its kernel.
-    for _, x in rows.batches(layout.numbers_per_row(network, len(directions))):
+    for _, x in rows.batches(layout.memory_per_row(network, len(directions))):
         batches.append(
             [
                 (block.inputs, block.grads.flatten(1).expand(len(x), -1))

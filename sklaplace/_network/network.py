@@ -117,7 +117,7 @@ class Network:
                 )
         self.output_shape = tuple(raw.shape[1:])
         self.n_outputs = raw.numel() // len(raw)
-        self.numbers_per_row = sum(sizes) // len(sample)
+        self.memory_per_row = sum(sizes) // len(sample)
         self.trainable = [name for name, p in self.module.named_parameters() if p.requires_grad]
         self.module.requires_grad_(False)
 
@@ -206,40 +206,40 @@ class Network:
     def outputs(self, rows: Rows) -> Tensor:
         """Return the float64 outputs of all the rows."""
         results = []
-        for part, x in rows.batches(self.numbers_per_row):
+        for part, x in rows.batches(self.memory_per_row):
             results.append(self(x).double())
             rows.require_finite(results[-1], part)
         return torch.cat(results)
 
     @torch.no_grad()
     def activations(
-        self, x: Tensor, taps: Sequence[str], least: torch.dtype = torch.float64
+        self, x: Tensor, layer_names: Sequence[str], least: torch.dtype = torch.float64
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the float64 outputs, and a copy of the ``(n, units)`` activations at each tap.
+        """Return the float64 outputs, and a copy of the ``(n, units)`` activations at each layer_name.
 
         These have at least the precision ``least``.
 
-        A tap is a submodule's name, with or without ``INPUT_SUFFIX``. The calls of a submodule
+        A layer_name is a submodule's name, with or without ``INPUT_SUFFIX``. The calls of a submodule
         that runs more than once are joined.
         """
-        seen: dict[str, list[Tensor]] = {tap: [] for tap in taps}
+        seen: dict[str, list[Tensor]] = {layer_name: [] for layer_name in layer_names}
 
         def keep(name: str, received: Any, returned: Any) -> None:
-            for tap, value in ((name + INPUT_SUFFIX, received), (name, returned)):
-                if tap in seen:
+            for layer_name, value in ((name + INPUT_SUFFIX, received), (name, returned)):
+                if layer_name in seen:
                     value = first_tensor(value)
                     if value.shape[:1] != x.shape[:1]:
-                        raise ValueError(f"Layer {tap!r} does not have the rows on its first axis.")
+                        raise ValueError(f"Layer {layer_name!r} does not have the rows on its first axis.")
                     dtype = torch.promote_types(value.dtype, least)
-                    seen[tap].append(value.to(dtype, copy=True).reshape(len(x), -1))
+                    seen[layer_name].append(value.to(dtype, copy=True).reshape(len(x), -1))
 
-        with self.watching(sorted({tap.removesuffix(INPUT_SUFFIX) for tap in taps}), keep):
+        with self.watching(sorted({layer_name.removesuffix(INPUT_SUFFIX) for layer_name in layer_names}), keep):
             outputs = self(x).double()
-        for tap, calls in seen.items():
+        for layer_name, calls in seen.items():
             if not calls:
-                raise ValueError(f"Layer {tap!r} is never called in the module's forward pass.")
+                raise ValueError(f"Layer {layer_name!r} is never called in the module's forward pass.")
         return outputs, [
-            torch.cat(seen[tap], 1) if len(seen[tap]) > 1 else seen[tap][0] for tap in taps
+            torch.cat(seen[layer_name], 1) if len(seen[layer_name]) > 1 else seen[layer_name][0] for layer_name in layer_names
         ]
 
     @torch.no_grad()

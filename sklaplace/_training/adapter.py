@@ -43,7 +43,7 @@ def sample_of(rows: Rows, size: int = _SAMPLE_SIZE) -> Tensor:
 
 def find_codes(network: Network, rows: Rows) -> Tensor:
     """Return ``code_columns`` from as many rows as are cheap, since a code must vary to be seen."""
-    size = min(256, max(2, batch_size(network.numbers_per_row)))
+    size = min(256, max(2, batch_size(network.memory_per_row)))
     return code_columns(network, sample_of(rows, size))
 
 

@@ -15,7 +15,7 @@ from sklaplace.nets import _terms
 from sklaplace.nets._attachment import Attachment, as_matrix, classifies, training_rows
 from sklaplace.nets._buffers import keeping_buffers
 from sklaplace.nets._checks import check_amount, is_count
-from sklaplace.nets._terms import Pool, Step
+from sklaplace.nets._terms import Outliers, Step
 
 
 class Penalty(Callback):
@@ -24,7 +24,7 @@ class Penalty(Callback):
     weight: float
     # skorch takes any attribute without the last underscore for a parameter.
     _dataset_: Any = None
-    _attached_: tuple[Attachment, Pool | None] | None = None
+    _attached_: tuple[Attachment, Outliers | None] | None = None
 
     def _check(self, classifier: bool) -> None:
         """Refuse bad parameters, and a task that the term means nothing for."""
@@ -33,7 +33,7 @@ class Penalty(Callback):
     def _outliers(self, X: Any) -> Any:
         """Return the rows that the term trains on, given the training rows; or ``None``."""
 
-    def _pool(self, net: NeuralNet, sample: Any) -> Pool | None:
+    def _pool(self, net: NeuralNet, sample: Any) -> Outliers | None:
         """Return those rows in the form that a user's net takes."""
         return None
 
@@ -159,7 +159,7 @@ class OutlierExposure(Penalty):
             )
         return rows
 
-    def _pool(self, net: NeuralNet, sample: Any) -> Pool:
+    def _pool(self, net: NeuralNet, sample: Any) -> Outliers:
         X = training_rows(self._dataset_, sample)
         rows = as_matrix(self._outliers(X), "outliers")
         if rows.shape[1:] != X.shape[1:]:
@@ -168,14 +168,14 @@ class OutlierExposure(Penalty):
                 f"{X.shape[1:]}. In a Pipeline, transform them first, or pass a generator."
             )
         _terms.require_finite(rows, sample.dtype)
-        return Pool.of(rows, X, sample.to(next(net.module_.parameters()).device))
+        return Outliers.of(rows, X, sample.to(next(net.module_.parameters()).device))
 
-    def _loss(self, step: Step, pool: Pool) -> Tensor:
+    def _loss(self, step: Step, pool: Outliers) -> Tensor:
         rows, shares = pool.draw(step.weights.shape)
         logits = step.outputs_at(self._moved(step, rows, pool))
         return self.weight * _terms.distance_from_uniform(logits, shares)
 
-    def _moved(self, step: Step, rows: Tensor, pool: Pool) -> Tensor:
+    def _moved(self, step: Step, rows: Tensor, pool: Outliers) -> Tensor:
         return rows
 
 
@@ -225,10 +225,10 @@ class ACET(OutlierExposure):
         if not is_count(self.n_steps):
             raise ValueError(f"n_steps must be a positive integer; got {self.n_steps!r}.")
 
-    def _pool(self, net: NeuralNet, sample: Any) -> Pool:
+    def _pool(self, net: NeuralNet, sample: Any) -> Outliers:
         if isinstance(sample, Tensor) and not sample.is_floating_point():
             raise ValueError("ACET cannot move integer codes by gradient. Use OutlierExposure.")
         return super()._pool(net, sample)
 
-    def _moved(self, step: Step, rows: Tensor, pool: Pool) -> Tensor:
+    def _moved(self, step: Step, rows: Tensor, pool: Outliers) -> Tensor:
         return _terms.most_confident(step, rows, self.radius * pool.spread, self.n_steps)

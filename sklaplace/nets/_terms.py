@@ -42,7 +42,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Pool:
+class Outliers:
     """Outliers, each with its share of the loss, and how far each input varies in training."""
 
     rows: Rows
@@ -50,7 +50,7 @@ class Pool:
     spread: Tensor
 
     @staticmethod
-    def of(outliers: Any, training: Any, like: Tensor, movable: Any = True) -> "Pool":
+    def of(outliers: Any, training: Any, like: Tensor, movable: Any = True) -> "Outliers":
         """Compare outliers with training rows; batches get the dtype and device of ``like``."""
         inside, outside = (Rows(x, torch.float64, like.device) for x in (training, outliers))
         n_rows = len(inside)
@@ -65,7 +65,7 @@ class Pool:
         if not like.is_floating_point():  # Codes have no distance.
             shares.fill_(1)
         spread = variance**0.5 * torch.tensor(movable, device=like.device)
-        return Pool(Rows(outliers, like.dtype, like.device), shares, spread.to(like.dtype))
+        return Outliers(Rows(outliers, like.dtype, like.device), shares, spread.to(like.dtype))
 
     def draw(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
         """Return random outliers and their shares, with ``shape`` as their first two axes."""

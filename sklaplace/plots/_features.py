@@ -22,10 +22,10 @@ def features(estimator: Any, X: Any, layer: str | None) -> np.ndarray:
     """Return the ``(n, units)`` activations at a layer: by default, the last layer's input."""
     with torch.inference_mode(False):
         network, rows = _network(estimator, X)
-        taps = _taps(network, rows, layer)
+        layer_names = _taps(network, rows, layer)
         batches = []
-        for part, x in rows.batches(network.numbers_per_row):
-            values = torch.cat(network.activations(x, taps)[1], 1)
+        for part, x in rows.batches(network.memory_per_row):
+            values = torch.cat(network.activations(x, layer_names)[1], 1)
             rows.require_finite(values, part)
             batches.append(values.cpu().numpy())
     return np.concatenate(batches)

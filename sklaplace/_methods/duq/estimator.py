@@ -22,7 +22,7 @@ from sklaplace._base.wrapper import Wrapper
 from sklaplace._checks import check_count, check_positive_or, is_number
 from sklaplace._data.partitions import by_partition, computed
 from sklaplace._data.tables import check_weights
-from sklaplace._methods.duq.nets import Head, around_builtin, around_frozen, around_own
+from sklaplace._methods.duq.nets import KernelHead, around_builtin, around_frozen, around_own
 from sklaplace._methods.map import MAPClassifier
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.fitting import warn_if_instance, warn_if_trained
@@ -176,7 +176,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         self, X: Any, weights: np.ndarray, n_classes: int
     ) -> tuple[NeuralNet, TabularEncoder | None]:
         """Return the net to train, and what encodes raw rows for it."""
-        head = Head(
+        head = KernelHead(
             n_classes,
             int(self.centroid_size),
             float(self.length_scale),

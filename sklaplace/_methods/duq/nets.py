@@ -26,7 +26,7 @@ _BATCH_SIZE = 128
 
 
 @dataclass(frozen=True)
-class Head:
+class KernelHead:
     """The settings of a ``KernelModel`` and its loss."""
 
     n_classes: int
@@ -80,7 +80,7 @@ class _Batches:
             yield to_tensor(self._dataset[positions], "cpu")
 
 
-def around_own(net: NeuralNet, head: Head) -> NeuralNet:
+def around_own(net: NeuralNet, head: KernelHead) -> NeuralNet:
     """Return a net that trains as ``net`` does, with its module as the feature extractor."""
     params = clone(net).get_params(deep=False)
     params = {name: value for name, value in params.items() if not name.startswith("criterion")}
@@ -92,14 +92,14 @@ def around_own(net: NeuralNet, head: Head) -> NeuralNet:
     return type(net)(**params)
 
 
-def around_frozen(net: NeuralNet, head: Head, n_rows: int) -> NeuralNet:
+def around_frozen(net: NeuralNet, head: KernelHead, n_rows: int) -> NeuralNet:
     """Return a net that trains the head alone, on the outputs of a trained net's module."""
     module = copy.deepcopy(net.module_, graph_free_memo(net.module_))
     device = str(next(module.parameters()).device)
     return _net(partial(head.on, module, True), head, n_rows, None, device)
 
 
-def around_builtin(net: TabularNet, head: Head, n_rows: int, n_inputs: int) -> NeuralNet:
+def around_builtin(net: TabularNet, head: KernelHead, n_rows: int, n_inputs: int) -> NeuralNet:
     """Return a net for encoded rows, with the width, epochs and device that ``net`` asks for."""
     defaults, used = type(net)().get_params(), ("width", "max_epochs", "device", "verbose")
     if unused := [k for k, v in net.get_params().items() if k not in used and v != defaults[k]]:
@@ -113,7 +113,7 @@ def around_builtin(net: TabularNet, head: Head, n_rows: int, n_inputs: int) -> N
     return _net(partial(head.on, features), head, n_rows, max_epochs, str(device))
 
 
-def _net(module: Any, head: Head, n_rows: int, max_epochs: int | None, device: Any) -> NeuralNet:
+def _net(module: Any, head: KernelHead, n_rows: int, max_epochs: int | None, device: Any) -> NeuralNet:
     n_steps = 16 * math.sqrt(n_rows)
     max_epochs = max_epochs or math.ceil(n_steps / math.ceil(n_rows / _BATCH_SIZE))
     return NeuralNetClassifier(

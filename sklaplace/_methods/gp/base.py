@@ -24,8 +24,8 @@ from sklaplace._likelihoods.noise import Noise
 from sklaplace._likelihoods.varying_noise import fit_varying_noise
 from sklaplace._methods.gp.inference.points import Points
 from sklaplace._methods.gp.inference.processes import Posterior, independent
-from sklaplace._methods.gp.sample import LeftOut, Sample, tuning_size
-from sklaplace._methods.laplace.tuning import OutOfSample
+from sklaplace._methods.gp.sample import LeaveOneOut, Sample, tuning_size
+from sklaplace._methods.laplace.tuning import HeldOutOutputs
 
 #: Parameters that a fitted process does not depend on, or only through the memo's own scope.
 _NOT_IN_KEY = frozenset(
@@ -49,7 +49,7 @@ class Learnt:
 
     points: Points
     posterior: Posterior
-    left_out: LeftOut
+    left_out: LeaveOneOut
     weights: dict[str, Tensor] | None = None
 
 
@@ -92,7 +92,7 @@ class ProcessEstimator(GaussianEstimator):
         self._points, self._posterior = learnt.points, learnt.posterior
         self._hold_left_out(learnt.left_out)
 
-    def _hold_left_out(self, left_out: LeftOut) -> None:
+    def _hold_left_out(self, left_out: LeaveOneOut) -> None:
         self._left_out, self._surprise = left_out, None
         if self._takes_raw():
             even = torch.ones_like(left_out.latent.mean[:, 0])
@@ -116,7 +116,7 @@ class ProcessEstimator(GaussianEstimator):
 
     def _locate(self, rows: Rows, extra: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
         network = self._adapter.network
-        cost = 2 * network.numbers_per_row + self._posterior.numbers_per_row + extra
+        cost = 2 * network.memory_per_row + self._posterior.memory_per_row + extra
         for part, x in rows.batches(cost):
             with torch.no_grad():
                 prior, z = self._points(network, x)
@@ -145,7 +145,7 @@ def _fit_noise(problem: Problem, sample: Sample, latent: Gaussian, setting: str)
     level = problem.mean_square(examples, latent.mean)
     options = [(Noise(level), Normal(level.expand(len(examples), -1)))]
     if setting != "constant":
-        errors = OutOfSample(examples, latent.mean, True, sample.log_variance)
+        errors = HeldOutOutputs(examples, latent.mean, True, sample.log_variance)
         source, force = noise_features(problem), setting != "auto"
         if varying := fit_varying_noise(problem.network, source, errors, level, force=force):
             options = [varying] if force else [*options, varying]

@@ -21,7 +21,7 @@ from sklaplace._methods.gp.fitting import Observed
 from sklaplace._methods.gp.inference.kernels import Part, Sum
 from sklaplace._methods.gp.inference.points import FeaturePoints, locate
 from sklaplace._methods.gp.inference.processes import Posterior
-from sklaplace._methods.gp.sample import LeftOut, Sample, tuning_size
+from sklaplace._methods.gp.sample import LeaveOneOut, Sample, tuning_size
 from sklaplace._methods.gp.variational import VariationalEstimator, finish
 from sklaplace._network.layers import NoLastLayerError, last_layers
 from sklaplace._network.network import Network
@@ -143,7 +143,7 @@ def _folds(n_unseen: int, n_rows: int) -> list[slice]:
     return [slice(None)] if 2 * n_unseen <= n_rows else [slice(0, None, 2), slice(1, None, 2)]
 
 
-def _left_out(problem: Problem, points: FeaturePoints, joint: _Joint, unseen: Sample) -> LeftOut:
+def _left_out(problem: Problem, points: FeaturePoints, joint: _Joint, unseen: Sample) -> LeaveOneOut:
     """Predict rows without their part in the posterior, or in the net's first training.
 
     For the latter, each one's features move as far as its outputs would.
@@ -247,7 +247,7 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
         examples = unseen.examples
 
         def scaled(latent: Gaussian, factor: float) -> Gaussian:
-            return Gaussian(factor * latent.mean, factor**2 * latent.spread, latent.view)
+            return Gaussian(factor * latent.mean, factor**2 * latent.covariance, latent.view)
 
         def loss(factor: float) -> Tensor:
             misfit = unseen.likelihood.loss(scaled(unseen.latent, factor), examples.targets)

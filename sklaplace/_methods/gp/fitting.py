@@ -26,7 +26,7 @@ from sklaplace._methods.gp.inference.processes import (
 )
 from sklaplace._methods.gp.inference.schedule import Schedule
 from sklaplace._methods.gp.inference.softmax import Labelled, expected_slopes, learn_kernel, settle
-from sklaplace._methods.gp.sample import LeftOut, Sample, tuning_size
+from sklaplace._methods.gp.sample import LeaveOneOut, Sample, tuning_size
 
 _MOST_EVIDENCE_ROWS = 800  # Each step of the search inverts a matrix of this side.
 _N_DRAWS = 64
@@ -75,7 +75,7 @@ class Observed:
 
     def left_out(
         self, posterior: Posterior, noise: Tensor | None, seed: int
-    ) -> tuple[LeftOut, Sample]:
+    ) -> tuple[LeaveOneOut, Sample]:
         """Predict some of the rows without themselves. ``noise`` is a regression's own."""
         sample = self.sample.head(tuning_size(len(self.unit)))
         count, targets = len(sample.examples), sample.examples.targets
@@ -94,7 +94,7 @@ class Observed:
             precision = row_precision(noise, weights) / self.unit**2
             gradient = precision * (targets - mean)
         latent = without_own_row(Gaussian(mean, variance), reducible, gradient, precision)
-        return LeftOut(sample.checksums, latent), sample
+        return LeaveOneOut(sample.checksums, latent), sample
 
 
 def fit_closed_form(

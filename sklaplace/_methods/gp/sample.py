@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sklaplace._data.rows import Examples
 from sklaplace._likelihoods.gaussian import Gaussian
-from sklaplace._methods.laplace.tuning import OutOfSample
+from sklaplace._methods.laplace.tuning import HeldOutOutputs
 
 
 def tuning_size(n_outputs: int) -> int:
@@ -51,7 +51,7 @@ class Sample:
     log_variance: Tensor | None = None
 
     @classmethod
-    def of(cls, source: Examples | OutOfSample, inputs: Tensor | None) -> "Sample":
+    def of(cls, source: Examples | HeldOutOutputs, inputs: Tensor | None) -> "Sample":
         """Merge the examples of ``source``. ``inputs`` marks the units that tell rows apart."""
         if isinstance(source, Examples):
             examples, _, checksums = distinct(source, inputs)
@@ -75,7 +75,7 @@ def _pick(values: Tensor | None, positions: np.ndarray) -> Tensor | None:
 
 
 @dataclass(frozen=True)
-class LeftOut:
+class LeaveOneOut:
     """What a process would predict for some of its own rows without them, by checksum."""
 
     checksums: np.ndarray

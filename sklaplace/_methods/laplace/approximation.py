@@ -16,7 +16,7 @@ from sklaplace._network.output_curvature import CurvatureKind
 from sklaplace._training.fingerprint import digest
 
 # What "auto" will spend: seconds of one core to fit, and about a millisecond to predict a row.
-_MOST_NUMBERS = 3e7  # Held by a structure.
+_MOST_MEMORY = 3e7  # Held by a structure.
 _MOST_WORK = 2e11  # Multiplications in the pass over the training rows.
 _MOST_ROW_WORK = 5e6  # Outputs times weights.
 _LARGEST_FULL = 2000  # The side of the matrix that "full" decomposes.
@@ -125,7 +125,7 @@ def _choose_subset(problem: Problem, structure: str, n_vectors: int) -> Subset:
     if size * network.n_outputs <= _MOST_ROW_WORK and size * n_vectors <= _MOST_WORK:
         layout = _layout(problem, "all")
         # Dense Jacobians and convolutions cost far more for each weight than linear layers do.
-        factored = layout.numbers_per_vector * n_vectors <= _MOST_WORK / 200
+        factored = layout.memory_per_vector * n_vectors <= _MOST_WORK / 200
         if factored and _is_cheap(structure, layout, n_vectors):
             return "all"
     try:
@@ -135,22 +135,22 @@ def _choose_subset(problem: Problem, structure: str, n_vectors: int) -> Subset:
     return "last_layer"
 
 
-def _numbers(structure: str, layout: Layout, n_vectors: int) -> int:
-    return cheapest(structure, layout, n_vectors).numbers(layout, n_vectors)
+def _memory_cost(structure: str, layout: Layout, n_vectors: int) -> int:
+    return cheapest(structure, layout, n_vectors).memory_cost(layout, n_vectors)
 
 
 def _is_cheap(structure: str, layout: Layout, n_vectors: int) -> bool:
     side = min(layout.size, n_vectors)
     if structure == "full" and (side > _LARGEST_FULL or n_vectors * side**2 > _MOST_WORK / 2):
         return False
-    return _numbers(structure, layout, n_vectors) <= _MOST_NUMBERS
+    return _memory_cost(structure, layout, n_vectors) <= _MOST_MEMORY
 
 
 def _require_memory(
     problem: Problem, subset: str, structure: str, layout: Layout, n_vectors: int
 ) -> None:
     def needed(name: str) -> int:
-        return 4 * 8 * _numbers(name, layout, n_vectors)  # A decomposition holds four copies.
+        return 4 * 8 * _memory_cost(name, layout, n_vectors)  # A decomposition holds four copies.
 
     available = total_memory(problem.training.rows.device)
     if needed(structure) > available / 2:

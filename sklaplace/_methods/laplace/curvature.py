@@ -84,7 +84,7 @@ def _open_curvature(
 ) -> Curvature:
     structure, likelihood = holder(layout), model.at(network, examples.rows)
     n_vectors = vectors_per_row(network.n_outputs, kind, not isinstance(likelihood, Normal))
-    cost = layout.numbers_per_row(network, 4 if layout.output_only else n_vectors)
+    cost = layout.memory_per_row(network, 4 if layout.output_only else n_vectors)
     log_likelihood = misfit = examples.weights.new_zeros(())
     for part, x in examples.rows.batches(cost):
         linearization = Linearization(network, layout, x)

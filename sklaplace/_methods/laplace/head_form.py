@@ -41,7 +41,7 @@ class HeadForm:
         return replace(self, **{k: v.float() for k, v in vars(self).items() if v is not None})
 
     @property
-    def numbers_per_row(self) -> int:
+    def memory_per_row(self) -> int:
         """The cost of one row in a batch."""
         return 0 if self.rotation is None else self.rotation.shape[1]
 

@@ -9,14 +9,14 @@ from sklaplace._data.rows import Examples
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._likelihoods.gaussian import View, identity, narrow
 from sklaplace._methods.laplace.curvature import Curvature
-from sklaplace._methods.laplace.variances import spreads
+from sklaplace._methods.laplace.variances import covariances
 from sklaplace._network.network import Network
 
 #: Keeps 1 − leverage above the rounding error of a row that the network interpolates.
 _MARGIN = 1e-6
 
 
-def left_out_spreads(
+def left_out_covariances(
     network: Network,
     curvature: Curvature,
     examples: Examples,
@@ -24,14 +24,14 @@ def left_out_spreads(
     priors: list[float],
     view: View,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield what ``spreads`` does, with each example's weighted term taken out of the curvature.
+    """Yield what ``covariances`` does, with each example's weighted term taken out of the curvature.
 
     An approximate structure pools the rows, and holds too little of any one to take out.
     """
     if not curvature.exact:
-        yield from spreads(network, curvature.structure, examples.rows, priors, view)
+        yield from covariances(network, curvature.structure, examples.rows, priors, view)
         return
-    for part, outputs, V in spreads(network, curvature.structure, examples.rows, priors, "joint"):
+    for part, outputs, V in covariances(network, curvature.structure, examples.rows, priors, "joint"):
         matrix, factor = likelihood[part].curvature(outputs, examples.targets[part], curvature.kind)
         weights = examples.weights[part] * factor
         S = matrix.vectors() * weights.sqrt()[:, None, None]

@@ -15,8 +15,8 @@ from sklaplace._likelihoods.base import Likelihood, Normal
 from sklaplace._likelihoods.gaussian import Gaussian, View
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
-from sklaplace._methods.laplace.leave_one_out import left_out_spreads
-from sklaplace._methods.laplace.variances import spreads
+from sklaplace._methods.laplace.leave_one_out import left_out_covariances
+from sklaplace._methods.laplace.variances import covariances
 from sklaplace._network.network import Network
 
 #: The standard deviation of log λ around an anchor, before the rows have their say.
@@ -25,7 +25,7 @@ _TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
-class OutOfSample:
+class HeldOutOutputs:
     """Examples with the outputs of a network that did not train on them.
 
     ``trained_on`` tells that the network at hand did, so that they are in its curvature.
@@ -39,7 +39,7 @@ class OutOfSample:
     log_variance: Tensor | None = None
     left_out: Tensor | None = None
 
-    def take(self, positions: np.ndarray) -> "OutOfSample":
+    def take(self, positions: np.ndarray) -> "HeldOutOutputs":
         """Return some of the sample."""
         index = torch.tensor(positions, device=self.outputs.device)
         tensors = {k: v[index] for k, v in vars(self).items() if isinstance(v, Tensor)}
@@ -55,17 +55,17 @@ class VariancePath:
     """
 
     priors: list[float]
-    spreads: Tensor
+    covariances: Tensor
     view: View
 
     def at(self, tau: float) -> Tensor:
-        """Return the spread at τ."""
+        """Return the covariance at τ."""
         if tau >= self.priors[-1]:
-            return self.spreads[-1] * (self.priors[-1] / tau)
+            return self.covariances[-1] * (self.priors[-1] / tau)
         upper = max(1, bisect.bisect(self.priors, tau))
         near, far = 1 / self.priors[upper], 1 / self.priors[upper - 1]
         share = (1 / tau - near) / (far - near)
-        return torch.lerp(self.spreads[upper], self.spreads[upper - 1], share)
+        return torch.lerp(self.covariances[upper], self.covariances[upper - 1], share)
 
     def latent(self, outputs: Tensor, curvature: Curvature, at: Hyperparameters) -> Gaussian:
         """Return the Gaussian around ``outputs`` under some hyperparameters."""
@@ -74,7 +74,7 @@ class VariancePath:
 
 
 def variance_path(
-    network: Network, curvature: Curvature, sample: OutOfSample, likelihood: Likelihood
+    network: Network, curvature: Curvature, sample: HeldOutOutputs, likelihood: Likelihood
 ) -> VariancePath:
     """Compute the path in one pass; ``likelihood`` is the curvature's, for the sample's rows."""
     eigenvalues, view = curvature.structure.eigenvalues, likelihood.view
@@ -84,16 +84,16 @@ def variance_path(
         examples = sample.examples
         if sample.left_out is not None:
             examples = replace(examples, weights=sample.left_out)
-        batches = left_out_spreads(network, curvature, examples, likelihood, priors, view)
+        batches = left_out_covariances(network, curvature, examples, likelihood, priors, view)
     else:
-        batches = spreads(network, curvature.structure, sample.examples.rows, priors, view)
-    return VariancePath(priors, torch.cat([spread for _, _, spread in batches], 1), view)
+        batches = covariances(network, curvature.structure, sample.examples.rows, priors, view)
+    return VariancePath(priors, torch.cat([covariance for _, _, covariance in batches], 1), view)
 
 
 def tune(
     curvature: Curvature,
     path: VariancePath,
-    sample: OutOfSample,
+    sample: HeldOutOutputs,
     likelihood: Likelihood,
     *,
     prior: float | None = None,

@@ -23,21 +23,21 @@ _FORMS: weakref.WeakKeyDictionary[Structure, dict[View, tuple[float, Forms | Non
 _FORMS = weakref.WeakKeyDictionary()
 
 
-def spreads(
+def covariances(
     network: Network, structure: Structure, rows: Rows, priors: list[float], view: View
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield each batch's place, outputs and J (H + λI)⁻¹ Jᵀ in a view, for every λ given."""
     layout, k, joint = structure.layout, network.n_outputs, view == "joint"
-    cost = layout.numbers_per_row(network, 1 if layout.output_only and not joint else k)
+    cost = layout.memory_per_row(network, 1 if layout.output_only and not joint else k)
     widest = max((layer.n_outputs for layer in layout.layers), default=0)
     for part, x in rows.batches(cost + len(priors) * (widest + (k * k if joint else k))):
         linearization = Linearization(network, layout, x)
         outputs = linearization.outputs
         rows.require_finite(outputs, part)
         blocks = linearization.blocks(directions(view, outputs)[None])
-        spread = structure.spread(blocks, outputs.new_tensor(priors), joint)
-        rows.require_finite(spread.transpose(0, 1), part)
-        yield part, outputs, spread
+        covariance = structure.covariance(blocks, outputs.new_tensor(priors), joint)
+        rows.require_finite(covariance.transpose(0, 1), part)
+        yield part, outputs, covariance
 
 
 def latents(
@@ -48,19 +48,19 @@ def latents(
     prior = at.prior * scale
     forms = _forms(network, structure, prior, view)
     if forms is None:
-        for part, outputs, spread in spreads(network, structure, rows, [prior], view):
-            yield part, Gaussian(outputs, scale * spread[0], view)
+        for part, outputs, covariance in covariances(network, structure, rows, [prior], view):
+            yield part, Gaussian(outputs, scale * covariance[0], view)
         return
-    for part, x in rows.batches(network.numbers_per_row + forms[0].numbers_per_row):
+    for part, x in rows.batches(network.memory_per_row + forms[0].memory_per_row):
         for form in forms:
-            outputs, spread = _through_head(network, structure.layout.layers[0].name, form, x)
-            if all_finite(outputs + spread):
+            outputs, covariance = _through_head(network, structure.layout.layers[0].name, form, x)
+            if all_finite(outputs + covariance):
                 break
             x = rows.tensor(part)  # The module may have written to it.
         else:
-            rows.require_finite(outputs + spread, part)
-        spread = spread.double()
-        yield part, Gaussian(outputs.double(), spread if scale == 1 else scale * spread, view)
+            rows.require_finite(outputs + covariance, part)
+        covariance = covariance.double()
+        yield part, Gaussian(outputs.double(), covariance if scale == 1 else scale * covariance, view)
 
 
 def _through_head(network: Network, name: str, form: HeadForm, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -235,7 +235,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         pool = Pool.of(X, labels, weights, rng.permutation(training))
         most = int(self.max_reference_rows)
         scorer = self._scorer = Scorer.of(self.method, model, pool, most, self._fields)
-        self.layer_ = None if scorer.reader.layer is None else scorer.reader.layer.tap
+        self.layer_ = None if scorer.reader.layer is None else scorer.reader.layer.layer_name
         self.n_reference_rows_, self.n_calibration_rows_ = scorer.n_rows, X_val.shape[0]
 
         self._calibration = conformal.Calibration.of(scorer(X_val, "X_val"))

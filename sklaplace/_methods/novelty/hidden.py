@@ -37,7 +37,7 @@ class HiddenLayer:
 
     owner: GaussianEstimator
     encoder: TabularEncoder | None
-    tap: str = ""
+    layer_name: str = ""
     width: int = 0
 
     @property
@@ -65,7 +65,7 @@ class HiddenLayer:
         """Return float64 activations and outputs, on the CPU. They may have overflowed."""
         module = self._network.module
         run: Run = self._run_whole
-        size = min(_TILE, batch_size(self._network.numbers_per_row))
+        size = min(_TILE, batch_size(self._network.memory_per_row))
         if isinstance(module, AveragedMembers):
             run, size = _first_members(module), _TILE
         results: list[Tensor] = []
@@ -78,7 +78,7 @@ class HiddenLayer:
         return results[0], results[1]
 
     def _run_whole(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, (activations,) = self._network.activations(x, [self.tap])
+        outputs, (activations,) = self._network.activations(x, [self.layer_name])
         return folded(activations), outputs
 
 
@@ -93,24 +93,24 @@ def _first_members(module: AveragedMembers) -> Run:
     width = module.first.out_features // len(module.second)
     seconds: list[Any] = list(module.second)[: math.ceil(_N_UNITS / width)]
     units = slice(len(seconds) * width)
-    ramps, n_plain = module.embedding, module.first.in_features - len(module.embedding.column)
-    start, slope = ramps.start.float()[:, None], ramps.span.reciprocal().float()[:, None]
+    pieces, n_plain = module.embedding, module.first.in_features - len(module.embedding.column)
+    start, slope = pieces.start.float()[:, None], pieces.span.reciprocal().float()[:, None]
     weight = module.first.weight[units]
-    on_ramps = weight[:, n_plain:] * ramps.height
+    on_pieces = weight[:, n_plain:] * pieces.height
     first = (
-        _single(torch.cat([weight[:, :n_plain], on_ramps], 1)),
-        _single(module.first.bias[units] - on_ramps @ ramps.center)[:, None],
+        _single(torch.cat([weight[:, :n_plain], on_pieces], 1)),
+        _single(module.first.bias[units] - on_pieces @ pieces.center)[:, None],
     )
     second = _single(torch.stack([layer.weight for layer in seconds]))
     second_bias = _single(torch.stack([layer.bias for layer in seconds]))[:, :, None]
     last = _single(module.last.weight[:, units])
-    # Rows lie along the second axis, where a column's ramps are copies of contiguous memory.
+    # Rows lie along the second axis, where a column's pieces are copies of contiguous memory.
     tile = last.new_zeros(module.first.in_features, _TILE)
 
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         # A matrix product rounds by its shape, so full tiles give a row one result anywhere.
         tile[:n_plain, : len(x)] = x.T
-        torch.index_select(tile[:n_plain], 0, ramps.column, out=tile[n_plain:])
+        torch.index_select(tile[:n_plain], 0, pieces.column, out=tile[n_plain:])
         tile[n_plain:].sub_(start).mul_(slope).clamp_(0, 1)
         parts = module.hidden1(torch.addmm(first[1], first[0], tile)).view(len(second), width, -1)
         hidden = module.hidden2(torch.baddbmm(second_bias, second, parts)).flatten(0, 1)
@@ -134,8 +134,8 @@ def find_hidden_layer(model: Any, X: Any) -> HiddenLayer | None:
         if isinstance(inner, GaussianEstimator | DUQClassifier):
             layer = _unplaced_layer(inner)
             rows = layer.rows(X)
-            if taps := hidden_layers(layer._network, sample_of(rows)):
-                layer = replace(layer, tap=taps[-1])
+            if layer_names := hidden_layers(layer._network, sample_of(rows)):
+                layer = replace(layer, layer_name=layer_names[-1])
                 return replace(layer, width=layer(rows, slice(0, 1))[0].shape[1])
         below = next(iter(getattr(inner, "estimators_", ())), getattr(inner, "estimator_", None))
         inner = thaw(below)

@@ -16,14 +16,14 @@ from sklaplace._methods.novelty.neighbors import Neighborhood
 #: The most training rows that are looked at, apart from training the model.
 _POOL = 100_000
 #: The most numbers of the input that are held at once.
-_MOST_NUMBERS = 2**24
+_MOST_MEMORY = 2**24
 #: A row that occurs so often, and is such a share of all, counts as its own neighbours.
 _COMMON_COUNT, _COMMON_SHARE = 5, 0.005
 
 
 def rows_that_fit(width: int) -> int:
     """Return how many rows of this width may be held."""
-    return max(_MOST_NUMBERS // width, 16)
+    return max(_MOST_MEMORY // width, 16)
 
 
 @dataclass(frozen=True)

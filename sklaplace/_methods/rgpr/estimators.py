@@ -144,7 +144,7 @@ class _RGPR(IncrementalEstimator):
             problem = base._fit(X, y, sample_weight, X_val, y_val, **declared)
             self._take_base(base)
         self._features = problem.memo(("spline", self.layers), lambda: self._fit_features(problem))
-        self.layers_ = list(self._features.taps)
+        self.layers_ = list(self._features.layer_names)
         self._set_kernel_variance(problem, X, sample_weight)
         self._remember_settings()
         return problem
@@ -159,7 +159,7 @@ class _RGPR(IncrementalEstimator):
         self._features = fit_spline_features(
             problem.network,
             problem.training,
-            earlier.taps,
+            earlier.layer_names,
             earlier.numeric,
             earlier,
             encoded=self._takes_raw(),
@@ -185,17 +185,17 @@ class _RGPR(IncrementalEstimator):
     def _fit_features(self, problem: Problem) -> SplineFeatures:
         network, rows = problem.network, problem.training.rows
         if isinstance(self.layers, str):
-            taps = hidden_layers(network, problem.sample)
+            layer_names = hidden_layers(network, problem.sample)
         else:
-            taps, known = self.layers, [name for name, _ in network.module.named_modules() if name]
-            if unknown := [tap for tap in taps if tap.removesuffix(INPUT_SUFFIX) not in known]:
+            layer_names, known = self.layers, [name for name, _ in network.module.named_modules() if name]
+            if unknown := [layer_name for layer_name in layer_names if layer_name.removesuffix(INPUT_SUFFIX) not in known]:
                 raise ValueError(
                     f"layers names {unknown}, which the module does not have. Its submodules are "
                     f"{known[:40]}{' and more' if len(known) > 40 else ''}."
                 )
         numeric = ~find_codes(network, rows) if problem.inputs is None else problem.inputs
         return fit_spline_features(
-            network, problem.training, tuple(taps), numeric, encoded=self._takes_raw()
+            network, problem.training, tuple(layer_names), numeric, encoded=self._takes_raw()
         )
 
     def _tune(self, problem: Problem, X: Any, sample_weight: Any) -> np.ndarray:

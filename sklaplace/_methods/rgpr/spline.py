@@ -52,10 +52,10 @@ class SplineFeatures:
     """The standardised input and hidden layers, on which RGPR puts its kernels.
 
     ``numeric`` marks the input's units that take part. ``means`` and ``scales`` have one entry
-    for the input, then one for each tap.
+    for the input, then one for each layer_name.
     """
 
-    taps: tuple[str, ...]
+    layer_names: tuple[str, ...]
     numeric: Tensor
     means: tuple[Tensor, ...]
     scales: tuple[Tensor, ...]
@@ -64,7 +64,7 @@ class SplineFeatures:
     def variances(self, network: Network, rows: Rows) -> Tensor:
         """Return ``(rows, layers)``: what each layer adds at unit kernel variance."""
         results = []
-        for part, x in rows.batches(2 * network.numbers_per_row):
+        for part, x in rows.batches(2 * network.memory_per_row):
             result = self._of_batch(network, x, torch.promote_types(x.dtype, torch.float32))
             if not all_finite(result):  # Cubes overflow single precision early.
                 result = self._of_batch(network, rows.tensor(part), torch.float64)
@@ -76,8 +76,8 @@ class SplineFeatures:
     def _of_batch(self, network: Network, x: Tensor, least: torch.dtype) -> Tensor:
         flat = x.reshape(len(x), -1).double()[:, self._columns]
         columns = [spline_variance((flat - self.means[0]).div_(self.scales[0]))]
-        if self.taps:
-            hidden = network.activations(x, self.taps, least)[1]
+        if self.layer_names:
+            hidden = network.activations(x, self.layer_names, least)[1]
             for z, mean, scale in zip(hidden, self.means[1:], self.scales[1:], strict=True):
                 z.sub_(mean.to(z.dtype)).mul_(scale.reciprocal().to(z.dtype))
                 columns.append(spline_variance(z).double())
@@ -91,7 +91,7 @@ class SplineFeatures:
 def fit_spline_features(
     network: Network,
     examples: Examples,
-    taps: tuple[str, ...],
+    layer_names: tuple[str, ...],
     numeric: Tensor,
     earlier: SplineFeatures | None = None,
     *,
@@ -102,7 +102,7 @@ def fit_spline_features(
     An ``encoded`` table ends in two counts of surprises. They add to the input's sum of cubes, but
     are zero on ordinary rows, so they are not among the units that it is averaged over.
     """
-    summary = examples.reduce(partial(_summarize, network, taps, numeric), Summary.joined)
+    summary = examples.reduce(partial(_summarize, network, layer_names, numeric), Summary.joined)
     if earlier is not None:
         summary = earlier.summary.joined(summary)
     inputs, *hidden = summary.moments
@@ -113,22 +113,22 @@ def fit_spline_features(
         _scale(inputs, quiet) * share ** (1 / 3),
         *(_scale(moments, None) for moments in hidden),
     )
-    return SplineFeatures(taps, numeric, tuple(m.mean for m in summary.moments), scales, summary)
+    return SplineFeatures(layer_names, numeric, tuple(m.mean for m in summary.moments), scales, summary)
 
 
 def _summarize(
-    network: Network, taps: tuple[str, ...], numeric: Tensor, examples: Examples
+    network: Network, layer_names: tuple[str, ...], numeric: Tensor, examples: Examples
 ) -> Summary:
     everything = bool(numeric.all())
 
     def of_batch(part: slice, x: Tensor) -> Summary:
         flat, weights = x.reshape(len(x), -1).to(torch.float64, copy=True), examples.weights[part]
         flat = flat if everything else flat[:, numeric]
-        hidden = network.activations(x, taps)[1] if taps else []
+        hidden = network.activations(x, layer_names)[1] if layer_names else []
         moments = tuple(Moments.of(z, weights) for z in (flat, *hidden))
         return Summary(moments, Extremes.of(flat, weights))
 
-    batches = examples.rows.batches(4 * network.numbers_per_row)
+    batches = examples.rows.batches(4 * network.memory_per_row)
     return reduce(Summary.joined, starmap(of_batch, batches))
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from sklaplace._data.rows import Examples, slices
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._methods.laplace.structures.base import Structure, total
-from sklaplace._methods.swag.iterates import Descent, Schedule, place, refresh_norms
-from sklaplace._network.blocks import Block, Dense, Factored, Head
+from sklaplace._methods.swag.iterates import Descent, SGDSchedule, place, refresh_norms
+from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
 from sklaplace._network.jacobians import Layout
 from sklaplace._network.network import Network, graph_free_memo
 
@@ -21,7 +21,7 @@ from sklaplace._network.network import Network, graph_free_memo
 class LowRankCovariance(Structure):
     """Σ = diag(``diagonal``) + ``factor``ᵀ ``factor``, in the layout's order of the weights.
 
-    It stands where a curvature would, with 1/λ as a multiplier: its spread is J Σ Jᵀ / λ. The
+    It stands where a curvature would, with 1/λ as a multiplier: its covariance is J Σ Jᵀ / λ. The
     multiplier is then tuned as a prior precision is.
     """
 
@@ -31,11 +31,11 @@ class LowRankCovariance(Structure):
         self.eigenvalues = diagonal.new_zeros(0)
 
     @staticmethod
-    def numbers(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: Layout, n_vectors: int) -> int:
         """Return the numbers held with a factor of rank ``n_vectors``."""
         return (1 + n_vectors) * layout.size
 
-    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+    def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         """Ignore the batch: the covariance comes from iterates."""
 
     def absorb(self, other: Self) -> None:
@@ -45,15 +45,15 @@ class LowRankCovariance(Structure):
     def finish(self) -> None:
         """Do nothing: there is no sum."""
 
-    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+    def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         n_rows, n_vectors = blocks[0].shape
         widest = max([n_vectors, *(layer.n_outputs for layer in self.layout.layers)])
         parts = slices(n_rows, 2 * len(self.factor) * widest)
-        unit = torch.cat([self._spread([b[part] for b in blocks], joint) for part in parts], 1)
+        unit = torch.cat([self._covariance([b[part] for b in blocks], joint) for part in parts], 1)
         return unit / priors.reshape(-1, *[1] * (unit.ndim - 1))
 
-    def _spread(self, blocks: Sequence[Block], joint: bool) -> Tensor:
-        sizes, spreads, projections = self.layout.sizes, [], []
+    def _covariance(self, blocks: Sequence[Block], joint: bool) -> Tensor:
+        sizes, covariances, projections = self.layout.sizes, [], []
         pieces = zip(blocks, self.diagonal.split(sizes), self.factor.split(sizes, 1), strict=True)
         for block, diagonal, factor in pieces:
             if isinstance(block, Factored):
@@ -62,8 +62,8 @@ class LowRankCovariance(Structure):
             else:
                 block = Dense(block.dense())
                 projections.append(block.jacobian @ factor.T)
-            spreads.append(block.spread(diagonal[None], joint))
-        return total(spreads) + Dense(total(projections)).spread(None, joint)
+            covariances.append(block.covariance(diagonal[None], joint))
+        return total(covariances) + Dense(total(projections)).covariance(None, joint)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def average_iterates(
     layout: Layout,
     examples: Examples,
     likelihood: Likelihood,
-    schedule: Schedule,
+    schedule: SGDSchedule,
     seed: int,
 ) -> Average:
     """Run SGD on the layout's weights, and leave ``network`` as it is."""

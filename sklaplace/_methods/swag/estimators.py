@@ -20,7 +20,7 @@ from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
 from sklaplace._methods.laplace.linearized import LinearizedEstimator
 from sklaplace._methods.swag.covariance import Average, average_iterates
-from sklaplace._methods.swag.iterates import Schedule
+from sklaplace._methods.swag.iterates import SGDSchedule
 from sklaplace._methods.swag.mean import move_to_mean, training_likelihood
 from sklaplace._network.jacobians import Layout
 from sklaplace._training.arithmetic import steady_arithmetic
@@ -55,8 +55,8 @@ class _SWAG(LinearizedEstimator):
     def _sums_rows(self) -> bool:
         return False  # SGD draws from all the rows at every step.
 
-    def _schedule(self) -> Schedule:
-        return Schedule(
+    def _schedule(self) -> SGDSchedule:
+        return SGDSchedule(
             None if isinstance(self.learning_rate, str) else float(self.learning_rate),
             int(self.batch_size),
             int(self.n_iterates),
@@ -75,7 +75,7 @@ class _SWAG(LinearizedEstimator):
         approximation = choose(problem, self.subset_of_weights, "diag")
         layout, network = approximation.layout(problem), problem.network
         n_vectors = 1 if layout.output_only else network.n_outputs
-        fixed = 8 * (_WORKING_COPIES * layout.size + layout.numbers_per_row(network, n_vectors))
+        fixed = 8 * (_WORKING_COPIES * layout.size + layout.memory_per_row(network, n_vectors))
         rank, available = self._schedule().rank, total_memory(few.rows.device)
         if (needed := fixed + 16 * rank * layout.size) > available / 2:
             most = int((available / 2 - fixed) // (16 * layout.size))

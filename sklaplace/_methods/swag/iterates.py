@@ -28,7 +28,7 @@ _BACK_OFF, _N_ATTEMPTS = 3, 12
 
 
 @dataclass(frozen=True)
-class Schedule:
+class SGDSchedule:
     """How SGD runs. With no ``learning_rate``, it finds a safe one.
 
     ``redraw`` is for a network that is held in place by a regulariser which SGD cannot replay, and
@@ -44,7 +44,7 @@ class Schedule:
     redraw: bool = False
 
 
-class Moments:
+class IterateMoments:
     """The running mean and population variance of vectors, and the last ``rank`` of them."""
 
     def __init__(self, like: Tensor, rank: int) -> None:
@@ -97,7 +97,7 @@ class Descent:
         names: list[str],
         examples: Examples,
         likelihood: Likelihood,
-        schedule: Schedule,
+        schedule: SGDSchedule,
         seed: int,
     ) -> None:
         self._trained = network
@@ -122,7 +122,7 @@ class Descent:
         ]
 
     @torch.enable_grad()
-    def run(self) -> tuple[Moments, float]:
+    def run(self) -> tuple[IterateMoments, float]:
         """Return the iterates' moments, and the learning rate."""
         given = self._schedule.learning_rate
         safe, decay = self._calibrate()
@@ -136,7 +136,7 @@ class Descent:
         limit = first + max(first, 1) * (0.25 if given is None else 100)
         rates = [safe / _BACK_OFF**n for n in range(_N_ATTEMPTS)] if given is None else [given]
         for rate in rates:
-            moments = Moments(self._start, self._schedule.rank)
+            moments = IterateMoments(self._start, self._schedule.rank)
             for iterate in self._iterates(rate, decay):
                 if not self._mean_loss(watched) <= limit:
                     break
@@ -253,7 +253,7 @@ def _sweep(network: Network, edges: np.ndarray) -> list[np.ndarray]:
     """Return shuffled batches that hold each row as often as its weight says, up to a bound."""
     count = min(max(round(edges[-1]), len(edges), 2), _MOST_SWEPT)
     positions = _rows_at(edges, (np.random.default_rng(0).permutation(count) + 0.5) / count)
-    size = max(batch_size(network.numbers_per_row), 32)
+    size = max(batch_size(network.memory_per_row), 32)
     return np.array_split(positions, math.ceil(count / size))
 
 

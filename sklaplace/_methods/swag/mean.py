@@ -33,7 +33,7 @@ def training_likelihood(problem: Problem) -> Likelihood:
         return Categorical("probit", problem.training.weights.new_zeros((0, network.n_outputs)))
     if head is None:
         return training_noise(problem).at(network, rows)
-    return Normal(torch.cat([head(x) for _, x in rows.batches(network.numbers_per_row)]).exp())
+    return Normal(torch.cat([head(x) for _, x in rows.batches(network.memory_per_row)]).exp())
 
 
 def move_to_mean(problem: Problem, average: Average, memo: Memo, key: object) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from sklaplace.nets._tabular.noise import NoiseHead, bounded
-from sklaplace.nets._tabular.training import Trained
+from sklaplace.nets._tabular.training import TrainedMembers
 
 # The share of a member's excess squared error that averaging and the remaining rows remove.
 _REDUCIBLE = 1 / 3
@@ -12,7 +12,7 @@ _REDUCIBLE = 1 / 3
 
 @torch.no_grad()
 def calibrate(
-    trained: Trained, targets: np.ndarray, weights: np.ndarray
+    trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray
 ) -> tuple[tuple[np.ndarray, np.ndarray] | None, np.ndarray | None, NoiseHead | None]:
     """Return out-of-fold predictions, their log noise variances, and a noise head to match.
 

@@ -31,7 +31,7 @@ class WeightDecay:
     Attributes
     ----------
     precision : Tensor of shape (3,)
-        λ for the plain weights, the coarse ramps' and the fine ramps'.
+        λ for the plain weights, the coarse pieces' and the fine pieces'.
     strength : Tensor of shape (p,)
         Times the parameters, this is the penalty's gradient, on the scale of a mean loss.
     """

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._data.duplicates import Copies
+from sklaplace._data.duplicates import Duplicates
 
 #: Real tables have some copies, which new rows repeat too. More than this share is resampling:
 #: a bootstrap has 37%.
@@ -13,7 +13,7 @@ _MOST_NATURAL_COPIES = 0.25
 _LEAST_GROUPS = 10
 
 
-def deal_folds(targets: Tensor, copies: Copies, n_folds: int) -> Tensor:
+def deal_folds(targets: Tensor, copies: Duplicates, n_folds: int) -> Tensor:
     """Return disjoint random folds of one size, ``(n_folds, size)``, stratified by any classes."""
     n_rows, device = len(targets), targets.device
     leaders = np.where(copies.alone[copies.group], copies.first[copies.group], np.arange(n_rows))

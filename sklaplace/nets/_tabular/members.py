@@ -23,8 +23,8 @@ class Members:
         The sizes.
     live : Tensor of shape (d,)
         Which of the plain inputs are ever non-zero. The others' weights start and stay at zero.
-    ramp_column, is_fine : Tensor of shape (r,)
-        The column of each ramp input, and whether it is a fine one. They follow the plain inputs.
+    piece_column, is_fine : Tensor of shape (r,)
+        The column of each piece input, and whether it is a fine one. They follow the plain inputs.
         A column's coarse ones share a gate, as do its fine ones.
 
     Attributes
@@ -32,7 +32,7 @@ class Members:
     parameters : Tensor of shape (n_members, p)
     n_live : int
     kind : Tensor of shape (p,)
-        ``COARSE`` or ``FINE`` for the ramps' weights, ``PLAIN`` for the others, ``BIAS``, ``GATE``.
+        ``COARSE`` or ``FINE`` for the pieces' weights, ``PLAIN`` for the others, ``BIAS``, ``GATE``.
     """
 
     def __init__(
@@ -41,11 +41,11 @@ class Members:
         width: int,
         n_outputs: int,
         live: Tensor,
-        ramp_column: Tensor,
+        piece_column: Tensor,
         is_fine: Tensor,
     ) -> None:
         d, device = len(live), live.device
-        groups = torch.cat([torch.arange(d, device=device), d + 2 * ramp_column + is_fine])
+        groups = torch.cat([torch.arange(d, device=device), d + 2 * piece_column + is_fine])
         gates, self._gate_of_input = groups.unique(return_inverse=True)
         self._shapes = [
             *((len(groups), width), (width, width), (width, n_outputs)),

@@ -20,7 +20,7 @@ from sklaplace.nets._checks import check_size, resolve_device
 from sklaplace.nets._tabular.losses import Loss
 from sklaplace.nets._tabular.options import choose_options, penalties_by_name
 from sklaplace.nets._tabular.recipe import choose_recipe
-from sklaplace.nets._tabular.training import Trained, train
+from sklaplace.nets._tabular.training import TrainedMembers, train
 from sklaplace.preprocessing import TabularEncoder
 
 _ROWS_PER_PASS = 2048
@@ -55,7 +55,7 @@ class TabularNet(NeuralNet, BuiltinNet):
 
     def _train(
         self, X: Any, targets: np.ndarray, weights: np.ndarray, loss: Loss
-    ) -> tuple[TabularEncoder, Trained]:
+    ) -> tuple[TabularEncoder, TrainedMembers]:
         """Train on class indices or standardised targets, and set no attribute."""
         sizes = {name: check_size(name, getattr(self, name)) for name in _SIZES}
         device = resolve_device(self.device)

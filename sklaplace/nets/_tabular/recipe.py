@@ -12,7 +12,7 @@ class Recipe:
     width: int
     batch_size: int
     n_steps: int
-    n_ramps: int  # for one numeric column, at most
+    n_pieces: int  # for one numeric column, at most
     learning_rate: float = 0.02
     # The last steps take all rows, at a fraction of the learning rate.
     refit_share: float = 0.2
@@ -44,6 +44,6 @@ def choose_recipe(
         width=width or min(max(32 if small else 64, 4 * n_outputs), 128),
         batch_size=batch_size,
         n_steps=n_steps,
-        n_ramps=min(max(n_rows // 50, 8), 48),
+        n_pieces=min(max(n_rows // 50, 8), 48),
         input_noise=0.25 if classifier else 0.1,
     )

@@ -12,12 +12,12 @@ from sklaplace.nets._penalties import Penalty
 from sklaplace.nets._sam import ascent, replayable
 from sklaplace.nets._tabular.adam import Adam
 from sklaplace.nets._tabular.decay import WeightDecay
-from sklaplace.nets._tabular.embedding import RampEmbedding
+from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
 from sklaplace.nets._tabular.losses import GaussianLoss, Loss
 from sklaplace.nets._tabular.members import GATE, Members, forward
 from sklaplace.nets._tabular.module import Layer
 from sklaplace.nets._tabular.recipe import Recipe
-from sklaplace.nets._terms import Pool, Step
+from sklaplace.nets._terms import Outliers, Step
 
 _N_CHECKS = 30
 _ROWS_PER_CHECK = 1500
@@ -25,7 +25,7 @@ _GATE_RATE = 3
 _NOISE_OFFSETS = 2**16
 
 
-class Rows(NamedTuple):
+class EmbeddedTable(NamedTuple):
     """The embedded training table, on the training device."""
 
     inputs: Tensor
@@ -36,8 +36,8 @@ class Rows(NamedTuple):
 class Extras(NamedTuple):
     """Penalties with their outliers, what turns those into inputs, and SAM's settings."""
 
-    penalties: list[tuple[Penalty, Pool | None]]
-    embedding: RampEmbedding
+    penalties: list[tuple[Penalty, Outliers | None]]
+    embedding: PiecewiseLinearEncoding
     axes: Tensor
     rho: float
     adaptive: bool
@@ -53,7 +53,7 @@ class Trainer:
     """
 
     def __init__(
-        self, members: Members, rows: Rows, loss: Loss, recipe: Recipe, extras: Extras
+        self, members: Members, rows: EmbeddedTable, loss: Loss, recipe: Recipe, extras: Extras
     ) -> None:
         self._members, self._rows, self._loss, self._recipe = members, rows, loss, recipe
         self._extras = extras
@@ -133,8 +133,8 @@ class Trainer:
         """Return layers that take the embedding itself: cheaper than rotating every row."""
         (weight, bias), *rest = self._members.layers()
         axes = self._extras.axes
-        plain, ramps = weight.split([weight.shape[1] - len(axes), len(axes)], dim=1)
-        return [(torch.cat([plain, axes @ ramps], dim=1), bias), *rest]
+        plain, pieces = weight.split([weight.shape[1] - len(axes), len(axes)], dim=1)
+        return [(torch.cat([plain, axes @ pieces], dim=1), bias), *rest]
 
     def _check(self, candidates: Tensor, is_held: Tensor) -> None:
         """Re-estimate the error level and the weight decay on a sample of the rows.

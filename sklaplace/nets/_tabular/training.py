@@ -8,26 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._data.duplicates import Copies, content_keys
+from sklaplace._data.duplicates import Duplicates, row_hashes
 from sklaplace._progress import bar, showing
 from sklaplace._training.arithmetic import steady_arithmetic
-from sklaplace.nets._tabular.embedding import RampEmbedding, principal_axes
+from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding, principal_axes
 from sklaplace.nets._tabular.folds import deal_folds
 from sklaplace.nets._tabular.losses import Loss
 from sklaplace.nets._tabular.members import Members
 from sklaplace.nets._tabular.module import AveragedMembers, Layer
 from sklaplace.nets._tabular.options import Options
 from sklaplace.nets._tabular.recipe import Recipe
-from sklaplace.nets._tabular.trainer import Extras, Rows, Trainer
-from sklaplace.nets._terms import Pool
+from sklaplace.nets._tabular.trainer import Extras, EmbeddedTable, Trainer
+from sklaplace.nets._terms import Outliers
 
 _MIN_FOLDS = 5
 _MAX_OUT_OF_FOLD = 10_000
 _ROWS_PER_PASS = 4096
 
 
-class OutOfFold(NamedTuple):
-    """Rows, with outputs from the member that held them out and from one that trained on them.
+class FoldOutputs(NamedTuple):
+    """EmbeddedTable, with outputs from the member that held them out and from one that trained on them.
 
     ``final`` is the latter's once more at the end of training, and ``average`` the finished
     network's.
@@ -40,12 +40,12 @@ class OutOfFold(NamedTuple):
     average: np.ndarray
 
 
-class Trained(NamedTuple):
+class TrainedMembers(NamedTuple):
     """The network, the members' output units beyond its own, and what the folds showed."""
 
     module: AveragedMembers
     spare_head: Layer
-    out_of_fold: OutOfFold | None
+    out_of_fold: FoldOutputs | None
 
 
 @steady_arithmetic()
@@ -60,7 +60,7 @@ def train(
     options: Options,
     device: torch.device,
     verbose: bool,
-) -> Trained:
+) -> TrainedMembers:
     """Train each member without one fold of the rows, and then carry on with all of them.
 
     Parameters
@@ -75,14 +75,14 @@ def train(
         Which columns are numbers.
     """
     n_rows, d = inputs.shape
-    embedding = RampEmbedding(inputs, numeric, recipe.n_ramps).to(device)
+    embedding = PiecewiseLinearEncoding(inputs, numeric, recipe.n_pieces).to(device)
     embedded = torch.empty(n_rows, d + len(embedding.column), dtype=torch.float32, device=device)
     for start in range(0, n_rows, _ROWS_PER_PASS):
         part = slice(start, start + _ROWS_PER_PASS)
         embedded[part] = embedding(torch.tensor(inputs[part], device=device))
     axes, is_fine = principal_axes(embedded[:, d:], embedding.column)
     embedded[:, d:] = embedded[:, d:] @ axes
-    rows = Rows(
+    rows = EmbeddedTable(
         embedded,
         torch.tensor(targets, dtype=loss.target_dtype, device=device),
         torch.tensor(weights, dtype=torch.float32, device=device),
@@ -92,7 +92,7 @@ def train(
     n_folds = max(recipe.n_members, _MIN_FOLDS)
     live = embedded[:, :d].any(dim=0)
     members = Members(n_folds, recipe.width, loss.n_outputs, live, embedding.column, is_fine)
-    copies = Copies.find(content_keys(inputs), targets)
+    copies = Duplicates.find(row_hashes(inputs), targets)
     extras = _extras(options, inputs, numeric, embedding, axes)
     trainer = Trainer(members, rows, loss, recipe, extras)
     out_of_fold = _fit(trainer, members, rows, copies, recipe, verbose)
@@ -109,27 +109,27 @@ def train(
     w1[:, d:] = axes.double() @ w1[:, d:]
     k = loss.n_predictions
     module = AveragedMembers(embedding, (w1, b1), second, (w3[..., :k], b3[..., :k]))
-    return Trained(module.eval(), (w3[..., k:].clone(), b3[..., k:].clone()), out_of_fold)
+    return TrainedMembers(module.eval(), (w3[..., k:].clone(), b3[..., k:].clone()), out_of_fold)
 
 
 def _extras(
     options: Options,
     inputs: np.ndarray,
     numeric: np.ndarray,
-    embedding: RampEmbedding,
+    embedding: PiecewiseLinearEncoding,
     axes: Tensor,
 ) -> Extras:
     """Put the user's options in the members' terms."""
     penalties = [
-        (penalty, None if outliers is None else Pool.of(outliers, inputs, axes, numeric))
+        (penalty, None if outliers is None else Outliers.of(outliers, inputs, axes, numeric))
         for penalty, outliers in options.penalties
     ]
     return Extras(penalties, copy.deepcopy(embedding).float(), axes, options.rho, options.adaptive)
 
 
 def _fit(
-    trainer: Trainer, members: Members, rows: Rows, copies: Copies, recipe: Recipe, verbose: bool
-) -> OutOfFold | None:
+    trainer: Trainer, members: Members, rows: EmbeddedTable, copies: Duplicates, recipe: Recipe, verbose: bool
+) -> FoldOutputs | None:
     n_folds = len(members.parameters)
     with showing(verbose), bar(recipe.n_steps, "Training", "step") as done:
 
@@ -150,7 +150,7 @@ def _fit(
     with torch.no_grad():
         average = torch.cat([members(rows.inputs[f])[: recipe.n_members].mean(0) for f in folds])
     positions = folds.flatten().cpu().numpy()
-    return OutOfFold(positions, held_out, trained_on, final, average.double().cpu().numpy())
+    return FoldOutputs(positions, held_out, trained_on, final, average.double().cpu().numpy())
 
 
 @torch.no_grad()

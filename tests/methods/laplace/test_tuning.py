@@ -11,7 +11,7 @@ from skorch.helper import predefined_split
 
 from sklaplace import ICLAClassifier, LaplaceClassifier, LaplaceRegressor
 from sklaplace._base.held_out import out_of_sample
-from sklaplace._methods.laplace.leave_one_out import left_out_spreads
+from sklaplace._methods.laplace.leave_one_out import left_out_covariances
 from tests.reference import DenseLaplace, diagonals
 from tests.support import ALL, frozen_net, make_data, make_net, ridge_net
 
@@ -83,7 +83,7 @@ def test_leave_one_out_equals_refitting_a_linear_model(n):
     likelihood = model._likelihood.at(problem.network, problem.training.rows)
     arguments = problem.network, model._curvature, problem.training, likelihood
     means = out_of_sample(problem).outputs
-    ((_, _, variances),) = left_out_spreads(*arguments, [prior], "marginal")
+    ((_, _, variances),) = left_out_covariances(*arguments, [prior], "marginal")
 
     for i in range(n):
         rest = np.delete(X, i, 0), np.delete(Y, i, 0)
@@ -101,7 +101,7 @@ def test_a_classifiers_left_out_variance_drops_the_rows_curvature(curvature):
     model = LaplaceClassifier(net, prior_precision=0.5, curvature=curvature)
     problem = model._fit(X, y, None, None, None)
     arguments = problem.network, model._curvature, problem.training, model._likelihood
-    ((_, _, covariances),) = left_out_spreads(*arguments, [0.5], "joint")
+    ((_, _, covariances),) = left_out_covariances(*arguments, [0.5], "joint")
     dense = DenseLaplace(net.module_, X[1:], y[1:], ALL, 0.5, curvature=curvature)
     assert_allclose(covariances[0, 0], dense.latent(X[:1])[1][0], rtol=1e-4)
 

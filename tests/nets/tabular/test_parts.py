@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from sklaplace._data.duplicates import Copies, content_keys
+from sklaplace._data.duplicates import Duplicates, row_hashes
 from sklaplace.nets._tabular.adam import Adam
 from sklaplace.nets._tabular.decay import WeightDecay
-from sklaplace.nets._tabular.embedding import RampEmbedding
+from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
 from sklaplace.nets._tabular.folds import deal_folds
 from sklaplace.nets._tabular.losses import GaussianLoss
 from sklaplace.nets._tabular.members import Members
@@ -28,7 +28,7 @@ def test_adam_matches_torch():
 
 def test_ramps_interpolate_between_quantiles():
     column = np.arange(9.0)[:, None]
-    embedding = RampEmbedding(column, np.array([True]), 4)
+    embedding = PiecewiseLinearEncoding(column, np.array([True]), 4)
     new = np.linspace(-3, 12, 31)
     embedded = embedding(torch.tensor(new[:, None])).numpy()
     assert np.array_equal(embedded[:, 0], new)
@@ -41,17 +41,17 @@ def test_only_numbers_with_several_values_get_ramps_and_their_count_is_bounded()
     rng = np.random.default_rng(0)
     mostly_zero = np.r_[np.zeros(900), rng.random(100)]
     inputs = np.column_stack([mostly_zero > 0, np.ones(1000), mostly_zero, mostly_zero])
-    embedding = RampEmbedding(inputs, np.array([True, True, True, False]), 8)
+    embedding = PiecewiseLinearEncoding(inputs, np.array([True, True, True, False]), 8)
     assert embedding.column.tolist() == [2] * 8
     for d, expected in [(100, 200), (300, 0)]:
-        wide = RampEmbedding(rng.normal(size=(20, d)), np.ones(d, dtype=bool), 8)
+        wide = PiecewiseLinearEncoding(rng.normal(size=(20, d)), np.ones(d, dtype=bool), 8)
         assert len(wide.column) == expected
 
 
 def test_exported_module_is_the_mean_of_the_members():
     torch.manual_seed(0)
     inputs = torch.randn(30, 2, dtype=torch.float64)
-    embedding = RampEmbedding(inputs.numpy(), np.ones(2, dtype=bool), 3)
+    embedding = PiecewiseLinearEncoding(inputs.numpy(), np.ones(2, dtype=bool), 3)
     members = Members(
         4, 5, 3, torch.ones(2, dtype=torch.bool), embedding.column, embedding.column > 0
     )
@@ -65,7 +65,7 @@ def test_exported_module_is_the_mean_of_the_members():
 def test_folds_are_disjoint_and_stratified():
     labels = torch.tensor([0] * 10 + [1] * 40)
     folds = deal_folds(
-        labels, Copies.find(np.arange(len(labels), dtype=np.uint64), labels.numpy()), 5
+        labels, Duplicates.find(np.arange(len(labels), dtype=np.uint64), labels.numpy()), 5
     )
     assert folds.flatten().sort().values.tolist() == list(range(50))
     assert (labels[folds] == 0).sum(dim=1).tolist() == [2] * 5
@@ -113,7 +113,7 @@ def test_decay_finds_the_evidence_maximiser_of_a_linear_model():
 def test_a_resampled_rows_copies_share_its_fold():
     source = np.random.default_rng(0).permutation(np.repeat(np.arange(100), 3))
     labels = source % 2
-    folds = deal_folds(torch.tensor(labels), Copies.find(content_keys(source), labels), 5)
+    folds = deal_folds(torch.tensor(labels), Duplicates.find(row_hashes(source), labels), 5)
     assert sorted(folds.flatten().tolist()) == list(range(300))
     assert [len(set(source[fold])) for fold in folds.numpy()] == [20] * 5
     assert [labels[fold].sum() for fold in folds.numpy()] == [30] * 5

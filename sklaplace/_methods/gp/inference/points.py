@@ -70,7 +70,7 @@ class FeaturePoints:
         cls, network: Network, layers: list[str], examples: Examples, constant: Tensor
     ) -> "FeaturePoints":
         """Find the components on some examples. Together they vary as much as the outputs do."""
-        batches = examples.rows.batches(network.numbers_per_row)
+        batches = examples.rows.batches(network.memory_per_row)
         pairs = [_last_features(network, tuple(layers), x) for _, x in batches]
         outputs, features = (torch.cat(parts) for parts in zip(*pairs, strict=True))
         examples.rows.require_finite(outputs, slice(None))
@@ -119,7 +119,7 @@ def locate(
 ) -> tuple[Tensor, Tensor]:
     """Return the prior means and the points of all the rows, given their ``outputs`` or not."""
     means, found = [], []
-    for part, x in rows.batches(2 * network.numbers_per_row):
+    for part, x in rows.batches(2 * network.memory_per_row):
         if outputs is not None and isinstance(points, InputPoints):
             mean, z = points(network, x, outputs[part])
         else:

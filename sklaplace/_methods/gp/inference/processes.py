@@ -48,7 +48,7 @@ class Process:
     factors: Tensor | None = None
 
     @property
-    def numbers_per_row(self) -> int:
+    def memory_per_row(self) -> int:
         return len(self.mean) * (8 + self.mean.shape[1])
 
     def means(self, z: Tensor) -> Tensor:
@@ -75,8 +75,8 @@ class Posterior:
     unit: Tensor
 
     @property
-    def numbers_per_row(self) -> int:
-        return max(process.numbers_per_row for process in self.processes)
+    def memory_per_row(self) -> int:
+        return max(process.memory_per_row for process in self.processes)
 
     def means(self, z: Tensor) -> Tensor:
         """Return the ``(n, k)`` means of one batch."""
@@ -86,7 +86,7 @@ class Posterior:
         """Return ``Process.moments`` for all outputs, working in batches."""
         batches = [
             torch.cat([torch.stack(process.moments(z[part])) for process in self.processes], 2)
-            for part in slices(len(z), self.numbers_per_row)
+            for part in slices(len(z), self.memory_per_row)
         ]
         mean, variance, reducible = torch.cat(batches, 1)
         return mean * self.unit, variance * self.unit**2, reducible * self.unit**2

@@ -114,7 +114,7 @@ def settle(prior: Prior, mean: Tensor, precision: Tensor, rows: Labelled) -> Pro
     ``(k, m, m)``.
     """
     process = Process(prior, prior.root(), mean, _factors(precision))
-    parts = list(slices(len(rows.z), process.numbers_per_row + 3 * rows.draws.numel()))
+    parts = list(slices(len(rows.z), process.memory_per_row + 3 * rows.draws.numel()))
     with bar(_PASSES, "Settling the posterior", "pass") as done:
         for _ in range(_PASSES):
             batches = (rows[part].under(process) for part in parts)

@@ -19,4 +19,4 @@ STRUCTURES: dict[str, tuple[type[Structure], ...]] = {
 
 def cheapest(name: str, layout: Layout, n_vectors: int) -> type[Structure]:
     """Return the class that holds the named structure in the fewest numbers."""
-    return min(STRUCTURES[name], key=lambda kind: kind.numbers(layout, n_vectors))
+    return min(STRUCTURES[name], key=lambda kind: kind.memory_cost(layout, n_vectors))

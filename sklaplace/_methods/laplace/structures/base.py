@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sklaplace._data.rows import all_finite
 from sklaplace._methods.laplace.head_form import HeadForm
-from sklaplace._network.blocks import Block, Head
+from sklaplace._network.blocks import Block, OutputBlock
 from sklaplace._network.jacobians import Layout
 
 
@@ -38,11 +38,11 @@ class Structure(ABC):
 
     @staticmethod
     @abstractmethod
-    def numbers(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: Layout, n_vectors: int) -> int:
         """Return how many numbers it holds, given how many vectors are back-propagated in all."""
 
     @abstractmethod
-    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+    def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         """Add a batch's term to the sum."""
 
     @abstractmethod
@@ -64,11 +64,11 @@ class Structure(ABC):
         return copy
 
     @abstractmethod
-    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+    def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         """Return J (H + λI)⁻¹ Jᵀ, or its diagonal, for each λ: ``(len(priors), n, K[, K])``."""
 
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
-        """For the output layer alone, return a quicker way to ``spread``'s diagonal, if any.
+        """For the output layer alone, return a quicker way to ``covariance``'s diagonal, if any.
 
         ``vectors`` are the ``(K, k)`` combinations of the outputs.
         """
@@ -80,17 +80,17 @@ def total(terms: Sequence[Tensor]) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
-def diagonal_spread(
+def diagonal_covariance(
     blocks: Sequence[Block], eigenvalues: Tensor, sizes: list[int], priors: Tensor, joint: bool
 ) -> Tensor:
-    """Return ``Structure.spread`` for blocks that are expressed in the eigenbasis."""
+    """Return ``Structure.covariance`` for blocks that are expressed in the eigenbasis."""
     pairs = zip(blocks, eigenvalues.split(sizes), strict=True)
-    return total([block.spread(1 / (part + priors[:, None]), joint) for block, part in pairs])
+    return total([block.covariance(1 / (part + priors[:, None]), joint) for block, part in pairs])
 
 
-def prior_spread(blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
-    """Return ``Structure.spread`` for H = 0."""
-    unit = total([block.spread(None, joint) for block in blocks])
+def prior_covariance(blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+    """Return ``Structure.covariance`` for H = 0."""
+    unit = total([block.covariance(None, joint) for block in blocks])
     return unit / priors.reshape(-1, *[1] * (unit.ndim - 1))
 
 

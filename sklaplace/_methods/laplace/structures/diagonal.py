@@ -9,11 +9,11 @@ from torch import Tensor
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures.base import (
     Structure,
-    diagonal_spread,
-    prior_spread,
+    diagonal_covariance,
+    prior_covariance,
     require_finite,
 )
-from sklaplace._network.blocks import Block, Head
+from sklaplace._network.blocks import Block, OutputBlock
 from sklaplace._network.jacobians import Layout
 
 
@@ -21,10 +21,10 @@ class Diagonal(Structure):
     """The weights are independent."""
 
     @staticmethod
-    def numbers(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: Layout, n_vectors: int) -> int:
         return layout.size
 
-    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+    def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         term = torch.cat([block.squares(weights) for block in blocks])
         self.eigenvalues = term + getattr(self, "eigenvalues", 0)
 
@@ -34,8 +34,8 @@ class Diagonal(Structure):
     def finish(self) -> None:
         require_finite(self.eigenvalues)
 
-    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
-        return diagonal_spread(blocks, self.eigenvalues, self.layout.sizes, priors, joint)
+    def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        return diagonal_covariance(blocks, self.eigenvalues, self.layout.sizes, priors, joint)
 
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
         variances = 1 / (self.eigenvalues.reshape(vectors.shape[1], -1) + prior)
@@ -50,10 +50,10 @@ class Flat(Structure):
         self.eigenvalues = torch.zeros(0, dtype=torch.float64, device=device)
 
     @staticmethod
-    def numbers(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: Layout, n_vectors: int) -> int:
         return 0
 
-    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+    def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         """Ignore the batch."""
 
     def absorb(self, other: Self) -> None:
@@ -62,8 +62,8 @@ class Flat(Structure):
     def finish(self) -> None:
         """Do nothing: there is no sum."""
 
-    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
-        return prior_spread(blocks, priors, joint)
+    def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        return prior_covariance(blocks, priors, joint)
 
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
         return HeadForm.of(None, vectors.square().sum(1)[None] / prior, has_bias)

@@ -10,7 +10,7 @@ from torch import Tensor
 from sklaplace._data.rows import slices
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures.base import Structure, decompose, recompose
-from sklaplace._network.blocks import Block, Dense, Factored, Head
+from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
 from sklaplace._network.jacobians import Layout
 
 _STRIP = 256
@@ -22,16 +22,16 @@ class Full(Structure):
     exact = True
 
     @staticmethod
-    def numbers(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: Layout, n_vectors: int) -> int:
         return layout.size**2
 
-    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+    def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         size = self.layout.size
         if not hasattr(self, "_sum"):
             self._sum = weights.new_zeros((size, size))
         first = blocks[0]
-        if not isinstance(first, Head):
-            self._add_gram([b for b in blocks if not isinstance(b, Head)], weights, 1.0)
+        if not isinstance(first, OutputBlock):
+            self._add_gram([b for b in blocks if not isinstance(b, OutputBlock)], weights, 1.0)
             return
         inputs, curvature = first.inputs, first.curvature
         if curvature.u is not None:
@@ -59,17 +59,17 @@ class Full(Structure):
         self.eigenvalues, self.basis = decompose(self._sum)
         del self._sum
 
-    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+    def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         variances = 1 / (self.eigenvalues + priors[:, None])
         n_rows, n_vectors = blocks[0].shape
         parts = slices(n_rows, n_vectors * self.layout.size)
         if not (self.layout.output_only and isinstance(blocks[0], Factored)):
             rotated = (_dense(blocks, part) @ self.basis for part in parts)
-            return torch.cat([Dense(J).spread(variances, joint) for J in rotated], 1)
+            return torch.cat([Dense(J).covariance(variances, joint) for J in rotated], 1)
 
         inputs, basis = blocks[0].inputs, self._by_output(blocks[0].grads[0])
         rotated = ((inputs[part] @ basis).transpose(0, 1) for part in parts)
-        return torch.cat([Dense(J).spread(variances, joint) for J in rotated], 1)
+        return torch.cat([Dense(J).covariance(variances, joint) for J in rotated], 1)
 
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
         # An output's variance needs only its own block of the covariance: take that one's root.

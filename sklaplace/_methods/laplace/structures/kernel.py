@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.rows import slices
-from sklaplace._methods.laplace.structures.base import Structure, decompose, prior_spread
-from sklaplace._network.blocks import Block, Dense, Factored, Head
+from sklaplace._methods.laplace.structures.base import Structure, decompose, prior_covariance
+from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
 from sklaplace._network.jacobians import Layout
 
 Stored = Dense | Factored
@@ -30,11 +30,11 @@ class FunctionSpace(Structure):
         self.blocks: list[Stored] = []
 
     @staticmethod
-    def numbers(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: Layout, n_vectors: int) -> int:
         inputs = sum(layer.n_inputs for layer in layout.layers)
-        return n_vectors * (n_vectors + inputs + layout.numbers_per_vector)
+        return n_vectors * (n_vectors + inputs + layout.memory_per_vector)
 
-    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+    def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         self._weights.append(weights)
         self._batches.append([_scaled(_stored(block), weights.sqrt()) for block in blocks])
 
@@ -60,14 +60,14 @@ class FunctionSpace(Structure):
         kernel = torch.cat([self._against(self.blocks, part) for part in self._parts(self.blocks)])
         self.eigenvalues, self.basis = decompose(kernel.flatten(0, 1))
 
-    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+    def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         stored = list(map(_stored, blocks))
         shrinkage = 1 / (priors[:, None] * (self.eigenvalues + priors[:, None]))
         explained = [
-            Dense(self._against(stored, part) @ self.basis).spread(shrinkage, joint)
+            Dense(self._against(stored, part) @ self.basis).covariance(shrinkage, joint)
             for part in self._parts(stored)
         ]
-        return prior_spread(stored, priors, joint) - torch.cat(explained, 1)
+        return prior_covariance(stored, priors, joint) - torch.cat(explained, 1)
 
     def _parts(self, blocks: Sequence[Stored]) -> list[slice]:
         (n_rows, n_vectors), (m_rows, m_vectors) = blocks[0].shape, self.blocks[0].shape
@@ -82,8 +82,8 @@ class FunctionSpace(Structure):
         return kernel
 
 
-def _stored(block: Block | Head) -> Stored:
-    if isinstance(block, Head):
+def _stored(block: Block | OutputBlock) -> Stored:
+    if isinstance(block, OutputBlock):
         return Factored(block.inputs, block.curvature.vectors())
     return block if isinstance(block, Factored) else Dense(block.dense())
 

@@ -10,11 +10,11 @@ from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures.base import (
     Structure,
     decompose,
-    diagonal_spread,
+    diagonal_covariance,
     recompose,
     require_finite,
 )
-from sklaplace._network.blocks import Block, Dense, Head
+from sklaplace._network.blocks import Block, Dense, OutputBlock
 from sklaplace._network.jacobians import Layout
 
 
@@ -33,10 +33,10 @@ class Kronecker(Structure):
         self.bases: list[tuple[Tensor, Tensor]] = []
 
     @staticmethod
-    def numbers(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: Layout, n_vectors: int) -> int:
         return layout.size + sum(k.n_inputs**2 + k.n_outputs**2 for k in layout.layers)
 
-    def add(self, blocks: Sequence[Block | Head], weights: Tensor) -> None:
+    def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         terms = [weights.sum()]
         for block in blocks:
             terms += (
@@ -69,12 +69,12 @@ class Kronecker(Structure):
         self.eigenvalues = require_finite(torch.cat([*eigenvalues, *sums]))
         self._sums = []
 
-    def spread(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+    def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         rotated = [
             block if isinstance(block, Dense) else block.rotated(*self.bases[i])
             for i, block in enumerate(blocks)
         ]
-        return diagonal_spread(rotated, self.eigenvalues, self.layout.sizes, priors, joint)
+        return diagonal_covariance(rotated, self.eigenvalues, self.layout.sizes, priors, joint)
 
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
         input_basis, output_basis = self.bases[0]
