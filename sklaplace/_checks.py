@@ -1,4 +1,4 @@
-"""Checks of estimators' parameters, with messages that name the parameter and what it takes."""
+"""Checks of scalar arguments and weights, with messages that name the argument and its range."""
 
 import math
 from collections.abc import Iterable
@@ -23,6 +23,19 @@ def check_option(name: str, value: Any, options: Iterable[str]) -> None:
 def is_number(value: Any) -> bool:
     """Tell whether a value is one finite real number, and not a boolean."""
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def is_integer(value: Any) -> bool:
+    """Tell whether a value is one integer, and not a boolean."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def check_positive(name: str, value: Any, *, zero: bool = False) -> float:
+    """Return a finite number above 0, or of at least 0 if ``zero`` is allowed."""
+    if not (is_number(value) and (value > 0 or (zero and value == 0))):
+        wanted = "finite number of at least 0" if zero else "positive, finite number"
+        raise ValueError(f"{name} must be a {wanted}; got {value!r}.")
+    return float(value)
 
 
 def check_positive_or(name: str, value: Any, options: Iterable[str]) -> None:
@@ -60,10 +73,21 @@ def broadcast(name: str, value: Any, size: int, unit: str) -> np.ndarray:
     return np.full(size, values)
 
 
-def check_count(name: str, value: Any) -> None:
-    """Require a positive integer."""
-    if not (is_number(value) and isinstance(value, Integral) and int(value) > 0):
-        raise ValueError(f"{name} must be a positive integer; got {value!r}.")
+def check_count(name: str, value: Any, *, least: int = 1) -> int:
+    """Return an integer of at least ``least``."""
+    if not (is_integer(value) and value >= least):
+        wanted = "a positive integer" if least == 1 else f"an integer of at least {least}"
+        raise ValueError(f"{name} must be {wanted}; got {value!r}.")
+    return int(value)
+
+
+def check_count_or(name: str, value: Any, option: str | None) -> int | None:
+    """Return a positive integer, or None if the value is ``option``, such as ``"auto"``."""
+    if isinstance(value, str | None) and value == option:
+        return None
+    if not (is_integer(value) and value > 0):
+        raise ValueError(f"{name} must be {option!r} or a positive integer; got {value!r}.")
+    return int(value)
 
 
 def check_verbose(verbose: Any) -> None:
@@ -72,23 +96,60 @@ def check_verbose(verbose: Any) -> None:
         raise ValueError(f"verbose must be a boolean or an integer of at least 0; got {verbose!r}.")
 
 
+def check_fraction(name: str, value: Any, *, zero: bool = False, one: bool = False) -> float:
+    """Return a number between 0 and 1. ``zero`` and ``one`` allow the ends themselves."""
+    if is_number(value) and (0 < value < 1 or (zero and value == 0) or (one and value == 1)):
+        return float(value)
+    low, high = "at least" if zero else "above", "at most" if one else "below"
+    message = f"{name} must be a number {low} 0 and {high} 1; got {value!r}."
+    if is_number(value) and 1 <= (percent := float(value)) < 100:
+        message += f" For {percent:g}%, pass {percent / 100:g}, as in {name}={percent / 100:g}."
+    raise ValueError(message)
+
+
 def check_coverage(coverage: Any) -> None:
     """Require a probability strictly between 0 and 1."""
-    if not (is_number(coverage) and 0 < coverage < 1):
-        percent = is_number(coverage) and 1 < coverage < 100
-        hint = f" For {coverage:g}%, pass {coverage / 100:g}." if percent else ""
-        raise ValueError(f"coverage must lie strictly between 0 and 1; got {coverage!r}.{hint}")
+    check_fraction("coverage", coverage)
+
+
+def check_weights(sample_weight: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:
+    """Return one finite float64 weight a row, none negative and not all zero."""
+    try:
+        weights = np.asarray(1 if sample_weight is None else sample_weight, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be numeric: {error}") from error
+    if weights.ndim == 0:
+        weights = np.full(n_rows, weights)
+    if weights.shape != (n_rows,):
+        found = f"{len(weights)} values" if weights.ndim == 1 else f"shape {weights.shape}"
+        raise ValueError(f"{name} has {found} for {n_rows} rows; expected shape ({n_rows},).")
+    if not np.isfinite(weights).all():
+        raise ValueError(f"{name} holds NaN or infinity.")
+    if n_rows and (weights.min() < 0 or weights.max() == 0):
+        raise ValueError(f"{name} must not be negative, nor zero for every row.")
+    return weights
 
 
 def resolve_seed(random_state: Any) -> tuple[int, bool]:
     """Return a seed, and whether another fit would get the same one."""
     if random_state is None or isinstance(random_state, np.random.RandomState):
         return int(check_random_state(random_state).randint(2**31 - 1)), False
-    if is_number(random_state) and isinstance(random_state, Integral):
-        seed = int(random_state)
-        if 0 <= seed < 2**32:
-            return seed, True
+    if is_integer(random_state) and 0 <= int(random_state) < 2**32:
+        return int(random_state), True
     raise ValueError(
         "random_state must be an integer from 0 to 2**32 - 1, a numpy.random.RandomState or None; "
         f"got {random_state!r}."
     )
+
+
+def make_rng(random_state: Any) -> np.random.Generator:
+    """Return a generator. None gets fresh entropy, and never NumPy's global state."""
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(2**31 - 1)
+    try:
+        return np.random.default_rng(random_state)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "random_state must be None, an integer from 0 up, or a NumPy Generator or "
+            f"RandomState; got {random_state!r}."
+        ) from error

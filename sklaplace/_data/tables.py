@@ -6,25 +6,8 @@ from typing import Any
 import joblib
 import numpy as np
 from scipy import sparse
-from sklearn.utils import check_array
 
-
-def check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
-    """Return one finite float64 weight a row, none negative and not all zero."""
-    if sample_weight is None:
-        return np.ones(n_rows)
-    try:
-        weights = np.asarray(sample_weight, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"sample_weight must be numeric: {error}") from error
-    if weights.ndim == 0:
-        weights = np.full(n_rows, weights)
-    if weights.shape != (n_rows,):
-        raise ValueError(f"sample_weight has shape {weights.shape}; expected ({n_rows},).")
-    check_array(weights, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight")
-    if not weights.any():
-        raise ValueError("sample_weight is zero on every row; at least one must be positive.")
-    return weights
+from sklaplace._checks import check_weights as check_weights
 
 
 def is_named(X: Any) -> bool:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from ._arguments import check_positive, draw_rows, make_rng
+from sklaplace._checks import check_positive, make_rng
+
+from ._outliers import draw_rows
 from ._tables import as_table
 
 
@@ -55,7 +57,7 @@ def smoothed_noise(
     """
     widths = np.ravel(np.asarray(sigma, dtype=object))
     for width in widths:
-        check_positive(width, "sigma")
+        check_positive("sigma", width)
     if len(widths) not in (1, 2) or widths[0] > widths[-1]:
         raise ValueError(f"sigma must be a number or (low, high); got {sigma!r}.")
     table, rng = as_table(X), make_rng(random_state)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ._arguments import check_positive, draw_rows, make_rng
+from sklaplace._checks import check_count_or, check_positive, make_rng
+
 from ._tables import as_table
 
 
@@ -45,7 +46,7 @@ def far_away(
     >>> bool(abs(far_away([[0.0], [1.0]], n_samples=100)).mean() > 500)
     True
     """
-    check_positive(scale, "scale")
+    check_positive("scale", scale)
     table, rng = as_table(X), make_rng(random_state)
     positions, values = table.numbers(columns)
     known = np.isfinite(values)
@@ -145,7 +146,7 @@ def scaled_columns(
     array([[  1., 200.],
            [  3., 400.]])
     """
-    check_positive(factor, "factor")
+    check_positive("factor", factor)
     if factor == 1:
         raise ValueError("factor=1 would change nothing. Try 100 or 0.01.")
     table, rng = as_table(X), make_rng(random_state)
@@ -202,6 +203,12 @@ def permuted_columns(
     for j in table.positions(columns):
         sources[:, j] = draw_rows(table.n_rows, len(rows), rng)
     return table.gather(sources)
+
+
+def draw_rows(n_rows: int, n_samples: Any, rng: np.random.Generator) -> np.ndarray:
+    """Choose the row that each outlier starts from. By default, every row in order."""
+    size = check_count_or("n_samples", n_samples, None)
+    return np.arange(n_rows) if size is None else np.resize(rng.permutation(n_rows), size)
 
 
 def _range(values: np.ndarray) -> tuple[Any, Any]:

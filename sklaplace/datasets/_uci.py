@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import Bunch
 
-from ._arguments import check_positive
+from sklaplace._checks import check_option, check_positive
+
 from ._files import KnownFile, fetch
 
 _URL = (
@@ -128,9 +129,8 @@ def load_uci(
     >>> concrete.data[train].shape  # doctest: +SKIP
     (927, 8)
     """
-    if name not in UCI_NAMES:
-        raise ValueError(f"name must be one of {UCI_NAMES}; got {name!r}.")
-    check_positive(timeout, "timeout")
+    check_option("name", name, UCI_NAMES)
+    check_positive("timeout", timeout)
     source = _SOURCES[name]
     url = _URL.format(folder=source.folder)
     file = KnownFile(f"uci/{name}.txt", url, source.size, source.sha256)

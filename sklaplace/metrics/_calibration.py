@@ -1,11 +1,12 @@
 """Binned calibration error of class probabilities."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from ._validation import check_classification, check_option, check_weights, precision_of
+from sklaplace._checks import check_count, check_option
+
+from ._validation import check_classification, precision_of, relative_weights
 
 
 def expected_calibration_error(
@@ -51,12 +52,11 @@ def expected_calibration_error(
     >>> round(expected_calibration_error([0, 1], [[0.95, 0.05], [1.0, 0.0]], n_bins=10), 3)
     0.475
     """
-    if isinstance(n_bins, bool) or not isinstance(n_bins, Integral) or n_bins < 1:
-        raise ValueError(f"n_bins must be a positive integer; got {n_bins!r}.")
-    check_option(kind, "kind", ("top_label", "classwise"))
-    check_option(strategy, "strategy", ("uniform", "quantile"))
+    check_count("n_bins", n_bins)
+    check_option("kind", kind, ("top_label", "classwise"))
+    check_option("strategy", strategy, ("uniform", "quantile"))
     columns, proba = check_classification(y_true, y_proba, labels)
-    weights = check_weights(sample_weight, len(proba))
+    weights = relative_weights(sample_weight, len(proba))
     precision = precision_of(y_proba)
 
     if kind == "top_label":

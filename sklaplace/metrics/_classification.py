@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import brier_score_loss, log_loss
 
-from ._validation import check_classification, check_probabilities, check_weights
+from ._validation import check_classification, check_probabilities, relative_weights
 
 
 def negative_log_likelihood(
@@ -90,7 +90,7 @@ def mean_confidence(y_proba: Any, *, sample_weight: Any = None) -> float:
     0.75
     """
     confidence = check_probabilities(y_proba).max(axis=1)
-    return float(np.average(confidence, weights=check_weights(sample_weight, len(confidence))))
+    return float(np.average(confidence, weights=relative_weights(sample_weight, len(confidence))))
 
 
 def _call(loss: Any, y_true: Any, y_proba: Any, labels: Any, sample_weight: Any) -> float:
@@ -101,6 +101,6 @@ def _call(loss: Any, y_true: Any, y_proba: Any, labels: Any, sample_weight: Any)
             columns,
             proba / proba.sum(axis=1, keepdims=True),  # float32 rows miss 1 in float64
             labels=np.arange(proba.shape[1]),
-            sample_weight=check_weights(sample_weight, len(proba)),
+            sample_weight=relative_weights(sample_weight, len(proba)),
         )
     )

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
-from ._validation import as_floats, as_vector, check_fraction, check_weights
+from sklaplace._checks import check_fraction
+
+from ._validation import as_floats, as_vector, relative_weights
 
 
 def ood_auroc_score(inlier_scores: Any, outlier_scores: Any, *, inlier_weight: Any = None) -> float:
@@ -84,7 +86,7 @@ def fpr_at_tpr(
     >>> fpr_at_tpr(range(1, 21), [0, 1, 2, 3])
     0.5
     """
-    tpr = check_fraction(tpr, "tpr", allow_one=True)
+    tpr = check_fraction("tpr", tpr, one=True)
     is_inlier, ranks, weights = _pool(inlier_scores, outlier_scores, inlier_weight)
     false, true, _ = roc_curve(is_inlier, ranks, sample_weight=weights, drop_intermediate=False)
     return float(false[np.argmax(true >= tpr * (1 - 1e-12))])  # sums of weights are rounded
@@ -98,5 +100,5 @@ def _pool(inliers: Any, outliers: Any, weight: Any) -> tuple[np.ndarray, np.ndar
     )
     _, ranks = np.unique(np.concatenate([inliers, outliers]), return_inverse=True)
     weights = np.ones(len(ranks))
-    weights[: len(inliers)] = check_weights(weight, len(inliers), "inlier_weight")
+    weights[: len(inliers)] = relative_weights(weight, len(inliers), "inlier_weight")
     return np.arange(len(ranks)) < len(inliers), ranks, weights

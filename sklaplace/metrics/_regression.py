@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from scipy.special import erf, erfinv
 
-from ._validation import as_floats, check_fraction, check_option, check_weights
+from sklaplace._checks import check_fraction, check_option
+
+from ._validation import as_floats, relative_weights
 
 
 def gaussian_nll(
@@ -221,7 +223,7 @@ def interval_width(
 
 def _half_width(coverage: Any) -> float:
     """Return half the width of a central interval, in standard deviations."""
-    return float(np.sqrt(2) * erfinv(check_fraction(coverage, "coverage")))
+    return float(np.sqrt(2) * erfinv(check_fraction("coverage", coverage)))
 
 
 def _as_targets(values: Any, name: str) -> np.ndarray:
@@ -278,10 +280,10 @@ def _ends(y_interval: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def _over_rows(values: np.ndarray, sample_weight: Any) -> np.ndarray:
     """Average each target's values. A row of no weight is dropped, even an infinite one."""
-    weights = check_weights(sample_weight, len(values))
+    weights = relative_weights(sample_weight, len(values))
     return np.average(values[weights > 0], axis=0, weights=weights[weights > 0])
 
 
 def _over_targets(values: np.ndarray, multioutput: str) -> float | np.ndarray:
-    check_option(multioutput, "multioutput", ("uniform_average", "raw_values"))
+    check_option("multioutput", multioutput, ("uniform_average", "raw_values"))
     return values if multioutput == "raw_values" else float(values.mean())

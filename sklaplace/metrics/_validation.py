@@ -1,9 +1,10 @@
-"""Checks of the metrics' arguments. Each error names the argument at fault."""
+"""Checks of the arrays that metrics take. Each error names the argument at fault."""
 
-from numbers import Real
 from typing import Any
 
 import numpy as np
+
+from sklaplace._checks import check_weights
 
 # Rows of float32 or rounded probabilities miss 1 by less than this; logits miss it by more.
 _SUM_TOLERANCE = 1e-3
@@ -34,35 +35,13 @@ def as_vector(array: np.ndarray, name: str) -> np.ndarray:
     return array.reshape(-1)
 
 
-def check_weights(weights: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:
+def relative_weights(weights: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:
     """Return one weight a row, scaled so that the positive ones average 1."""
     if weights is None:
         return np.ones(n_rows)
-    array = as_vector(as_floats(weights, name), name)
-    if len(array) != n_rows:
-        raise ValueError(f"{name} has {len(array)} values for {n_rows} rows.")
-    if array.min() < 0 or array.max() == 0:
-        raise ValueError(f"{name} must not be negative, nor zero for every row.")
+    array = check_weights(as_vector(as_floats(weights, name), name), n_rows, name)
     array = array / array.max()
     return array / array[array > 0].mean()
-
-
-def check_option(value: Any, name: str, options: tuple[str, ...]) -> None:
-    """Refuse a value that is not one of the options."""
-    if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{name} must be one of {options}; got {value!r}.")
-
-
-def check_fraction(value: Any, name: str, *, allow_one: bool = False) -> float:
-    """Return a number between 0 and 1, and suggest one in place of a percentage."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise ValueError(f"{name} must be a number between 0 and 1; got {value!r}.")
-    number = float(value)
-    if 0 < number < 1 or (allow_one and number == 1):
-        return number
-    limit = "at most 1" if allow_one else "below 1"
-    hint = f" For {number:g}%, pass {name}={number / 100:g}." if 1 < number < 100 else ""
-    raise ValueError(f"{name} must be above 0 and {limit}; got {number:g}.{hint}")
 
 
 def check_probabilities(y_proba: Any) -> np.ndarray:

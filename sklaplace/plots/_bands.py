@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from sklaplace._checks import is_integer
 from sklaplace._predictions import mean_and_std
 from sklaplace._unwrap import unwrap
 from sklaplace.datasets._tables import Table, as_table
@@ -228,7 +229,7 @@ def _around(values: np.ndarray) -> np.ndarray:
 
 
 def _check_row(row: Any, n_rows: int) -> int:
-    if isinstance(row, bool) or not isinstance(row, int | np.integer) or not 0 <= row < n_rows:
+    if not (is_integer(row) and 0 <= row < n_rows):
         raise ValueError(f"row must be a position in X, from 0 to {n_rows - 1}; got {row!r}.")
     return int(row)
 

@@ -9,7 +9,7 @@ from sklaplace import metrics
 from sklaplace._predictions import row_scores
 from sklaplace._unwrap import unwrap
 from sklaplace.metrics._detection import _pool
-from sklaplace.metrics._validation import check_weights
+from sklaplace.metrics._validation import relative_weights
 from sklaplace.plots import _canvas as canvas
 from sklaplace.plots._inputs import given_outliers, name_of, vector
 
@@ -172,7 +172,7 @@ class DetectionDisplay:
         look = {"facecolor": (color, 0.2), "edgecolor": color, "linewidth": 1.4, "fill": True}
         groups = [(1, self.inlier_scores, self.inlier_weight), (-1, self.outlier_scores, None)]
         for sign, scores, weights in groups:
-            weights = check_weights(weights, len(scores))
+            weights = relative_weights(weights, len(scores))
             bars = ax.add_patch(StepPatch([0], [0, 0], **look))
             setattr(bars, _SAMPLE, (scores, sign * weights / weights.sum()))
         samples = {bars: getattr(bars, _SAMPLE) for bars in ax.patches if hasattr(bars, _SAMPLE)}

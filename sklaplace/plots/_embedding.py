@@ -6,9 +6,10 @@ import numpy as np
 from sklearn.base import clone, is_regressor
 from sklearn.decomposition import PCA
 
+from sklaplace._checks import check_option
 from sklaplace._predictions import row_scores
 from sklaplace._unwrap import unwrap
-from sklaplace.metrics._validation import as_floats, check_labels, check_option
+from sklaplace.metrics._validation import as_floats, check_labels
 from sklaplace.plots._canvas import COLORS, MARKERS, one_panel
 from sklaplace.plots._features import features
 from sklaplace.plots._inputs import given_outliers, one_target, vector
@@ -101,7 +102,7 @@ class EmbeddingDisplay:
         projection, ax, **style
             As for :meth:`from_predictions`.
         """
-        check_option(color_by, "color_by", ("y", "score"))
+        check_option("color_by", color_by, ("y", "score"))
         if outliers is not None:
             outliers = features(
                 *unwrap(estimator, given_outliers(outliers, X, cls.__name__)), layer

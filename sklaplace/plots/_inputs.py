@@ -1,10 +1,10 @@
 """What the displays take from a model or from its predictions."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from sklaplace._checks import is_integer
 from sklaplace._predictions import count_rows, outlier_rows
 from sklaplace.metrics._regression import _as_targets, _check_same_shape, _check_std
 from sklaplace.metrics._validation import as_floats, as_vector
@@ -34,7 +34,7 @@ def one_target(target: Any, **arrays: Any) -> list[np.ndarray]:
     count = columns[0].shape[1]
     if target is None and count == 1:
         target = 0
-    if isinstance(target, bool) or not isinstance(target, Integral) or not 0 <= int(target) < count:
+    if not (is_integer(target) and 0 <= target < count):
         raise ValueError(
             f"There are {count} target(s), and a plot shows one. Pass its position as target, "
             f"from 0 to {count - 1}; got {target!r}."

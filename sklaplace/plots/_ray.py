@@ -5,10 +5,11 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import is_regressor
 
+from sklaplace._checks import check_option
 from sklaplace._predictions import gives_probabilities, mean_and_std, probabilities, row_scores
 from sklaplace._unwrap import unwrap
 from sklaplace.datasets._tables import as_table
-from sklaplace.metrics._validation import as_floats, check_option
+from sklaplace.metrics._validation import as_floats
 from sklaplace.plots._canvas import as_percent, draw_band, draw_guide, draw_line, finish, one_panel
 from sklaplace.plots._inputs import name_of, one_target, vector
 
@@ -106,7 +107,7 @@ class RayDisplay:
         name, ax, **style
             As for :meth:`from_predictions`. The name is the estimator's by default.
         """
-        check_option(quantity, "quantity", ("auto", *_QUANTITIES))
+        check_option("quantity", quantity, ("auto", *_QUANTITIES))
         scales = _check_scales(np.logspace(0, 6, 25) if scales is None else scales)
         table = as_table(X)
         positions, start = table.numbers(columns)
@@ -144,7 +145,7 @@ class RayDisplay:
         ax, **style
             As for :meth:`plot`.
         """
-        check_option(quantity, "quantity", tuple(_QUANTITIES))
+        check_option("quantity", quantity, tuple(_QUANTITIES))
         scales, values = _check_scales(scales), as_floats(values, "values")
         if values.ndim > 2 or values.shape[:1] != scales.shape:
             raise ValueError(

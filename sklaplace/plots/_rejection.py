@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from sklaplace._checks import check_option
 from sklaplace._predictions import (
     aligned_probabilities,
     gives_probabilities,
@@ -11,7 +12,7 @@ from sklaplace._predictions import (
     row_scores,
 )
 from sklaplace._unwrap import unwrap
-from sklaplace.metrics._validation import check_labels, check_option, check_weights
+from sklaplace.metrics._validation import check_labels, relative_weights
 from sklaplace.plots._canvas import as_percent, draw_guide, draw_line, finish, one_panel
 from sklaplace.plots._inputs import name_of, one_target, vector
 
@@ -98,11 +99,11 @@ class RejectionDisplay:
         target, sample_weight, name, ax, **style
             As for :meth:`from_predictions`. The name is the estimator's by default.
         """
-        check_option(reject_by, "reject_by", ("uncertainty", "score"))
+        check_option("reject_by", reject_by, ("uncertainty", "score"))
         final, X = unwrap(estimator, X)
         classifier = gives_probabilities(final)
         fitting = ("error_rate",) if classifier else ("rmse", "mae")
-        check_option(metric, f"For {type(final).__name__}, metric", ("auto", *fitting))
+        check_option(f"For {type(final).__name__}, metric", metric, ("auto", *fitting))
         if classifier:
             truth, proba = aligned_probabilities(final, X, y)
             # Not the most probable class: a tuned threshold may decide otherwise.
@@ -157,14 +158,14 @@ class RejectionDisplay:
         ax, **style
             As for :meth:`plot`.
         """
-        check_option(metric, "metric", tuple(_METRICS))
+        check_option("metric", metric, tuple(_METRICS))
         power = 2 if metric == "rmse" else 1
         if metric == "error_rate":
             losses = _mistakes(y_true, y_pred)
         else:
             losses = np.abs(np.subtract(*one_target(target, y_true=y_true, y_pred=y_pred))) ** power
         scores = vector(scores, "scores", len(losses), infinite=True)
-        weights = check_weights(sample_weight, len(losses))
+        weights = relative_weights(sample_weight, len(losses))
         losses, scores, weights = (values[weights > 0] for values in (losses, scores, weights))
         kept = np.cumsum(weights[np.argsort(-scores, kind="stable")])[::-1]
         rejected = 1 - kept / kept[0]

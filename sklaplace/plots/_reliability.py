@@ -8,7 +8,7 @@ from sklaplace._predictions import aligned_probabilities, gives_probabilities
 from sklaplace._unwrap import unwrap
 from sklaplace.metrics import expected_calibration_error
 from sklaplace.metrics._calibration import _equal_mass_bins, _equal_width_bins
-from sklaplace.metrics._validation import check_classification, check_weights, precision_of
+from sklaplace.metrics._validation import check_classification, precision_of, relative_weights
 from sklaplace.plots._canvas import (
     as_percent,
     captioned,
@@ -149,7 +149,7 @@ class ReliabilityDisplay:
             sample_weight=sample_weight,
         )
         columns, proba = check_classification(y_true, y_proba, labels)
-        weights, top = check_weights(sample_weight, len(proba)), proba.max(axis=1)
+        weights, top = relative_weights(sample_weight, len(proba)), proba.max(axis=1)
         if strategy == "uniform":
             bins = _equal_width_bins(top, n_bins, precision_of(y_proba))
         else:

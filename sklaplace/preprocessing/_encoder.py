@@ -1,6 +1,5 @@
 """The encoder of raw tables."""
 
-import numbers
 import warnings
 from collections import Counter
 from typing import Any, Self
@@ -11,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from sklaplace._data.tables import check_weights
+from sklaplace._checks import check_count, check_weights
 from sklaplace._saving.state import Saved
 from sklaplace.preprocessing import _categories, _values
 from sklaplace.preprocessing._tables import Column, Table
@@ -89,9 +88,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         self : TabularEncoder
             The fitted encoder.
         """
-        limit = self.max_categories
-        if isinstance(limit, bool) or not isinstance(limit, numbers.Integral) or limit < 1:
-            raise ValueError(f"max_categories must be a positive integer; got {limit!r}.")
+        check_count("max_categories", self.max_categories)
         table = Table(X, type(self).__name__)
         weights = check_weights(sample_weight, table.data.shape[0])
         # A power of two keeps sums in range without breaking ties between categories.
