@@ -7,19 +7,10 @@ import numpy as np
 from sklearn.base import is_regressor
 from sklearn.compose import TransformedTargetRegressor
 
-from sklaplace._data.tables import is_named
+from sklaplace._data.tables import count_rows
 
 from . import metrics
 from .metrics._validation import check_labels
-
-
-def count_rows(rows: Any) -> int:
-    """Count the rows of any input that an estimator may take; anything else has none."""
-    if is_named(rows):
-        return count_rows(next(iter(rows.values()), None))
-    if hasattr(rows, "shape"):
-        return rows.shape[0] if len(rows.shape) else 0
-    return len(rows) if hasattr(rows, "__len__") and not isinstance(rows, str | bytes) else 0
 
 
 def gives_probabilities(estimator: Any) -> bool:

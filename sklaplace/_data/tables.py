@@ -1,31 +1,34 @@
-"""Rows and weights as the caller gave them."""
+"""Count and select rows, in whatever container the caller gave them."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import joblib
 import numpy as np
+from narwhals.stable.v2.dependencies import is_pyarrow_table
 from scipy import sparse
 
 from sklaplace._checks import check_weights as check_weights
 
 
 def is_named(X: Any) -> bool:
-    """Tell whether the rows are a dict of inputs. A DOK matrix is a dict too, but not that."""
+    """Tell whether ``X`` is a dict of inputs. SciPy's DOK matrix, a dict subclass, is not."""
     return isinstance(X, Mapping) and not hasattr(X, "tocsr")
 
 
 def as_key(X: Any) -> Any:
-    """Return rows in a form that a cache's key can hold."""
+    """Return rows as part of a cache key: arrays as they are, and frames as a hash."""
     # Frames go by joblib's hash, which is safe for data: at worst it tells equal ones apart.
     return X if isinstance(X, np.ndarray | dict) or sparse.issparse(X) else joblib.hash(X)
 
 
 def count_rows(X: Any) -> int:
-    """Return the number of rows in anything that ``take_rows`` takes."""
+    """Count the rows of any input that an estimator may take; anything else has none."""
     if is_named(X):
-        return count_rows(next(iter(X.values()), []))
-    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
+        return count_rows(next(iter(X.values()), None))
+    if hasattr(X, "shape"):
+        return X.shape[0] if len(X.shape) else 0
+    return len(X) if hasattr(X, "__len__") and not isinstance(X, str | bytes) else 0
 
 
 def take_rows(X: Any, positions: np.ndarray) -> Any:
@@ -36,6 +39,8 @@ def take_rows(X: Any, positions: np.ndarray) -> Any:
         return X.tocsr()[positions]
     if hasattr(X, "iloc"):
         return X.iloc[positions]
+    if is_pyarrow_table(X):
+        return X.take(positions)
     if isinstance(X, list | tuple):
         return [X[position] for position in positions]
     return X[positions] if hasattr(X, "shape") else np.asarray(X)[positions]

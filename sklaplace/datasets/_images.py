@@ -7,9 +7,9 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from sklaplace._checks import check_positive, make_rng
+from sklaplace._data.frames import Table
 
 from ._outliers import draw_rows
-from ._tables import as_table
 
 
 def smoothed_noise(
@@ -60,7 +60,7 @@ def smoothed_noise(
         check_positive("sigma", width)
     if len(widths) not in (1, 2) or widths[0] > widths[-1]:
         raise ValueError(f"sigma must be a number or (low, high); got {sigma!r}.")
-    table, rng = as_table(X), make_rng(random_state)
+    table, rng = Table.flattened(X), make_rng(random_state)
     shape = _check_shape(X, image_shape, table.n_columns, channels_last)
     positions, pixels = table.numbers(None)
     if len(positions) < table.n_columns or not np.isfinite(pixels).all():

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from sklaplace._checks import check_count_or, check_positive, make_rng
-
-from ._tables import as_table
+from sklaplace._data.frames import Table
 
 
 def far_away(
@@ -47,7 +46,7 @@ def far_away(
     True
     """
     check_positive("scale", scale)
-    table, rng = as_table(X), make_rng(random_state)
+    table, rng = Table.flattened(X), make_rng(random_state)
     positions, values = table.numbers(columns)
     known = np.isfinite(values)
     low, high = _range(values)
@@ -97,7 +96,7 @@ def uniform_noise(
     """
     if bounds is not None and not (np.shape(bounds) == (2,) and 0 < bounds[1] - bounds[0] < np.inf):
         raise ValueError(f"bounds must be finite (low, high), with low < high; got {bounds!r}.")
-    table, rng = as_table(X), make_rng(random_state)
+    table, rng = Table.flattened(X), make_rng(random_state)
     positions, values = table.numbers(columns)
     low, high = _range(values) if bounds is None else bounds
     if np.all(low == high):
@@ -149,7 +148,7 @@ def scaled_columns(
     check_positive("factor", factor)
     if factor == 1:
         raise ValueError("factor=1 would change nothing. Try 100 or 0.01.")
-    table, rng = as_table(X), make_rng(random_state)
+    table, rng = Table.flattened(X), make_rng(random_state)
     positions, values = table.numbers(columns)
     scalable = np.isfinite(values) & (values != 0)
     usable = np.flatnonzero(scalable.any(axis=1))
@@ -192,7 +191,7 @@ def permuted_columns(
     >>> sorted(shuffled[:, 1].tolist())
     [10, 20, 30]
     """
-    table, rng = as_table(X), make_rng(random_state)
+    table, rng = Table.flattened(X), make_rng(random_state)
     if min(table.n_rows, table.n_columns) < 2:
         raise ValueError(
             f"Shuffling {table.n_rows} row(s) of {table.n_columns} column(s) gives the same rows "

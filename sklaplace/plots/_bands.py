@@ -5,9 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 from sklaplace._checks import is_integer
+from sklaplace._data.frames import Table
 from sklaplace._predictions import mean_and_std
 from sklaplace._unwrap import unwrap
-from sklaplace.datasets._tables import Table, as_table
 from sklaplace.metrics import gaussian_interval
 from sklaplace.plots._canvas import INK, draw_band, draw_line, finish, has_label, one_panel
 from sklaplace.plots._inputs import name_of, one_target, vector
@@ -110,7 +110,7 @@ class BandDisplay:
         coverage, target, name, ax, **style
             As for :meth:`from_predictions`. The name is the estimator's by default.
         """
-        table = as_table(X)
+        table = Table.flattened(X)
         position, observed = _column(table, column)
         known = np.isfinite(observed)
         grid = _around(observed[known]) if grid is None else vector(grid, "grid")
@@ -122,7 +122,7 @@ class BandDisplay:
         latent_std = None if latent is None else np.sqrt(latent.variance)
 
         alone = table.n_columns == 1
-        xlabel = str(table.names[position]) if table.names else "x" if alone else f"x[{position}]"
+        xlabel = str(table.name(position)) if table.labels else "x" if alone else f"x[{position}]"
         points = vector(one_target(target, y=y)[0], "y", len(known)) if y is not None else None
         return cls(
             **_bands(grid, mean, std, latent_std, coverage, target),

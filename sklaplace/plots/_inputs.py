@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from sklaplace._checks import is_integer
-from sklaplace._predictions import count_rows, outlier_rows
+from sklaplace._data.tables import count_rows
+from sklaplace._predictions import outlier_rows
 from sklaplace.metrics._regression import _as_targets, _check_same_shape, _check_std
 from sklaplace.metrics._validation import as_floats, as_vector
 

@@ -6,9 +6,9 @@ import numpy as np
 from sklearn.base import is_regressor
 
 from sklaplace._checks import check_option
+from sklaplace._data.frames import Table
 from sklaplace._predictions import gives_probabilities, mean_and_std, probabilities, row_scores
 from sklaplace._unwrap import unwrap
-from sklaplace.datasets._tables import as_table
 from sklaplace.metrics._validation import as_floats
 from sklaplace.plots._canvas import as_percent, draw_band, draw_guide, draw_line, finish, one_panel
 from sklaplace.plots._inputs import name_of, one_target, vector
@@ -109,7 +109,7 @@ class RayDisplay:
         """
         check_option("quantity", quantity, ("auto", *_QUANTITIES))
         scales = _check_scales(np.logspace(0, 6, 25) if scales is None else scales)
-        table = as_table(X)
+        table = Table.flattened(X)
         positions, start = table.numbers(columns)
         origin = _check_origin(origin, start)
         values, n_classes = [], None

@@ -11,9 +11,9 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from sklaplace._checks import check_count, check_weights
+from sklaplace._data.frames import Column, Table, check_column_order
 from sklaplace._saving.state import Saved
 from sklaplace.preprocessing import _categories, _values
-from sklaplace.preprocessing._tables import Column, Table
 from sklaplace.preprocessing._values import CATEGORY, EMPTY, NUMBER, Key
 
 
@@ -90,15 +90,16 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         """
         check_count("max_categories", self.max_categories)
         table = Table(X, type(self).__name__)
-        weights = check_weights(sample_weight, table.data.shape[0])
+        weights = check_weights(sample_weight, table.n_rows)
         # A power of two keeps sums in range without breaking ties between categories.
         weights = np.ldexp(weights, -np.frexp(weights.max())[1])
         rows = slice(None) if weights.all() else weights > 0
         weights = weights[rows]
 
+        vocabularies: dict[int, tuple[list[Key], np.ndarray | None]] = {}
         matrix = table.matrix()
         if matrix is not None and np.isfinite(matrix := matrix[rows]).all():
-            kinds, vocabularies = [NUMBER] * matrix.shape[1], {}
+            kinds = [NUMBER] * matrix.shape[1]
         else:
             columns = [
                 column._replace(values=column.values[rows], factors=None)
@@ -110,7 +111,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         had_gaps = np.isnan(matrix).any(axis=0)
 
         # Nothing is stored until nothing else can fail.
-        validate_data(self, X if table.labels else table.data, skip_check_array=True)
+        validate_data(self, table.data, skip_check_array=True)
         self._kinds, self._vocabularies, self._had_gaps = kinds, vocabularies, had_gaps
         self._labels = table.labels and [repr(label) for label in table.labels]
         self._quantities, self._center, self._scale = quantities, center, scale
@@ -240,19 +241,11 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         check_is_fitted(self)
         table = Table(X, type(self).__name__)
         if table.labels and self._labels:
-            # scikit-learn does not say which column moved, and ignores labels such as integers.
             labels = [repr(label) for label in table.labels]
-            unchecked = not hasattr(self, "feature_names_in_") and len(labels) == len(self._labels)
-            if labels != self._labels and (unchecked or sorted(labels) == sorted(self._labels)):
-                found, wanted = next(
-                    pair for pair in zip(labels, self._labels, strict=True) if pair[0] != pair[1]
-                )
-                raise ValueError(
-                    "The feature names should match those that were passed during fit.\n"
-                    "Feature names must be in the same order as they were in fit.\n"
-                    f"Column {found} is where {wanted} was."
-                )
-        validate_data(self, X if table.labels else table.data, reset=False, skip_check_array=True)
+            # Where scikit-learn knows the names, it lists the new and the missing ones.
+            if not hasattr(self, "feature_names_in_") or sorted(labels) == sorted(self._labels):
+                check_column_order(labels, self._labels)
+        validate_data(self, table.data, reset=False, skip_check_array=True)
         return table
 
     def _standardize(

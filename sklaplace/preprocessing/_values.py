@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sklaplace.preprocessing._tables import Column
+from sklaplace._data.frames import Column
 
 # The kinds of column. Fitted encoders store these strings, so they cannot change.
 NUMBER = "numbers"
