@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from sklaplace._data.frames import Table
 from sklaplace._data.partitions import computed
 from sklaplace._data.rows import slices
 from sklaplace._data.tables import take_rows
 from sklaplace.preprocessing import TabularEncoder
-from sklaplace.preprocessing._tables import Table
 from sklaplace.preprocessing._values import read_levels
 
 #: How many deviations away an unseen category or an unexpected gap lies.
