@@ -32,7 +32,7 @@ def probabilities(estimator: Any, X: Any) -> np.ndarray:
 
 
 def aligned_probabilities(estimator: Any, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's true column, and probabilities with zeros for classes never seen."""
+    """Return each label's column index, and probabilities padded with zeros for new classes."""
     proba = probabilities(estimator, X)
     name = type(estimator).__name__
     if not hasattr(estimator, "classes_"):

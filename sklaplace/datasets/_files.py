@@ -1,4 +1,8 @@
-"""Find or download a file whose bytes are known in advance."""
+"""Find or download a file whose size and checksum are known in advance.
+
+scikit-learn's ``fetch_file`` has no timeout, size limit or progress bar, and fails where the cache
+cannot be written, so the download is done here.
+"""
 
 import hashlib
 import os
@@ -42,7 +46,7 @@ def fetch(
     timeout: float,
     progress: bool,
 ) -> bytes:
-    """Return verified bytes from the user's folders, which are only read, or else the cache."""
+    """Return the file's verified bytes: from the user's folders, the cache, or a download."""
     homes = [home for home in (data_home, os.environ.get("SKLAPLACE_DATA")) if home]
     paths = [Path(home).expanduser() / file.path for home in homes]
     for path in paths:

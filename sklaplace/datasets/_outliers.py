@@ -164,7 +164,7 @@ def scaled_columns(
 def permuted_columns(
     X: Any, *, columns: Any = None, n_samples: int | None = None, random_state: Any = 0
 ) -> Any:
-    """Rows of ``X`` with each column shuffled on its own: usual values, in unusual company.
+    """Rows of ``X`` with each column shuffled on its own: usual values in new combinations.
 
     Columns of any type are shuffled, gaps included. The result is only as novel as the columns
     of ``X`` depend on each other.

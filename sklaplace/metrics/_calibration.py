@@ -74,12 +74,12 @@ def expected_calibration_error(
 
 
 def _equal_width_bins(p: np.ndarray, n_bins: int, precision: float) -> np.ndarray:
-    """Number the bins. A value within rounding of an edge, as 1 − 0.7 is of 0.3, is on it."""
+    """Return each value's bin. One within rounding of an edge (1 − 0.7 of 0.3) is on it."""
     return np.searchsorted(np.arange(1, n_bins) / n_bins + precision, p, side="left")
 
 
 def _equal_mass_bins(p: np.ndarray, n_bins: int, weights: np.ndarray) -> np.ndarray:
-    """Number the bins. Equal values go together, to the bin that holds the middle of their mass."""
+    """Return each value's bin. Ties share the bin that holds the middle of their total weight."""
     _, group = np.unique(p, return_inverse=True)
     mass = np.bincount(group, weights)
     middle = (np.cumsum(mass) - mass / 2) / mass.sum()

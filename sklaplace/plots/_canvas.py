@@ -32,7 +32,7 @@ def one_panel(ax: Any, size: tuple[float, float] = (5.6, 4.2)) -> Any:
 
 
 def two_panels(ax: Any, *, stacked: bool) -> tuple[Any, Any]:
-    """Return a given pair of axes, or cut one in two: once, however often it is passed."""
+    """Return two axes: a given pair, or one split in two. A later call reuses the split."""
     if isinstance(ax, list | tuple | np.ndarray):
         if np.size(ax) != 2:
             raise ValueError(f"ax must be one matplotlib Axes or two; got {np.size(ax)}.")
@@ -76,13 +76,16 @@ def draw_line(
 
 
 def draw_guide(ax: Any, x: Any, y: Any, label: str, linestyle: str = "--") -> None:
-    """Draw a grey reference line, unless an earlier display has. Without points, it is a key."""
+    """Draw a grey reference line, once per axes. With no points, add only its legend entry."""
     if not has_label(ax, label):
         ax.plot(x, y, color=GREY, linestyle=linestyle, linewidth=1, label=label, zorder=1)
 
 
 def draw_band(line: Any, low: Any, high: Any, label: str, layers: int = 1) -> None:
-    """Shade around a line. The key, ``layers`` shades deep, turns grey once models share it."""
+    """Shade a band around a line, and give it a legend entry as dark as ``layers`` bands.
+
+    The entry turns grey once several models share it.
+    """
     ax, color = line.axes, line.get_color()
     ax.fill_between(line.get_xdata(), low, high, color=color, alpha=_SHADE, lw=0)
     if keys := [key for key in ax.collections if key.get_label() == label]:
@@ -92,7 +95,7 @@ def draw_band(line: Any, low: Any, high: Any, label: str, layers: int = 1) -> No
 
 
 def draw_note(ax: Any, text: str, x: float = 0.97, y: float = 0.03) -> None:
-    """Write in a corner, unless an earlier display has."""
+    """Write a note in a corner, unless the axes have it already."""
     if text not in [note.get_text() for note in ax.texts]:
         align = {"ha": "right" if x > 0.5 else "left", "va": "top" if y > 0.5 else "bottom"}
         ax.text(x, y, text, transform=ax.transAxes, size="small", style="italic", **align)
@@ -104,7 +107,7 @@ def has_label(ax: Any, label: str) -> bool:
 
 
 def finish(ax: Any, xlabel: str, ylabel: str, legend: str = "best") -> None:
-    """Label the axes, and list the models in the legend before the other keys."""
+    """Label the axes, and list the models in the legend before the other entries."""
     ax.set(xlabel=xlabel, ylabel=ylabel)
     entries = list(zip(*ax.get_legend_handles_labels(), strict=True))
     models = [line for line in ax.lines if str(line.get_color()) not in (GREY, INK)]
@@ -114,7 +117,7 @@ def finish(ax: Any, xlabel: str, ylabel: str, legend: str = "best") -> None:
 
 
 def as_percent(*axes: Any) -> None:
-    """Show the sizes of the fractions on each axis as percentages."""
+    """Format each axis's ticks as percentages, without their signs."""
     for axis in axes:
         axis.set_major_formatter(_percent)
 

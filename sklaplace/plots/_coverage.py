@@ -1,4 +1,4 @@
-"""What a regressor's intervals promise, against what they cover."""
+"""The nominal coverage of a regressor's intervals, against their empirical coverage."""
 
 from typing import Any, Self
 

@@ -166,7 +166,7 @@ class DetectionDisplay:
         return self
 
     def _draw_histograms(self, ax: Any, color: Any) -> None:
-        """Add two histograms, and put all on the axes in the same bins, so that heights compare."""
+        """Add two histograms, and redraw earlier ones in the same bins, so that heights compare."""
         from matplotlib.patches import StepPatch
 
         look = {"facecolor": (color, 0.2), "edgecolor": color, "linewidth": 1.4, "fill": True}

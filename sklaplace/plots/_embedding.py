@@ -222,7 +222,7 @@ def _is_continuous(y: Any) -> bool:
 def _project(
     inliers: np.ndarray, outliers: np.ndarray, projection: Any
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Return the places of the inliers and then the outliers, and the axes' labels."""
+    """Return the 2-D coordinates of the inliers and then the outliers, and the axis labels."""
     both = np.vstack([inliers, outliers])
     if projection is None and both.shape[1] == 2:
         return both, ("Feature 1", "Feature 2")

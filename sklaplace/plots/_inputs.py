@@ -1,4 +1,4 @@
-"""What the displays take from a model or from its predictions."""
+"""Checks and conversions of the arguments that the displays share."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def vector(values: Any, name: str, size: int | None = None, *, infinite: bool = 
 
 
 def one_target(target: Any, **arrays: Any) -> list[np.ndarray]:
-    """Return one target's column of each array. ``y_std`` may be one number, and is not first."""
+    """Return one target's column of each array. ``y_std`` may be a scalar, if not the first."""
     (first_name, first), *others = arrays.items()
     columns = [_as_targets(first, first_name)]
     for name, values in others:

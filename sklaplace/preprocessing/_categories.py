@@ -1,4 +1,4 @@
-"""Which categories get a column of their own, and which are only remembered."""
+"""Choose the frequent categories for one-hot encoding, and keep hashes of the rare ones."""
 
 import hashlib
 import re
@@ -19,9 +19,10 @@ _WHOLE = re.compile(r"\s*[-+]?\d+\s*")
 def learn_vocabulary(
     codes: np.ndarray, keys: list[Key], weights: np.ndarray, max_categories: int
 ) -> tuple[list[Key], np.ndarray | None]:
-    """Return the categories that get a column, and fingerprints of the rare ones.
+    """Return the categories that get a column, and hashes of the rare ones.
 
-    The fingerprints are None where any other value is to pass for a rare one.
+    The hashes are None if there are too many, or the column holds identifiers. Any new value
+    then counts as rare, and not as unseen.
     """
     present = codes >= 0
     rows = np.bincount(codes[present])
@@ -63,6 +64,6 @@ def _order(key: Key) -> tuple[str, Key]:
 
 
 def _fingerprints(keys: Iterable[Key]) -> np.ndarray:
-    """Return eight bytes for each key, however long it is, the same in every process."""
+    """Return a 64-bit hash of each key, which is the same in every process."""
     digests = (hashlib.blake2b(ascii(key).encode(), digest_size=8).digest() for key in keys)
     return np.frombuffer(b"".join(digests), dtype="<u8")

@@ -166,7 +166,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
     def _learn_columns(
         self, columns: list[Column], weights: np.ndarray
     ) -> tuple[list[str], dict[int, tuple[list[Key], np.ndarray | None]], np.ndarray]:
-        """Return the kinds, the vocabularies, and the quantities with NaN in every gap."""
+        """Return each column's kind, the categories, and the numeric values with NaN in gaps."""
         kinds, vocabularies = [], {}
         matrix = np.empty((len(weights), len(columns)), order="F")
         for j, column in enumerate(columns):
@@ -199,7 +199,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         return [*outputs, (-1, "n_unseen_values"), (-1, "n_unexpected_gaps")]
 
     def _encode(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Return the encoding, and a mask of the input cells that its last two columns count.
+        """Return the encoding, and a mask of the cells that are unseen values or unexpected gaps.
 
         Unlike ``transform``, this returns arrays whatever ``set_output`` says.
         """
@@ -283,8 +283,8 @@ def _read_as(kind: str, column: Column) -> np.ndarray:
 def _moments(matrix: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each column's mean and deviation, ignoring NaN.
 
-    A column that is constant up to rounding has its magnitude for a deviation (one, if it is
-    zero beside the others), so that a change of units changes nothing there either.
+    A column that is constant up to rounding gets its absolute value as its deviation, so that its
+    encoding does not depend on its unit. If that value is negligible, the deviation is 1.
     """
     if not matrix.shape[1]:
         return np.empty(0), np.empty(0)

@@ -1,4 +1,4 @@
-"""What a column's values mean, whatever types carry them."""
+"""Convert a column's values to numbers or to category keys, whatever their Python types."""
 
 import datetime as dt
 import enum
