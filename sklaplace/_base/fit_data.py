@@ -11,9 +11,10 @@ from sklearn.utils.validation import validate_data
 
 from sklaplace._base.inputs import numeric_rows
 from sklaplace._base.targets import Labels, Values
+from sklaplace._checks import check_weights
 from sklaplace._data.partitions import Partitioned, computed
 from sklaplace._data.rows import Examples, Rows
-from sklaplace._data.tables import check_weights, count_rows, is_named, take_rows
+from sklaplace._data.tables import count_rows, is_named, take_rows
 
 
 @dataclass(frozen=True)

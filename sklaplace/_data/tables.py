@@ -8,8 +8,6 @@ import numpy as np
 from narwhals.stable.v2.dependencies import is_pyarrow_table
 from scipy import sparse
 
-from sklaplace._checks import check_weights as check_weights
-
 
 def is_named(X: Any) -> bool:
     """Tell whether ``X`` is a dict of inputs. SciPy's DOK matrix, a dict subclass, is not."""

@@ -19,9 +19,8 @@ from sklaplace._base.held_out import out_of_sample
 from sklaplace._base.problem import Problem
 from sklaplace._base.targets import Labels
 from sklaplace._base.wrapper import Wrapper
-from sklaplace._checks import check_count, check_positive_or, is_number
+from sklaplace._checks import check_count, check_positive_or, check_weights, is_number
 from sklaplace._data.partitions import by_partition, computed
-from sklaplace._data.tables import check_weights
 from sklaplace._methods.duq.nets import KernelHead, around_builtin, around_frozen, around_own
 from sklaplace._methods.map import MAPClassifier
 from sklaplace._training.arithmetic import steady_arithmetic

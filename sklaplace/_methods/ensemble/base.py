@@ -15,11 +15,12 @@ from sklaplace._base.estimator import GaussianEstimator, thaw
 from sklaplace._base.wrapper import Wrapper
 from sklaplace._checks import (
     check_count,
+    check_weights,
     is_number,
     resolve_seed,
 )
 from sklaplace._data.partitions import computed
-from sklaplace._data.tables import check_weights, take_rows
+from sklaplace._data.tables import take_rows
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.members import fit_members, make_members
 from sklaplace._methods.map import MAPClassifier, MAPRegressor

@@ -12,10 +12,10 @@ from sklaplace._base.durable import DurableEstimator
 from sklaplace._base.estimator import thaw
 from sklaplace._base.inputs import numeric_rows
 from sklaplace._base.named_inputs import packed_rows
-from sklaplace._checks import check_count, check_option, is_number, resolve_seed
+from sklaplace._checks import check_count, check_option, check_weights, is_number, resolve_seed
 from sklaplace._data.fields import Fields
 from sklaplace._data.partitions import by_partition, computed
-from sklaplace._data.tables import check_weights, is_named, take_rows
+from sklaplace._data.tables import is_named, take_rows
 from sklaplace._methods.novelty import conformal, exchangeability, models, named
 from sklaplace._methods.novelty.inputs import as_rows
 from sklaplace._methods.novelty.methods import METHODS

@@ -8,7 +8,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from sklaplace._data.tables import check_weights
+from sklaplace._checks import check_weights
 from sklaplace.nets._tabular.losses import CrossEntropy
 from sklaplace.nets._tabular.net import TabularNet
 

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 
-from sklaplace._data.tables import check_weights
+from sklaplace._checks import check_weights
 from sklaplace.nets._tabular.calibration import calibrate
 from sklaplace.nets._tabular.losses import GaussianLoss
 from sklaplace.nets._tabular.net import TabularNet
