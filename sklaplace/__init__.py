@@ -1,6 +1,6 @@
 """Honest uncertainty for neural networks, behind scikit-learn's interface."""
 
-from sklaplace import datasets, diagnostics, kernels, metrics, nets, plots, scorers
+from sklaplace import datasets, diagnostics, kernels, metrics, nets, plots, preprocessing, scorers
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.classifier import DeepEnsembleClassifier
 from sklaplace._methods.ensemble.regressor import DeepEnsembleRegressor
@@ -14,7 +14,7 @@ from sklaplace._methods.map import MAPClassifier, MAPRegressor
 from sklaplace._methods.novelty.detector import NoveltyDetector
 from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
 from sklaplace._methods.swag.estimators import SWAGClassifier, SWAGRegressor
-from sklaplace._saving import format1  # noqa: F401
+from sklaplace._saving.tags import publish as _publish
 from sklaplace._unwrap import unwrap
 from sklaplace.preprocessing import TabularEncoder
 
@@ -50,3 +50,7 @@ __all__ = [
     "scorers",
     "unwrap",
 ]
+
+for _module in (datasets, metrics, nets, plots, preprocessing):
+    _publish(_module.__name__)
+_publish(__name__)

@@ -30,6 +30,11 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
+def is_auto(value: Any) -> bool:
+    """Tell whether a setting was left open."""
+    return isinstance(value, str) and value == "auto"
+
+
 def check_positive(name: str, value: Any, *, zero: bool = False) -> float:
     """Return a finite number above 0, or of at least 0 if ``zero`` is allowed."""
     if not (is_number(value) and (value > 0 or (zero and value == 0))):
@@ -105,11 +110,6 @@ def check_fraction(name: str, value: Any, *, zero: bool = False, one: bool = Fal
     if is_number(value) and 1 <= (percent := float(value)) < 100:
         message += f" For {percent:g}%, pass {percent / 100:g}, as in {name}={percent / 100:g}."
     raise ValueError(message)
-
-
-def check_coverage(coverage: Any) -> None:
-    """Require a probability strictly between 0 and 1."""
-    check_fraction("coverage", coverage)
 
 
 def check_weights(sample_weight: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:

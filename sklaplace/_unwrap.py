@@ -1,7 +1,9 @@
 """Reach the estimator inside pipelines and searches, which forward no custom method."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from sklearn import get_config
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
@@ -55,6 +57,41 @@ def unwrap(model: Any, X: Any) -> tuple[Any, Any]:
             )
         else:
             return model, X
+
+
+def thaw(estimator: Any) -> Any:
+    """Return what a ``FrozenEstimator`` holds, or anything else as it is."""
+    while isinstance(estimator, FrozenEstimator):
+        estimator = estimator.estimator
+    return estimator
+
+
+def walk(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a model and all that ``unwrap`` would pass on its way, fitted or not, without rows.
+
+    Each comes with the prefix that leads to it among the arguments of the model's ``fit``.
+    """
+    prefix = ""
+    while True:
+        yield prefix, (model := thaw(model))
+        if isinstance(model, Pipeline):
+            name, model = model.steps[-1]
+            prefix += f"{name}__"
+        elif hasattr(model, "refit") and hasattr(model, "estimator"):
+            model = getattr(model, "best_estimator_", model.estimator)
+        else:
+            return
+
+
+def final_step(model: Any) -> Any:
+    """Return the estimator at the end of any pipelines and searches."""
+    return list(walk(model))[-1][1]
+
+
+def weight_keyword(model: Any) -> str:
+    """Return the argument of ``fit`` by which sample weights reach the final step."""
+    routed = get_config()["enable_metadata_routing"]
+    return ("" if routed else list(walk(model))[-1][0]) + "sample_weight"
 
 
 def _through_pipeline(pipeline: Pipeline, X: Any) -> tuple[Any, Any]:

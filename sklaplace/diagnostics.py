@@ -4,27 +4,27 @@ Both functions reach through pipelines, ``FrozenEstimator`` and fitted searches,
 the whole model does.
 """
 
+from dataclasses import astuple
 from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
-from sklaplace._base.estimator import GaussianEstimator, thaw
-from sklaplace._base.targets import Labels
+from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._checks import check_option
+from sklaplace._data.fit_data import FitData, check_labels
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.laplace.approximation import choose
 from sklaplace._methods.laplace.curvature import Curvature
+from sklaplace._methods.laplace.posterior import LaplacePosterior
 from sklaplace._methods.laplace.structures import STRUCTURES
 from sklaplace._network.layers import last_layers
-from sklaplace._network.network import INPUT_SUFFIX
 from sklaplace._network.output_curvature import CurvatureKind
-from sklaplace._training.adapter import sample_of
-from sklaplace._unwrap import unwrap
+from sklaplace._network.recording import INPUT_SUFFIX
+from sklaplace._unwrap import final_step, thaw, unwrap
 
 __all__ = ["curvature_spectrum", "mean_class_cosine_similarity"]
 
@@ -63,17 +63,17 @@ def mean_class_cosine_similarity(model: Any, X: Any, y: Any) -> float:
     estimator, X = unwrap(model, X)
     if isinstance(estimator, DUQClassifier):
         check_is_fitted(estimator)
-        estimator, X = estimator._kernels, estimator._encoded(X)
-    estimator = _holder(estimator)
-    rows, network = estimator._rows(X), estimator._adapter.network
-    _, codes, counts = np.unique(Labels.check(y, "y"), return_inverse=True, return_counts=True)
+    else:
+        estimator = _holder(estimator)
+    rows, network = estimator._model.trained.encode(X), estimator._model.trained.network
+    _, codes, counts = np.unique(check_labels(y, "y"), return_inverse=True, return_counts=True)
     if len(codes) != len(rows):
         raise ValueError(f"X has {len(rows)} rows, but y has {len(codes)}.")
     if len(counts) < 2:
         raise ValueError("y has one class. A similarity between classes needs at least two.")
 
     with estimator._working():
-        layer_names = [name + INPUT_SUFFIX for name in last_layers(network, sample_of(rows))]
+        layer_names = [name + INPUT_SUFFIX for name in last_layers(network, rows.sample())]
         sums = None
         for part, x in rows.batches(2 * network.memory_per_row):
             embeddings = torch.cat(network.activations(x, layer_names)[1], 1)
@@ -138,9 +138,10 @@ def curvature_spectrum(
     """
     if (X is None) != (y is None):
         raise ValueError("X and y go together: pass both, or neither.")
-    estimator, X = (_final(model), None) if X is None else unwrap(model, X)
+    estimator, X = (final_step(model), None) if X is None else unwrap(model, X)
     estimator = _holder(estimator)
-    keeps = hasattr(estimator, "hessian_structure_")
+    posterior = estimator._model.posterior
+    keeps = isinstance(posterior, LaplacePosterior)
     if X is None:
         options = sample_weight, subset_of_weights, hessian_structure, curvature
         if not keeps:
@@ -150,39 +151,24 @@ def curvature_spectrum(
             )
         if any(option is not None for option in options):
             raise ValueError("Weights and settings need X and y, to compute the curvature anew.")
-        held = estimator._curvature
-        return _spectrum(held) / estimator._hyperparameters.scale(held)
+        return _spectrum(posterior.curvature) / posterior.at.scale(posterior.curvature)
 
-    own = ("last_layer", "auto", "ggn")
-    if keeps:
-        own = estimator.subset_of_weights_, estimator.hessian_structure_, estimator._curvature.kind
+    own = astuple(posterior.approximation) if keeps else ("last_layer", "auto", "ggn")
     given = subset_of_weights, hessian_structure, curvature
     subset, structure, kind = (b if a is None else a for a, b in zip(given, own, strict=True))
     check_option("subset_of_weights", subset, ("auto", "last_layer", "all"))
     check_option("hessian_structure", structure, ("auto", *STRUCTURES))
     check_option("curvature", kind, ("ggn", "ef"))
     with estimator._working():
-        problem = estimator._revisit(X, y, sample_weight, None, None)
+        problem = estimator._problem_for(FitData.checked(estimator, X, y, sample_weight))
         approximation = choose(problem, subset, structure, cast(CurvatureKind, kind))
-        return _spectrum(approximation.compute(problem, estimator._likelihood))
+        return _spectrum(approximation.compute(problem, estimator._model.likelihood))
 
 
 def _spectrum(curvature: Curvature) -> np.ndarray:
     size = curvature.structure.layout.size
     values = np.sort(curvature.structure.eigenvalues.cpu().numpy())[::-1][:size]
     return np.pad(values, (0, size - len(values)))
-
-
-def _final(model: Any) -> Any:
-    """Return what ``unwrap`` does, where there are no rows to transform."""
-    while True:
-        model = thaw(model)
-        if isinstance(model, Pipeline):
-            model = model[-1]
-        elif hasattr(model, "best_estimator_"):
-            model = model.best_estimator_
-        else:
-            return unwrap(model, None)[0]
 
 
 def _holder(estimator: Any) -> Any:

@@ -34,9 +34,9 @@ import numpy as np
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from . import metrics
+from ._data.tables import count_rows
 from ._predictions import (
     aligned_probabilities,
-    count_rows,
     gives_probabilities,
     mean_and_std,
     outlier_rows,

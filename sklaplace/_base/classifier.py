@@ -4,29 +4,30 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import ClassifierMixin
+from torch import Tensor
 
 from sklaplace._base.estimator import GaussianEstimator, Latent, Uncertainty
-from sklaplace._base.problem import Problem
-from sklaplace._base.targets import Labels
+from sklaplace._base.wrapper import prediction
 from sklaplace._checks import check_count, check_option
 from sklaplace._data.partitions import by_partition
-from sklaplace._data.rows import Rows
-from sklaplace._likelihoods.base import Categorical, Link
+from sklaplace._likelihoods.base import LikelihoodEstimate
+from sklaplace._likelihoods.categorical import Categorical, ClassDistribution, Link
 from sklaplace._likelihoods.links import entropy, normal_draws
+from sklaplace._training.problem import Problem
 from sklaplace.nets import TabularNetClassifier
 
 _LINKS = ("auto", "probit", "centered_probit", "mc")
-_SCORES = ("confidence", "entropy", "mutual_information", "variance")
+SCORES = ("confidence", "entropy", "mutual_information", "variance")
 
 
 class GaussianClassifier(ClassifierMixin, GaussianEstimator):
-    """The predictions that all Gaussian classifiers share."""
+    """The likelihood and the predictions that all Gaussian classifiers share."""
 
     link: Any
     n_mc_samples: int
     ood_score: str
-    _likelihood: Categorical
-    _target_type = Labels
+    classes_: np.ndarray
+
     _builtin_type = TabularNetClassifier
     _default_link: Link = "centered_probit"
 
@@ -34,23 +35,23 @@ class GaussianClassifier(ClassifierMixin, GaussianEstimator):
         super()._check_parameters()
         check_option("link", self.link, _LINKS)
         check_count("n_mc_samples", self.n_mc_samples)
-        check_option("ood_score", self.ood_score, _SCORES)
+        check_option("ood_score", self.ood_score, SCORES)
 
-    def _start(self, problem: Problem) -> None:
-        self.classes_ = self._targets.classes
-        self.link_: Link = self._default_link if self.link == "auto" else self.link
-        size, device = problem.network.n_outputs, self._adapter.device
-        draws = normal_draws(int(self.n_mc_samples), size, problem.seed, device)
-        self._likelihood = Categorical(self.link_, draws)
+    def _estimate_likelihood(self, problem: Problem) -> LikelihoodEstimate:
+        link, network = self._default_link if self.link == "auto" else self.link, problem.network
+        draws = normal_draws(
+            int(self.n_mc_samples), network.n_outputs, problem.seed, network.device
+        )
+        return LikelihoodEstimate(Categorical(link, draws))
 
     def _score_name(self) -> str:
         return self.ood_score
 
-    @by_partition
+    @prediction
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Return the logarithms of ``predict_proba``, which stay finite where it underflows."""
-        rows = self._rows(X)
-        return self._collect(rows, self._likelihood.view, self._likelihood.log_probabilities)
+        model = self._model
+        return model.gather(X, model.likelihood.view, lambda each: [each.log_probabilities()])[0]
 
     @by_partition
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -64,47 +65,36 @@ class GaussianClassifier(ClassifierMixin, GaussianEstimator):
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
-    @by_partition
+    @prediction
     def predict_latent(self, X: Any) -> Latent:
         """Return the ``mean`` and ``variance`` of the logits, each ``(n_samples, n_logits)``."""
-        return self._moments(self._rows(X))
+        return Latent(*self._model.latent(X))
 
-    @by_partition
+    @prediction
     def predict_uncertainty(self, X: Any) -> Uncertainty:
         """Split each row's predictive entropy, in nats, into its two sources.
 
         ``total`` is the entropy of ``predict_proba``. Samples of the logits decide which share of
         it is ``epistemic`` (the mutual information) and which ``aleatoric`` (the expected entropy).
         """
-        return self._uncertainty(self._rows(X))
+        return Uncertainty(*self._model.gather(X, "joint", lambda each: each.uncertainty()[1:]))
 
-    def _entropy(self, rows: Rows) -> np.ndarray:
-        likelihood = self._likelihood
-        return self._collect(
-            rows, likelihood.view, lambda latent: entropy(likelihood.log_probabilities(latent))
-        )
-
-    def _uncertainty(self, rows: Rows) -> Uncertainty:
-        total = self._entropy(rows)
-        epistemic = total * self._collect(rows, "joint", self._likelihood.epistemic_share)
-        return Uncertainty(total, total - epistemic, epistemic)
-
-    @by_partition
+    @prediction
     def score_samples(self, X: Any) -> np.ndarray:
         """Return how much each row is like the training data; higher is more alike.
 
         By ``ood_score``, that is the top probability, or minus one of: the entropy, the mutual
         information, and the logits' mean variance.
         """
-        rows, name = self._rows(X), self._score_name()
-        check_option("ood_score", name, _SCORES)
-        if name == "entropy":
-            return -self._entropy(rows)
+        model, name = self._model, self._score_name()
+        check_option("ood_score", name, SCORES)
         if name == "mutual_information":
-            return -self._uncertainty(rows).epistemic
+            return -self.predict_uncertainty(X).epistemic
         if name == "variance":
-            return self._collect(rows, "marginal", lambda latent: -latent.variance.mean(1))
-        likelihood = self._likelihood
-        return self._collect(
-            rows, likelihood.view, lambda latent: likelihood.log_probabilities(latent).amax(1).exp()
-        )
+            return model.gather(X, "marginal", lambda each: [-each.latent.variance.mean(1)])[0]
+
+        def score(each: ClassDistribution) -> list[Tensor]:
+            logs = each.log_probabilities()
+            return [-entropy(logs) if name == "entropy" else logs.amax(1).exp()]
+
+        return model.gather(X, model.likelihood.view, score)[0]

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 
 from sklaplace._checks import check_verbose
 from sklaplace._progress import showing
-from sklaplace._saving.state import Saved
+from sklaplace._saving.plain import Saved
 from sklaplace._training import search
 
 
@@ -46,14 +46,14 @@ class DurableEstimator(Saved, BaseEstimator):
     def _draft(self, *, resume: bool = False) -> Iterator[Self]:
         """Yield a copy to fit, and take its attributes unless the fit fails or is interrupted.
 
-        The copy has no fitted public attribute, unless ``resume`` is set. The fit belongs to the
-        search of any estimator that is being fitted around this one, or else to this one's own.
+        The copy is not fitted, unless ``resume`` is set. The fit belongs to the search of any
+        estimator that is being fitted around this one, or else to this one's own.
         """
         own = search.use_up(self)
         check_verbose(self.verbose)
         draft = self._copy()
         if not resume:
-            draft.__dict__ = {k: v for k, v in vars(self).items() if not k.endswith("_")}
+            draft.__dict__ = {k: v for k, v in vars(self).items() if k[-1] != "_" and k != "_model"}
         with self._working(), search.belonging_to(search.CURRENT.get() or own):
             yield draft
         self.__dict__ = draft.__dict__

@@ -1,18 +1,22 @@
 """``partial_fit``, for the methods that only sum over the rows of a frozen net."""
 
 import warnings
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, ClassVar, Self
 
 import torch
-from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.metaestimators import available_if
 from skorch import NeuralNet
 from torch import nn
 
-from sklaplace._base.estimator import GaussianEstimator, thaw
-from sklaplace._base.problem import Problem
+from sklaplace._base.estimator import GaussianEstimator, Inference
+from sklaplace._base.posterior import Posterior
+from sklaplace._data.fit_data import FitData
+from sklaplace._likelihoods.base import LikelihoodModel
+from sklaplace._training.problem import Problem
+from sklaplace._unwrap import thaw
 
 #: The parameters that nothing summed so far depends on.
 _FREE = {"estimator", "outliers", "random_state", "memory", "verbose"}
@@ -22,10 +26,7 @@ _ENOUGH_TO_TUNE = 200
 
 
 class IncrementalEstimator(GaussianEstimator):
-    """A method supplies ``_extend``, and calls ``_note_tuning`` or ``_note_kept``."""
-
-    _settings: dict[str, str]
-    _n_tuned = _ENOUGH_TO_TUNE
+    """A method supplies ``_infer_more``, which updates its posterior and tunes what it can."""
 
     def _sums_rows(self) -> bool:
         frozen = isinstance(self.estimator, FrozenEstimator)
@@ -60,56 +61,53 @@ class IncrementalEstimator(GaussianEstimator):
         self : object
             The estimator. If the call fails or is interrupted, it is left as it was.
         """
-        if classes is not None and not is_classifier(self):
-            raise ValueError(f"classes is for classifiers; {type(self).__name__} takes none.")
+        options = {"X_val": X_val, "y_val": y_val, "classes": classes}
+        data = FitData.checked(self, X, y, sample_weight, **options)
         fitted = self.__sklearn_is_fitted__()
         with self._draft(resume=fitted) as draft:
             if fitted:
                 draft._require_same_settings(can_tune=X_val is not None)
-                if classes is not None:
-                    draft._targets.encode(draft._targets.check(classes, "classes"), "classes")
-                draft._add(X, y, sample_weight, X_val, y_val)
-                draft._remember_settings()
+                draft._update(data)
             else:
-                draft._fit(X, y, sample_weight, X_val, y_val, classes=classes)
+                draft._fit(data)
         return self
 
     __metadata_request__partial_fit: ClassVar = {"X_val": True, "y_val": True}
 
-    def _fit(
-        self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any, classes: Any = None
-    ) -> Problem:
-        problem = super()._fit(X, y, sample_weight, X_val, y_val, classes)
-        self._remember_settings()
-        return problem
-
-    def _add(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Problem:
-        """Add rows to this fitted estimator, changing nothing that a copy of it may share."""
+    def _update(self, data: FitData) -> Problem:
+        """Add rows to this fitted estimator."""
         self._check_parameters()
-        problem = self._revisit(X, y, sample_weight, X_val, y_val)
-        self._targets = self._targets.joined(problem.training)
-        self._extend(problem)
+        earlier, problem = self._model, self._problem_for(data)
+        if data.classes is not None:
+            earlier.trained.targets.encode(data.classes, "classes")
+        trained = replace(earlier.trained, targets=earlier.trained.targets.joined(data.targets()))
+        problem, posterior, likelihood = self._infer_more(replace(problem, trained=trained))
+        likelihood = likelihood.measured(problem.network, problem.training, earlier.likelihood)
+        self._store(problem, posterior, likelihood)
         return problem
 
-    def _extend(self, problem: Problem) -> None:
-        """Add a problem's training rows to the fitted method."""
+    def _infer_more(self, problem: Problem) -> Inference:
+        """Add a problem's training rows to the model's posterior."""
         raise NotImplementedError
 
-    def _describe_settings(self) -> dict[str, str]:
+    def _store(self, problem: Problem, posterior: Posterior, likelihood: LikelihoodModel) -> None:
+        first = problem.validation is None and not self.__sklearn_is_fitted__()
+        super()._store(problem, posterior, likelihood)
+        n_tuned = len(problem.training) if first else None
+        self._model = replace(self._model, settings=self._settings(), n_tuned=n_tuned)
+
+    def _settings(self) -> dict[str, str]:
         settings = self.get_params().items() if self._sums_rows() else ()
         return {k: repr(v) for k, v in settings if k.rpartition("__")[2] not in _FREE}
 
-    def _remember_settings(self) -> None:
-        self._settings = self._describe_settings()
-
     def _require_same_settings(self, *, can_tune: bool) -> None:
-        now, net = self._describe_settings(), thaw(self.estimator)
+        now, net = self._settings(), thaw(self.estimator)
         while isinstance(net, GaussianEstimator):
             net = thaw(net.estimator)
-        changed = [name for name, value in self._settings.items() if now.get(name) != value]
-        if net is not self.net_ or not self._settings:
+        changed = [name for name, value in self._model.settings.items() if now.get(name) != value]
+        if net is not self.net_ or not self._model.settings:
             changed = ["estimator"]
-        elif not _has_weights_of(net.module_, self._adapter.network.module):
+        elif not _has_weights_of(net.module_, self._model.trained.network.module):
             raise ValueError(
                 "The frozen net has been trained further since the earlier rows were added, and "
                 "their curvature holds only for its old weights. Finish training it, then call fit."
@@ -127,19 +125,14 @@ class IncrementalEstimator(GaussianEstimator):
                     "earlier rows are gone. Pass X_val and y_val, or call fit."
                 )
 
-    def _note_tuning(self, problem: Problem) -> None:
-        """Record that settings were tuned out of sample, on this problem."""
-        self._n_tuned = len(problem.training) if problem.held_out is None else _ENOUGH_TO_TUNE
-
-    def _note_kept(self, what: str) -> None:
-        """Warn, once, if settings that stay as they are were tuned on few rows."""
-        if self._n_tuned < _ENOUGH_TO_TUNE:
+    def _warn_if_tuned_on_few(self, what: str) -> None:
+        """Warn, on the second call, if settings that stay as they are were tuned on few rows."""
+        if (n_tuned := self._model.n_tuned) is not None and n_tuned < _ENOUGH_TO_TUNE:
             warnings.warn(
-                f"partial_fit keeps {what} as tuned on the first {self._n_tuned} rows, which are "
-                "few. Pass X_val and y_val with the last rows, or start with more.",
+                f"partial_fit keeps {what} as tuned on the first {n_tuned} rows, which are few. "
+                "Pass X_val and y_val with the last rows, or start with more.",
                 stacklevel=2,
             )
-            self._n_tuned = _ENOUGH_TO_TUNE
 
 
 def _has_weights_of(module: nn.Module, other: nn.Module) -> bool:

@@ -1,109 +1,120 @@
-"""What a Gaussian over regression outputs gives a user."""
+"""What a predictive distribution of regression targets gives a user."""
 
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy.special import ndtri
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
 from sklaplace._base.estimator import GaussianEstimator, Latent, Uncertainty
-from sklaplace._base.problem import Problem
-from sklaplace._base.targets import Values
-from sklaplace._checks import check_coverage, check_numbers_or
-from sklaplace._data.partitions import by_partition
-from sklaplace._likelihoods.noise import Noise
+from sklaplace._base.noise import estimate_noise, training_likelihood
+from sklaplace._base.wrapper import prediction
+from sklaplace._checks import (
+    check_fraction,
+    check_numbers_or,
+)
+from sklaplace._data.targets import Values
+from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
+from sklaplace._likelihoods.distributions import Distribution
+from sklaplace._training.problem import Problem
 from sklaplace.nets import TabularNetRegressor
 
 
-class GaussianRegressor(RegressorMixin, GaussianEstimator):
-    """The predictions that all Gaussian regressors share.
+class DistributionRegressor(RegressorMixin):
+    """The predictions of every regressor, from one model or from a mixture of several.
 
     With one target, flat or as a column, they are ``(n_samples,)``; with several,
     ``(n_samples, n_targets)``.
     """
 
-    noise: Any
-    _likelihood: Noise
-    _targets: Values
-    _target_type = Values
-    _builtin_type = TabularNetRegressor
-
     __metadata_request__predict: ClassVar = {"return_std": True}
 
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        check_numbers_or("noise", self.noise, ("auto", "constant", "heteroscedastic"), zero=False)
+    def _distribution(self, X: Any) -> Distribution:
+        """Return the predictive distribution, in the targets' units."""
+        raise NotImplementedError
 
-    def _start(self, problem: Problem) -> None:
-        """Do nothing: the noise is fitted together with the method, which calls ``_set_noise``."""
+    def _mean(self, X: Any) -> np.ndarray:
+        """Return its mean, at less cost."""
+        raise NotImplementedError
 
-    def _set_noise(self, noise: Noise, problem: Problem) -> None:
-        self._likelihood = noise
-        self.noise_model_ = "constant" if noise.shape is None else "heteroscedastic"
-        network, training, variance = problem.network, problem.training, noise.level
-        if noise.shape is not None:
-            total = training.sum(lambda part: noise.at(network, part.rows).variance)
-            variance = total / training.weights.sum()
-        self.noise_ = variance.sqrt().cpu().numpy() * self._targets.scale
+    def _latent(self, X: Any) -> Latent:
+        """Return the noise-free target's moments."""
+        raise NotImplementedError
 
-    def _parts(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the mean, the noise variance and the latent variance, in the outputs' units."""
-        rows = self._rows(X)
-        mean, variance = self._moments(rows)
-        noise = self._likelihood.at(self._adapter.network, rows).variance
-        return mean, noise.cpu().numpy(), variance
+    def _targets(self) -> Values:
+        """Return what is known of the training targets."""
+        raise NotImplementedError
 
-    def _in_target_units(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs * self._targets.scale + self._targets.offset
-
-    @by_partition
+    @prediction
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the predictive mean and, with ``return_std``, its standard deviation.
 
         The deviation includes the noise, and is in the target's units.
         """
         if not return_std:
-            rows = self._rows(X)
-            with self._working():
-                return _shaped(self._in_target_units(self._means(rows).cpu().numpy()))
-        mean, noise, variance = self._parts(X)
-        deviation = np.sqrt(noise + variance) * self._targets.scale
-        return _shaped(self._in_target_units(mean)), _shaped(deviation)
+            return _shaped(self._mean(X))
+        distribution = self._distribution(X)
+        return _shaped(distribution.mean()), _shaped(distribution.std())
 
-    @by_partition
+    @prediction
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
         """Return the central interval that holds the target with probability ``coverage``.
 
         The result is ``(n_samples, 2)``, or ``(n_samples, n_targets, 2)``: lower ends, then upper.
         """
-        check_coverage(coverage)
-        mean, deviation = self.predict(X, return_std=True)
-        half = -ndtri((1 - coverage) / 2) * deviation
-        return np.stack([mean - half, mean + half], axis=-1)
+        check_fraction("coverage", coverage)
+        return _shaped(np.stack(self._distribution(X).interval(coverage), axis=-1))
 
-    @by_partition
+    @prediction
     def predict_latent(self, X: Any) -> Latent:
         """Return the noise-free target's ``mean`` and ``variance``: ``(n_samples, n_targets)``."""
-        mean, variance = self._moments(self._rows(X))
-        return Latent(self._in_target_units(mean), variance * self._targets.scale**2)
+        return self._latent(X)
 
-    @by_partition
+    @prediction
     def predict_uncertainty(self, X: Any) -> Uncertainty:
         """Split the predictive variance into noise (``aleatoric``) and the rest (``epistemic``)."""
-        _, noise, variance = self._parts(X)
-        aleatoric, epistemic = (_shaped(v * self._targets.scale**2) for v in (noise, variance))
+        aleatoric, epistemic = map(_shaped, self._distribution(X).variances())
         return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 
-    @by_partition
+    @prediction
     def score_samples(self, X: Any) -> np.ndarray:
         """Return how much each row is like the training data; higher is more alike.
 
         That is minus the latent standard deviation, as a share of the target's deviation in
         training, averaged over the targets.
         """
-        deviation = np.sqrt(self._moments(self._rows(X)).variance) * self._targets.scale
-        return -(deviation / self._targets.deviation).mean(axis=1)
+        return -(np.sqrt(self._latent(X).variance) / self._targets().deviation).mean(axis=1)
+
+
+class GaussianRegressor(DistributionRegressor, GaussianEstimator):
+    """The likelihood that all Gaussian regressors share, and their model's predictions."""
+
+    noise: Any
+    _builtin_type = TabularNetRegressor
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_numbers_or("noise", self.noise, ("auto", "constant", "heteroscedastic"), zero=False)
+
+    def _estimate_likelihood(self, problem: Problem) -> LikelihoodEstimate:
+        return estimate_noise(problem, self.noise)
+
+    def _training_likelihood(self, problem: Problem) -> Likelihood:
+        return training_likelihood(problem)
+
+    def _distribution(self, X: Any) -> Distribution:
+        return self._model.distribution(X)
+
+    def _mean(self, X: Any) -> np.ndarray:
+        outputs = self._model.posterior.means(self._model.trained.encode(X))
+        return self._targets().decode(outputs.cpu().numpy())
+
+    def _latent(self, X: Any) -> Latent:
+        (mean, variance), targets = self._model.latent(X), self._targets()
+        return Latent(targets.decode(mean), variance * targets.scale**2)
+
+    def _targets(self) -> Values:
+        return self._model.trained.targets
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

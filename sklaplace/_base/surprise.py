@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.moments import Moments
-from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.gaussian import Gaussian
+from sklaplace._network.recording import Batch
+from sklaplace._saving.tags import saved
 
 
+@saved("surprise")
 @dataclass(frozen=True)
 class Surprise:
     """Each unseen category, or gap in a column that had none, adds ``variance`` to every output.
@@ -18,7 +20,7 @@ class Surprise:
     counts them in its last two columns.
     """
 
-    variance: float
+    variance: float = 0.0
 
     @classmethod
     def of(
@@ -31,8 +33,11 @@ class Surprise:
         spread = (outputs or Moments.of(latent.mean, weights)).deviation.square() / n_columns
         return cls(float((weights @ latent.variance / weights.sum() + spread).mean()))
 
-    def widen(self, latent: Gaussian, rows: Rows, part: slice) -> Gaussian:
+    def widen(self, latent: Gaussian, batch: Batch) -> Gaussian:
         """Add the variance to a batch's Gaussian."""
+        if not self.variance:
+            return latent
+        rows, part = batch.rows, batch.part
         counts = rows.data[part if rows.index is None else rows.index[part], -2:].sum(axis=1)
         if not counts.any():
             return latent

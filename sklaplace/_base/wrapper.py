@@ -1,12 +1,32 @@
 """What all estimators that wrap a network or another estimator have in common."""
 
-from typing import Any, ClassVar, Self
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from sklearn.base import is_classifier, is_regressor
 from sklearn.utils import get_tags
+from sklearn.utils.validation import check_is_fitted
 
 from sklaplace._base.durable import DurableEstimator
+from sklaplace._data.fit_data import FitData
+from sklaplace._data.partitions import by_partition
 from sklaplace._training.fitting import warn_if_trained
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def prediction(method: Method) -> Method:
+    """Make a method of rows need a fitted estimator, work in any mode of torch, and take Dask."""
+
+    @functools.wraps(method)
+    def checked(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.__sklearn_is_fitted__():  # scikit-learn's check takes longer than a prediction.
+            check_is_fitted(self)
+        with self._working():
+            return method(self, X, *args, **kwargs)
+
+    return cast(Method, by_partition(checked))
 
 
 class Wrapper(DurableEstimator):
@@ -39,12 +59,12 @@ class Wrapper(DurableEstimator):
             The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
         """
         with self._draft() as draft:
-            draft._fit(X, y, sample_weight, X_val, y_val)
+            draft._fit(FitData.checked(self, X, y, sample_weight, X_val=X_val, y_val=y_val))
         return self
 
     __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Any:
+    def _fit(self, data: FitData) -> Any:
         raise NotImplementedError
 
     def _require_same_task(self, other: Any) -> None:
@@ -54,11 +74,14 @@ class Wrapper(DurableEstimator):
                 f"{get_tags(self).estimator_type}."
             )
 
+    def _show(self, attributes: dict[str, Any]) -> None:
+        """Set fitted attributes by name."""
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
     def _inherit(self, source: Any, *names: str) -> None:
-        """Take over those of the named attributes that ``source`` has."""
-        for name in names:
-            if hasattr(source, name):
-                setattr(self, name, getattr(source, name))
+        """Show those of the named fitted attributes that ``source`` has as our own."""
+        self._show({name: getattr(source, name) for name in names if hasattr(source, name)})
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, the wrapped estimator's among them."""

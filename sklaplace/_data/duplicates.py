@@ -1,24 +1,28 @@
 """Rows that are copies of each other, and so must be left out together."""
 
+import hashlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from sklaplace._data.rows import Examples, slices
 
+_BLAKE2B = partial(hashlib.blake2b, digest_size=8)
 
-def row_hashes(matrix: np.ndarray) -> np.ndarray:
-    """Return a 64-bit hash of each row's values."""
+
+def hashes(contents: Iterable[bytes], algorithm: Callable[[bytes], Any] = _BLAKE2B) -> np.ndarray:
+    """Return a 64-bit hash of each byte string, the same in every process and release."""
+    return np.frombuffer(b"".join(algorithm(item).digest()[:8] for item in contents), "<u8")
+
+
+def row_hashes(matrix: np.ndarray, algorithm: Callable[[bytes], Any] = _BLAKE2B) -> np.ndarray:
+    """Return a hash of each row's values, whatever their dtype. −0.0 counts as 0.0."""
     flat = matrix.reshape(len(matrix), -1)
-    odd = np.random.default_rng(0).integers(2**63, size=flat.shape[1], dtype=np.uint64) * 2 + 1
-    keys = np.empty(len(flat), dtype=np.uint64)
-    for part in slices(len(flat), 32 * flat.shape[1]):
-        bits = np.add(flat[part], 0.0, dtype=np.float64).view(np.uint64)  # −0.0 becomes 0.0.
-        bits ^= bits >> np.uint64(32)
-        bits *= odd
-        bits ^= bits >> np.uint64(29)
-        keys[part] = bits.sum(axis=1)
-    return keys
+    blocks = (np.add(flat[part], 0.0, dtype=np.float64) for part in slices(*flat.shape))
+    return hashes((row.tobytes() for block in blocks for row in block), algorithm)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Duplicates:
     @classmethod
     def find(cls, row_keys: np.ndarray, targets: np.ndarray) -> "Duplicates":
         """Group examples by the ``row_hashes`` of their rows, and by their targets."""
-        keys = row_keys * np.uint64(3) + row_hashes(np.ascontiguousarray(targets))
+        keys = row_keys * np.uint64(3) + row_hashes(targets)
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
         order = first.argsort()
         _, row, counts = np.unique(row_keys[first[order]], return_inverse=True, return_counts=True)

@@ -9,7 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sklaplace._saving.tags import saved
 
+
+@saved("field")
 @dataclass(frozen=True)
 class Field:
     """One input: the shape of a row's part, and NumPy's letter for its kind, of ``"fib"``.
@@ -27,6 +30,7 @@ class Field:
         return math.prod(self.shape)
 
 
+@saved("fields")
 @dataclass(frozen=True)
 class Fields:
     """The inputs that a module takes as keyword arguments, in the order of their columns."""

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from sklaplace._saving.tags import saved
 
+
+@saved("moments")
 @dataclass(frozen=True)
 class Moments:
     """The total weight, each column's mean, and its sum of squares around that."""
@@ -21,6 +25,12 @@ class Moments:
         mean = values[0] + weights @ (values - values[0]) / count  # Exact for a constant column.
         return cls(count, mean, weights @ (values - mean).square())
 
+    @classmethod
+    def of_arrays(cls, values: np.ndarray, weights: np.ndarray | None) -> "Moments":
+        """Measure ``(n, k)`` values on the CPU; without ``weights``, each row counts once."""
+        weights = np.ones(len(values)) if weights is None else weights
+        return cls.of(*(torch.from_numpy(np.array(a, np.float64)) for a in (values, weights)))
+
     @property
     def deviation(self) -> Tensor:
         """The population standard deviations."""
@@ -34,6 +44,7 @@ class Moments:
         return Moments(count, self.mean + gap * share, squares)
 
 
+@saved("extremes")
 @dataclass(frozen=True)
 class Extremes:
     """Each column's minimum and minus its maximum, ``(2, k)``, and the weight that lies at them."""

@@ -1,7 +1,6 @@
 """Rows of data, moved to a network's device one batch at a time."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -15,7 +14,8 @@ from sklaplace._progress import bar
 
 T = TypeVar("T")
 
-#: How many numbers the work on one batch may hold at once.
+#: How many numbers the work on one batch may hold at once. Every ``memory_per_row`` in the
+#: package is a count of numbers too.
 BATCH_BUDGET = 2**22
 
 #: A CPU is quickest on batches that stay in its cache.
@@ -66,6 +66,8 @@ class Rows:
     def array(self, part: slice = slice(None)) -> np.ndarray:
         """Return a copy of some rows, so that a module working in place harms nothing."""
         block = self.data[part if self.index is None else self.index[part]]
+        if self.dtype == torch.int64 and not is_whole(block):
+            raise ValueError("The module takes integer codes, but X has fractional values.")
         kind = {torch.int64: np.int64, torch.float32: np.float32}.get(self.dtype, np.float64)
         with np.errstate(over="ignore"):  # The infinite outputs are reported, with their rows.
             return np.array(block.toarray() if sparse.issparse(block) else block, kind, order="C")
@@ -84,15 +86,9 @@ class Rows:
                 yield part, self.tensor(part)
                 done.update(part.stop - part.start)
 
-    def folds(self, n_folds: int) -> Tensor:
-        """Deal the rows into folds by their content, so that equal rows share a fold."""
-        width = int(np.prod(self.data.shape[1:]))
-        codes = [
-            zlib.crc32(row.tobytes()) % n_folds
-            for _, batch in self.batches(width)
-            for row in batch.float().cpu().numpy()
-        ]
-        return torch.tensor(codes, device=self.device)
+    def sample(self, size: int = 8) -> Tensor:
+        """Return evenly spaced rows, repeated if there are too few."""
+        return self.take(np.linspace(0, len(self) - 1, size).round().astype(int)).tensor()
 
     def require_finite(self, values: Tensor, part: slice) -> None:
         """Refuse the results of one batch if any overflowed, and name the rows."""
@@ -104,6 +100,17 @@ class Rows:
             f"The network or its variance overflows, or is NaN, on {name_rows(positions[bad])}. "
             "Check these rows for extreme values, and scale them as the training rows were scaled."
         )
+
+
+def identity(size: int, like: Tensor) -> Tensor:
+    """Return an identity matrix with the dtype and device of ``like``."""
+    return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+def is_whole(X: Any) -> bool:
+    """Tell whether an array or a sparse matrix holds only whole numbers."""
+    values = X.data if sparse.issparse(X) else X
+    return bool(values.dtype.kind in "iub" or (values == np.rint(values)).all())
 
 
 def weighted_median(values: Tensor, weights: Tensor) -> Tensor:
@@ -129,6 +136,11 @@ class Examples:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def classifier(self) -> bool:
+        """Whether the targets are class codes."""
+        return self.targets.ndim == 1
+
     def take(self, positions: np.ndarray) -> "Examples":
         """Return some of the examples."""
         index = torch.tensor(positions, device=self.weights.device)
@@ -142,10 +154,33 @@ class Examples:
         spread_out = getattr(self.rows.data, "reduce_examples", None)
         return function(self) if spread_out is None else spread_out(self, function, combine)
 
-    def sum(self, function: Callable[["Examples"], Tensor]) -> Tensor:
-        """Return the weighted sum of what a function gives for each example."""
-        return self.reduce(lambda part: torch.tensordot(part.weights, function(part), 1), torch.add)
-
     def average(self, values: Tensor) -> Tensor:
         """Return the weighted mean over the examples, which are the first axis."""
         return torch.tensordot(self.weights, values, 1) / self.weights.sum()
+
+
+@dataclass(frozen=True)
+class HeldOutOutputs:
+    """Examples with the outputs of a network that did not train on them.
+
+    Attributes
+    ----------
+    trained_on
+        Whether the final network did train on them, so that they are in its curvature.
+    log_variance
+        The other network's estimate of the noise, if it made one.
+    left_out
+        The weight to take out of the curvature for each example, if that is not its own.
+    """
+
+    examples: Examples
+    outputs: Tensor
+    trained_on: bool
+    log_variance: Tensor | None = None
+    left_out: Tensor | None = None
+
+    def take(self, positions: np.ndarray) -> "HeldOutOutputs":
+        """Return some of the examples."""
+        index = torch.tensor(positions, device=self.outputs.device)
+        tensors = {k: v[index] for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, examples=self.examples.take(positions), **tensors)  # type: ignore[arg-type]

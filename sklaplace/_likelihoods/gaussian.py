@@ -7,14 +7,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from sklaplace._data.rows import identity
+from sklaplace._saving.tags import saved
+
 #: How much of the covariance V is wanted: its diagonal; the diagonal of ΠVΠ, with
 #: Π = I − 11ᵀ/k; or all of it.
 View = Literal["marginal", "centered", "joint"]
-
-
-def identity(size: int, like: Tensor) -> Tensor:
-    """Return an identity matrix with the dtype and device of ``like``."""
-    return torch.eye(size, dtype=like.dtype, device=like.device)
 
 
 def directions(view: View, outputs: Tensor) -> Tensor:
@@ -23,11 +21,12 @@ def directions(view: View, outputs: Tensor) -> Tensor:
     return eye - 1 / len(eye) if view == "centered" else eye
 
 
+@saved("gaussian")
 @dataclass(frozen=True)
 class Gaussian:
     """One Gaussian a row, in float64.
 
-    ``mean`` is ``(n, k)``. ``covariance`` is ``(n, k, k)`` in the joint view and ``(n, k)`` otherwise.
+    ``mean`` is ``(n, k)``, and so is ``covariance``, but for ``(n, k, k)`` in the joint view.
     """
 
     mean: Tensor
@@ -37,17 +36,32 @@ class Gaussian:
     @property
     def variance(self) -> Tensor:
         """The ``(n, k)`` variances, never negative."""
-        diagonal = self.covariance.diagonal(dim1=1, dim2=2) if self.view == "joint" else self.covariance
+        diagonal = (
+            self.covariance.diagonal(dim1=1, dim2=2) if self.view == "joint" else self.covariance
+        )
         return diagonal.clamp_min(0)
 
-    def __getitem__(self, part: slice) -> "Gaussian":
-        return Gaussian(self.mean[part], self.covariance[part], self.view)
+    @classmethod
+    def independent(cls, mean: Tensor, variance: Tensor, view: View) -> "Gaussian":
+        """Return a view of outputs that are independent of each other."""
+        k = mean.shape[1]
+        if view == "centered":
+            variance = variance * (1 - 2 / k) + variance.mean(1, keepdim=True) / k
+        return cls(mean, variance.diag_embed() if view == "joint" else variance, view)
+
+    def narrowed(self, view: View) -> "Gaussian":
+        """Return the same Gaussian in ``view``, which must be its own unless that is joint."""
+        return (
+            self if view == self.view else Gaussian(self.mean, narrow(self.covariance, view), view)
+        )
 
     def widened(self, extra: Tensor) -> "Gaussian":
         """Add independent variance ``extra[i]`` to every output of row ``i``."""
         k = self.mean.shape[1]
         if self.view == "joint":
-            return replace(self, covariance=self.covariance + extra[:, None, None] * identity(k, extra))
+            return replace(
+                self, covariance=self.covariance + extra[:, None, None] * identity(k, extra)
+            )
         share = 1 - 1 / k if self.view == "centered" else 1
         return replace(self, covariance=self.covariance + share * extra[:, None])
 

@@ -1,35 +1,47 @@
 """Regression noise: constant, or log-linear in features that the network provides."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sklaplace._data.rows import Rows
-from sklaplace._likelihoods.base import Normal
-from sklaplace._likelihoods.gaussian import View
+from sklaplace._data.moments import Moments
+from sklaplace._data.rows import Examples, Rows
+from sklaplace._likelihoods.base import LikelihoodModel
+from sklaplace._likelihoods.normal import Normal
 from sklaplace._network.network import Network
+from sklaplace._network.recording import Batch
+from sklaplace._saving.tags import saved
 
 
+@saved("noise.features")
 @dataclass(frozen=True)
 class NoiseFeatures:
-    """What noise may depend on: the outputs of ``head``, a module that was trained to predict its
-    logarithm; or, without one, the activations at ``layer_names`` followed by the network's outputs.
+    """What noise may depend on: the named layers' activations, followed by the network's outputs.
+
+    With a ``head``, a module that was trained to predict the noise's logarithm, they are that
+    module's outputs instead. It reads the one named layer, or with none runs a network of its own.
     """
 
     layer_names: tuple[str, ...] = ()
-    head: nn.Module | None = None
+    head: Any = None
 
     @torch.no_grad()
-    def of(self, network: Network, x: Tensor) -> Tensor:
+    def of_batch(self, batch: Batch) -> Tensor:
         """Return a batch's features."""
-        if self.head is not None:
-            return self.head(x)
-        outputs, activations = network.activations(x, self.layer_names)
-        return torch.cat([*activations, outputs], 1)
+        activations = [batch.recording.layer(name).double() for name in self.layer_names]
+        if self.head is None:
+            return torch.cat([*activations, batch.recording.outputs().double()], 1)
+        return self.head.of_features(*activations) if activations else self.head(batch.x)
+
+    def at(self, network: Network, rows: Rows) -> Tensor:
+        """Return the features of all the rows."""
+        memory = 2 * network.memory_per_row
+        return torch.cat(list(network.map(self.of_batch, rows, self.layer_names, memory)))
 
 
+@saved("noise.log_linear")
 @dataclass(frozen=True)
 class LogLinear:
     """log(variance / level) = features @ slope + intercept, clamped to [low, high]."""
@@ -40,26 +52,63 @@ class LogLinear:
     low: Tensor
     high: Tensor
 
+    def of_batch(self, batch: Batch) -> Tensor:
+        """Return a batch's variance / level."""
+        logs = self.features.of_batch(batch) @ self.slope + self.intercept
+        return logs.clamp(self.low, self.high).exp()
 
+    def at(self, network: Network, rows: Rows) -> Tensor:
+        """Return variance / level for all the rows."""
+        names, memory = self.features.layer_names, 2 * network.memory_per_row
+        return torch.cat(list(network.map(self.of_batch, rows, names, memory)))
+
+
+@saved("likelihood.noise")
 @dataclass(frozen=True)
-class Noise:
-    """Each target's noise variance, in the units of the network's outputs."""
+class Noise(LikelihoodModel):
+    """Each target's Gaussian noise variance, in the units of the network's outputs.
+
+    Attributes
+    ----------
+    ratios
+        Where the variance has a ``shape``, the moments of variance / level on the training rows.
+    """
 
     level: Tensor
     shape: LogLinear | None = None
-    view: ClassVar[View] = "marginal"
+    ratios: Moments | None = None
 
-    def scaled(self, factor: float | Tensor) -> "Noise":
-        """Multiply the variance."""
-        return replace(self, level=self.level * factor)
+    @property
+    def layer_names(self) -> tuple[str, ...]:
+        return () if self.shape is None else self.shape.features.layer_names
 
     def at(self, network: Network, rows: Rows) -> Normal:
-        """Return the likelihood for some rows."""
-        shape = self.shape
-        if shape is None:
+        if self.shape is None:
             return Normal(self.level.expand(len(rows), -1))
-        logs = [
-            shape.features.of(network, x) @ shape.slope + shape.intercept
-            for _, x in rows.batches(2 * network.memory_per_row)
-        ]
-        return Normal(self.level * torch.cat(logs).clamp(shape.low, shape.high).exp())
+        return Normal(self.level * self.shape.at(network, rows))
+
+    def of_batch(self, batch: Batch) -> Normal:
+        if self.shape is None:
+            return Normal(self.level.expand(len(batch.x), -1))
+        return Normal(self.level * self.shape.of_batch(batch))
+
+    def scaled(self, factor: float | Tensor) -> "Noise":
+        return replace(self, level=self.level * factor)
+
+    def is_proportional(self, n_outputs: int) -> bool:
+        return self.shape is None or n_outputs == 1
+
+    def measured(self, network: Network, training: Examples, earlier: Any = None) -> "Noise":
+        if (shape := self.shape) is None:
+            return self
+        ratios = training.reduce(
+            lambda part: Moments.of(shape.at(network, part.rows), part.weights), Moments.joined
+        )
+        return replace(self, ratios=ratios if earlier is None else earlier.ratios.joined(ratios))
+
+    def attributes(self, targets: Any) -> dict[str, Any]:
+        variance = self.level if self.ratios is None else self.level * self.ratios.mean
+        return {
+            "noise_": variance.sqrt().cpu().numpy() * targets.scale,
+            "noise_model_": "constant" if self.shape is None else "heteroscedastic",
+        }

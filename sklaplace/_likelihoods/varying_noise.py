@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from sklaplace._likelihoods.base import Normal
+from sklaplace._data.rows import HeldOutOutputs
+from sklaplace._data.splits import folds_by_content
 from sklaplace._likelihoods.noise import LogLinear, Noise, NoiseFeatures
-from sklaplace._methods.laplace.tuning import HeldOutOutputs
+from sklaplace._likelihoods.normal import Normal
 from sklaplace._network.network import Network
 
 _N_FOLDS = 5
@@ -28,14 +29,13 @@ def fit_varying_noise(
     examples = sample.examples
     features = sample.log_variance
     if features is None:
-        batches = examples.rows.batches(2 * network.memory_per_row)
-        features = torch.cat([source.of(network, x) for _, x in batches])
+        features = source.at(network, examples.rows)
     weights = examples.weights / examples.weights.sum()
     centre = weights @ features
     basis = _leading_directions(features - centre, weights, network.n_outputs)
     design = (features - centre) @ basis
 
-    folds = examples.rows.folds(_N_FOLDS)
+    folds = folds_by_content(examples.rows, _N_FOLDS)
     held_out = folds == torch.arange(_N_FOLDS, device=folds.device)[:, None]
     fold_weights = torch.cat([weights * ~held_out, weights[None]])  # The last fit has every row.
     errors = ((examples.targets - sample.outputs).square() / level).clamp_min(1e-6)

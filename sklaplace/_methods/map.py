@@ -1,64 +1,67 @@
 """The plain network: a Gaussian of zero variance."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sklaplace._base.classifier import GaussianClassifier
-from sklaplace._base.estimator import GaussianEstimator, Unseen
-from sklaplace._base.held_out import out_of_sample
-from sklaplace._base.noise import resolve_noise
-from sklaplace._base.problem import Problem
+from sklaplace._base.estimator import GaussianEstimator, Inference
+from sklaplace._base.posterior import HeldOutPredictions, Posterior
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._base.surprise import Surprise
-from sklaplace._data.rows import Rows
-from sklaplace._likelihoods.base import Categorical
+from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, View
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._network.recording import Batch
+from sklaplace._saving.tags import saved
+from sklaplace._training.problem import Problem
 
 
-def _point(outputs: Tensor, view: View) -> Gaussian:
-    shape = (*outputs.shape, outputs.shape[1]) if view == "joint" else outputs.shape
-    return Gaussian(outputs, outputs.new_zeros(shape), view)
+@saved("posterior.point")
+@dataclass(frozen=True, eq=False)
+class PointMass(Posterior):
+    """All the mass is on the trained weights."""
+
+    surprise: Surprise = field(default=Surprise())
+
+    def marginals(self, batch: Batch, view: View) -> Gaussian:
+        outputs = batch.require_finite(batch.recording.outputs().double())
+        return self.surprise.widen(_certain(outputs, view), batch)
+
+    def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
+        held_out, likelihood = problem.held_out, likelihood.without_sampling()
+        local = likelihood.at(self.network, held_out.examples.rows)
+        latent = _certain(held_out.outputs, likelihood.view)
+        return HeldOutPredictions(held_out.examples, latent, local)
+
+
+def _certain(outputs: Tensor, view: View) -> Gaussian:
+    return Gaussian.independent(outputs, outputs.new_zeros(outputs.shape), view)
 
 
 class _MAP(GaussianEstimator):
-    _surprise: Surprise | None
-
-    def _infer(self, problem: Problem) -> None:
-        self._surprise = None
+    def _infer(self, problem: Problem) -> Inference:
+        likelihood, _, cross_validated = self._estimate_likelihood(problem)
+        if (
+            cross_validated is not None
+        ):  # The noise was fitted to these errors, so understates them.
+            examples, outputs = problem.held_out.examples, problem.held_out.outputs
+            misfit = cross_validated.misfit(outputs, examples.targets)
+            likelihood = likelihood.scaled(examples.average(misfit).clamp_min(1))
+        return Inference(problem, PointMass(problem.network), likelihood)
 
     def _expect_surprises(self, X: Any, weights: np.ndarray) -> None:
         """From now on, add variance for values that the encoder has not seen, given a few rows.
 
         An ensemble's members need this: they all blank such a cell, and so agree about it.
         """
-        if isinstance(self.net_, BuiltinNet):
-            outputs = self._means(self._rows(X))
-            latent, n_columns = _point(outputs, "marginal"), self.n_features_in_
-            self._surprise = Surprise.of(latent, outputs.new_tensor(weights), n_columns)
-
-    def _latents(self, rows: Rows, view: View) -> Iterator[tuple[slice, Gaussian]]:
-        network, surprise = self._adapter.network, self._surprise
-        cost = network.memory_per_row + (view == "joint") * network.n_outputs**2
-        for part, x in rows.batches(cost):
-            with torch.no_grad():
-                outputs = network(x).double()
-            rows.require_finite(outputs, part)
-            latent = _point(outputs, view)
-            yield part, latent if surprise is None else surprise.widen(latent, rows, part)
-
-    def _unseen(self, problem: Problem) -> Unseen:
-        sample = out_of_sample(problem)
-        likelihood = self._likelihood.at(problem.network, sample.examples.rows)
-        if isinstance(likelihood, Categorical) and likelihood.link == "mc":
-            # Too costly to sample at every step of tuning, and the centred probit is close.
-            likelihood = replace(likelihood, link="centered_probit")
-        return Unseen(sample.examples, _point(sample.outputs, likelihood.view), likelihood)
+        trained = self._model.trained
+        if trained.encoding.raw:
+            latent = self._model.posterior.latent(trained.encode(X))
+            n_columns = trained.encoding.n_features
+            surprise = Surprise.of(latent, latent.mean.new_tensor(weights), n_columns)
+            self._model = replace(self._model, posterior=PointMass(trained.network, surprise))
 
 
 class MAPClassifier(_MAP, GaussianClassifier):
@@ -168,12 +171,3 @@ class MAPRegressor(_MAP, GaussianRegressor):
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
-
-    def _infer(self, problem: Problem) -> None:
-        super()._infer(problem)
-        noise, crossed = resolve_noise(problem, self.noise, self._targets.scale)
-        if crossed is not None:  # The shape was fitted to these errors, so it understates them.
-            sample = out_of_sample(problem)
-            errors = (sample.examples.targets - sample.outputs).square() / crossed.variance
-            noise = noise.scaled(sample.examples.average(errors).clamp_min(1))
-        self._set_noise(noise, problem)

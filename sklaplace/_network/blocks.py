@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._network.output_curvature import OutputCurvature
+from sklaplace._saving.tags import saved
 
 
 def _second_moment(values: Tensor, weights: Tensor) -> Tensor:
@@ -20,6 +21,7 @@ def _second_moment(values: Tensor, weights: Tensor) -> Tensor:
     return flat.T @ flat
 
 
+@saved("block.dense")
 @dataclass(frozen=True)
 class Dense:
     """A block with no factors."""
@@ -56,6 +58,7 @@ class Dense:
         return diagonal[..., None] if joint else diagonal
 
 
+@saved("block.factored")
 @dataclass(frozen=True)
 class Factored:
     """A linear layer: J[n, k] = grads[n, k] ⊗ inputs[n].

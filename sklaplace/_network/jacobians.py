@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock, Unrolled
 from sklaplace._network.network import Network
 from sklaplace._network.output_curvature import OutputCurvature
+from sklaplace._saving.tags import saved
 
 
+@saved("layer")
 @dataclass(frozen=True)
 class Layer:
     """A linear or convolutional layer whose Jacobian follows from its inputs and gradients."""
@@ -27,6 +29,7 @@ class Layer:
         return self.n_inputs * self.n_outputs
 
 
+@saved("layout")
 @dataclass(frozen=True)
 class Layout:
     """The weights under a posterior: a block for each layer, then one for all the ``others``."""

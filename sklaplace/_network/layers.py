@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sklaplace._network.network import INPUT_SUFFIX, Network
+from sklaplace._data.rows import Rows, batch_size
+from sklaplace._network.network import Network
+from sklaplace._network.recording import INPUT_SUFFIX
 
 _WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _MAX_HIDDEN_LAYERS = 8
@@ -70,6 +72,14 @@ def last_layers(network: Network, sample: Tensor) -> list[str]:
     return [name for name in weight_layers(network) if name in found]
 
 
+def last_layers_if_any(network: Network, sample: Tensor) -> list[str]:
+    """Return ``last_layers``, or none for a network whose outputs come from something else."""
+    try:
+        return last_layers(network, sample)
+    except NoLastLayerError:
+        return []
+
+
 def _require_reach(network: Network, name: str, sample: Tensor) -> None:
     """Refuse a named layer that the outputs ignore: its posterior would give them no variance."""
     own = {id(weight) for weight in network.module.get_submodule(name).parameters()}
@@ -127,8 +137,10 @@ def hidden_layers(network: Network, sample: Tensor) -> list[str]:
 
 
 @torch.no_grad()
-def code_columns(network: Network, sample: Tensor) -> Tensor:
+def code_columns(network: Network, rows: Rows) -> Tensor:
     """Mark the input's units that an embedding looks up: category codes and token ids."""
+    # As many rows as are cheap, since a code must vary to be seen.
+    sample = rows.sample(min(256, max(2, batch_size(network.memory_per_row))))
     flat = sample.reshape(len(sample), -1)
     codes = torch.zeros(flat.shape[1], dtype=torch.bool, device=flat.device)
     if not sample.is_floating_point():

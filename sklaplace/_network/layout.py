@@ -7,10 +7,41 @@ import torch
 from torch import Tensor, nn
 
 from sklaplace._network.jacobians import Layer, Layout, Linearization, looped_gradients
-from sklaplace._network.layers import last_layers, tracked_weights, weight_layers
+from sklaplace._network.layers import NoLastLayerError, last_layers, tracked_weights, weight_layers
 from sklaplace._network.network import Network
 
 Subset = Literal["last_layer", "all"]
+
+#: Multiplications that an automatic choice may spend on the training rows: seconds of one core.
+MOST_WORK = 2e11
+#: Outputs times weights, which keeps the prediction of a row to about a millisecond.
+_MOST_ROW_WORK = 5e6
+
+
+def affordable_subset(
+    network: Network,
+    n_vectors: int,
+    layout_of: Callable[[Subset], Layout],
+    fits: Callable[[Layout], bool] = lambda layout: True,
+) -> Subset:
+    """Choose all the weights if so many backward passes are cheap, and otherwise the last layer.
+
+    ``fits`` tells whether what is to be kept for all the weights is small enough.
+    """
+    weights = network.module.named_parameters()
+    size = sum(
+        p.numel() for name, p in weights if name in network.trainable or not network.trainable
+    )
+    if size * network.n_outputs <= _MOST_ROW_WORK and size * n_vectors <= MOST_WORK:
+        layout = layout_of("all")
+        # Dense Jacobians and convolutions cost far more for each weight than linear layers do.
+        if layout.memory_per_vector * n_vectors <= MOST_WORK / 200 and fits(layout):
+            return "all"
+    try:
+        layout_of("last_layer")
+    except NoLastLayerError:
+        return "all"
+    return "last_layer"
 
 
 def find_layout(network: Network, subset: Subset, sample: Tensor) -> Layout:

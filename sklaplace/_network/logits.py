@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from sklaplace._saving.tags import saved
+
 OutputKind = Literal["logits", "probabilities", "log-probabilities"]
 Source = Literal["squash", "linear"]
 
@@ -38,6 +40,7 @@ class _Recorder(TorchFunctionMode):
         return result
 
 
+@saved("readout")
 @dataclass(frozen=True)
 class Readout:
     """What a module returns and, if that is not logits, which recorded tensor holds them."""

@@ -3,8 +3,8 @@
 import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,30 +12,17 @@ from torch import Tensor, nn
 from sklaplace._data.fields import Fields
 from sklaplace._data.rows import Rows
 from sklaplace._network.logits import Readout, find_readout
+from sklaplace._network.recording import INPUT_SUFFIX, Batch, Recording, first_tensor
+from sklaplace._saving.tags import saved
+
+T = TypeVar("T")
 
 #: Called with a submodule's name, first argument and output. May return another output.
 Watcher = Callable[[str, Any, Any], Any]
 
-#: Appended to a submodule's name, to mean what it receives rather than what it returns.
-INPUT_SUFFIX = ":input"
-
 
 class ForwardError(ValueError):
     """The module cannot run on the rows at all."""
-
-
-def first_tensor(value: Any) -> Tensor:
-    """Return a module's main output: the first of a tuple, as in skorch, or a dict's logits."""
-    if isinstance(value, Mapping) and value:
-        value = value["logits"] if "logits" in value else next(iter(value.values()))
-    while isinstance(value, tuple | list) and value:
-        value = value[0]
-    if not isinstance(value, Tensor):
-        raise ValueError(
-            f"A module returned {type(value).__name__}. It must return a tensor, a tuple "
-            "whose first item is the prediction, or a dict with 'logits'."
-        )
-    return value
 
 
 def graph_free_memo(*modules: nn.Module) -> dict[int, Any]:
@@ -49,6 +36,7 @@ def graph_free_memo(*modules: nn.Module) -> dict[int, Any]:
     }
 
 
+@saved("network")
 class Network:
     """Maps a batch of rows to ``(n, k)`` logits or regression outputs.
 
@@ -70,7 +58,11 @@ class Network:
     ----------
     last_layer
         The submodule that the user has named as the last layer, if any.
+    dtype, device
+        The form in which it takes rows: that of ``sample``.
     """
+
+    _after_pass: Callable[[Tensor], None] | None = None
 
     def __init__(
         self, module: nn.Module, sample: Tensor, *, classifier: bool, fields: Fields | None = None
@@ -87,6 +79,7 @@ class Network:
                 part.flatten_parameters()  # Copying took them out of the one block that it wants.
         self._lock = threading.RLock()
         self.readout, self.fields = Readout(), fields
+        self.dtype, self.device = sample.dtype, sample.device
         self.last_layer: str | None = None
         self.kept: slice | list[int] = slice(None)
 
@@ -122,16 +115,24 @@ class Network:
         self.module.requires_grad_(False)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "_lock"}
-        if not isinstance(self.module, nn.Module):  # A copy stands in for it already.
-            return state
         with self._lock:  # While another thread runs the module, it has hooks and borrowed weights.
             shared = {id(t): t for t in (*self.module.parameters(), *self.module.buffers())}
-            state["module"] = copy.deepcopy(self.module, shared | graph_free_memo(self.module))
-        return state
+            module = copy.deepcopy(self.module, shared | graph_free_memo(self.module))
+            state = {k: v for k, v in vars(self).items() if k not in ("_lock", "_after_pass")}
+        return state | {"module": module}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+
+    def rows(self, numbers: Any) -> Rows:
+        """Wrap a numeric array or a CSR matrix, to be moved to the device in batches."""
+        return Rows(numbers, self.dtype, self.device)
+
+    def with_state(self, state: Mapping[str, Tensor]) -> "Network":
+        """Return a copy in which some weights and buffers have other values."""
+        network = copy.deepcopy(self)
+        network.module.load_state_dict(state, strict=False)
+        return network
 
     def keep_outputs(self, positions: Iterable[int]) -> None:
         """Return only these of the module's outputs, in this order."""
@@ -143,7 +144,10 @@ class Network:
         """Return the outputs in the module's dtype, with ``weights`` in place of its own."""
         with self._lock:
             outputs = self.readout.read(lambda: first_tensor(self.run(x, weights)))
-        return outputs.reshape(x.shape[0], -1)[:, self.kept]
+            outputs = outputs.reshape(x.shape[0], -1)[:, self.kept]
+            if self._after_pass is not None:
+                self._after_pass(outputs)
+        return outputs
 
     def run(self, x: Tensor, weights: Mapping[str, Tensor] | None = None) -> Any:
         """Return whatever the module does."""
@@ -202,6 +206,34 @@ class Network:
                 for handle in handles:
                     handle.remove()
 
+    @contextmanager
+    def recording(self, x: Tensor, layer_names: Sequence[str]) -> Iterator[Recording]:
+        """Record this thread's next pass, which is to be over ``x``. Until then, others wait.
+
+        A layer's name is a submodule's, with or without ``INPUT_SUFFIX``.
+        """
+        recording = Recording(layer_names, len(x), lambda: self(x))
+        submodules = list({name.removesuffix(INPUT_SUFFIX) for name in layer_names})
+
+        def finish(outputs: Tensor) -> None:
+            recording.note_outputs(outputs)
+            hooks.close()
+
+        with ExitStack() as hooks:
+            hooks.enter_context(self.watching(submodules, recording.note_layer))
+            hooks.callback(delattr, self, "_after_pass")
+            self._after_pass = finish
+            yield recording
+
+    def map(
+        self, work: Callable[[Batch], T], rows: Rows, layer_names: Sequence[str], memory: int
+    ) -> Iterator[T]:
+        """Yield ``work(batch)`` for each batch, sized for work that holds ``memory`` a row."""
+        for part, x in rows.batches(memory):
+            with self.recording(x, layer_names) as recording:
+                result = work(Batch(rows, part, x, recording))
+            yield result
+
     @torch.no_grad()
     def outputs(self, rows: Rows) -> Tensor:
         """Return the float64 outputs of all the rows."""
@@ -211,36 +243,10 @@ class Network:
             rows.require_finite(results[-1], part)
         return torch.cat(results)
 
-    @torch.no_grad()
-    def activations(
-        self, x: Tensor, layer_names: Sequence[str], least: torch.dtype = torch.float64
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Return the float64 outputs, and a copy of the ``(n, units)`` activations at each layer_name.
-
-        These have at least the precision ``least``.
-
-        A layer_name is a submodule's name, with or without ``INPUT_SUFFIX``. The calls of a submodule
-        that runs more than once are joined.
-        """
-        seen: dict[str, list[Tensor]] = {layer_name: [] for layer_name in layer_names}
-
-        def keep(name: str, received: Any, returned: Any) -> None:
-            for layer_name, value in ((name + INPUT_SUFFIX, received), (name, returned)):
-                if layer_name in seen:
-                    value = first_tensor(value)
-                    if value.shape[:1] != x.shape[:1]:
-                        raise ValueError(f"Layer {layer_name!r} does not have the rows on its first axis.")
-                    dtype = torch.promote_types(value.dtype, least)
-                    seen[layer_name].append(value.to(dtype, copy=True).reshape(len(x), -1))
-
-        with self.watching(sorted({layer_name.removesuffix(INPUT_SUFFIX) for layer_name in layer_names}), keep):
-            outputs = self(x).double()
-        for layer_name, calls in seen.items():
-            if not calls:
-                raise ValueError(f"Layer {layer_name!r} is never called in the module's forward pass.")
-        return outputs, [
-            torch.cat(seen[layer_name], 1) if len(seen[layer_name]) > 1 else seen[layer_name][0] for layer_name in layer_names
-        ]
+    def activations(self, x: Tensor, layer_names: Sequence[str]) -> tuple[Tensor, list[Tensor]]:
+        """Return the outputs, and each named layer's ``(n, units)`` activations, in float64."""
+        with self.recording(x, layer_names) as seen:
+            return seen.outputs().double(), [seen.layer(name).double() for name in layer_names]
 
     @torch.no_grad()
     def require_independent_rows(self, sample: Tensor) -> None:

@@ -1,160 +1,224 @@
-"""Format 1 names modules that have moved. This lets its pickles import them."""
+"""The reader of format 1, whose pickles name the private modules and classes of that release.
 
-import importlib
+An import finder supplies the old modules. A class that only moved is found by its tag. One that was
+reshaped loads as a holder of its attributes, and is converted. The tables here are frozen.
+"""
+
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-_MOVED = {
-    "_core.anatomy": "_network.layers",
-    "_core.blocks": "_network.blocks",
-    "_core.jacobians": "_network.jacobians",
-    "_core.layout": "_network.layout",
-    "_core.logits": "_network.logits",
-    "_core.network": "_network.network",
-    "_core.output_curvature": "_network.output_curvature",
-    "_core.smoother": "_network.leave_one_out",
-    "_core.copies": "_data.duplicates",
-    "_core.fields": "_data.fields",
-    "_core.memory": "_data.memory",
-    "_core.moments": "_data.moments",
-    "_core.rows": "_data.rows",
-    "_core.progress": "_progress",
-    "_core.gaussian": "_likelihoods.gaussian",
-    "_core.likelihoods": "_likelihoods.base",
-    "_core.links": "_likelihoods.links",
-    "_core.mixture": "_likelihoods.distributions",
-    "_core.noise": "_likelihoods.noise",
-    "_core.varying_noise": "_likelihoods.varying_noise",
-    "_core.factor_search": "_base.factor_search",
-    "_core.surprise": "_base.surprise",
-    "_core.curvature": "_methods.laplace.curvature",
-    "_core.evidence": "_methods.laplace.evidence",
-    "_core.head_form": "_methods.laplace.head_form",
-    "_core.leave_one_out": "_methods.laplace.leave_one_out",
-    "_core.posterior": "_methods.laplace.variances",
-    "_core.tuning": "_methods.laplace.tuning",
-    "_core.structures": "_methods.laplace.structures",
-    "_core.structures.base": "_methods.laplace.structures.base",
-    "_core.structures.diagonal": "_methods.laplace.structures.diagonal",
-    "_core.structures.full": "_methods.laplace.structures.full",
-    "_core.structures.kernel": "_methods.laplace.structures.kernel",
-    "_core.structures.kronecker": "_methods.laplace.structures.kronecker",
-    "_core.spline": "_methods.rgpr.spline",
-    "_core.kernel_tuning": "_methods.rgpr.tuning",
-    "_core.swag": "_methods.swag.covariance",
-    "_core.iterates": "_methods.swag.iterates",
-    "_core.centroids": "_methods.duq.centroids",
-    "_core.neighbors": "_methods.novelty.neighbors",
-    "_core.scatter": "_methods.novelty.scatter",
-    "_core.gp.evidence": "_methods.gp.inference.evidence",
-    "_core.gp.kernels": "_methods.gp.inference.kernels",
-    "_core.gp.points": "_methods.gp.inference.points",
-    "_core.gp.posterior": "_methods.gp.inference.processes",
-    "_core.gp.schedule": "_methods.gp.inference.schedule",
-    "_core.gp.softmax": "_methods.gp.inference.softmax",
-    "_core.gp.training": "_methods.gp.inference.training",
-    "_bridge.adapter": "_training.adapter",
-    "_bridge.batches": "_training.batches",
-    "_bridge.builtin": "_training.builtin",
-    "_bridge.cache": "_training.cache",
-    "_bridge.fingerprint": "_training.fingerprint",
-    "_bridge.fitting": "_training.fitting",
-    "_bridge.regressors": "_training.regressors",
-    "_bridge.reuse": "_training.reuse",
-    "_bridge.seeding": "_training.seeding",
-    "_bridge.standins": "_training.standins",
-    "_bridge.supervision": "_training.supervision",
-    "_bridge.weighting": "_training.weighting",
-    "_bridge.partitions": "_data.partitions",
-    "_bridge.tables": "_data.tables",
-    "_bridge.saving": "_saving.state",
-    "_bridge.sklearn_kernel": "_methods.gp.sklearn_kernel",
-    "_estimators.base": "_base.estimator",
-    "_estimators.classification": "_base.classifier",
-    "_estimators.regression": "_base.regressor",
-    "_estimators.data": "_base.fit_data",
-    "_estimators.durable": "_base.durable",
-    "_estimators.incremental": "_base.incremental",
-    "_estimators.inputs": "_base.inputs",
-    "_estimators.named_inputs": "_base.named_inputs",
-    "_estimators.noise_fitting": "_base.noise",
-    "_estimators.out_of_sample": "_base.held_out",
-    "_estimators.problem": "_base.problem",
-    "_estimators.targets": "_base.targets",
-    "_estimators.wrapper": "_base.wrapper",
-    "_estimators.parameters": "_checks",
-    "_estimators.map": "_methods.map",
-    "_estimators.defaults": "_methods.defaults",
-    "_estimators.approximation": "_methods.laplace.approximation",
-    "_estimators.icla": "_methods.laplace.icla",
-    "_estimators.laplace": "_methods.laplace.estimators",
-    "_estimators.linearized": "_methods.laplace.linearized",
-    "_estimators.rgpr": "_methods.rgpr.estimators",
-    "_estimators.swag": "_methods.swag.estimators",
-    "_estimators.swag_mean": "_methods.swag.mean",
-    "_estimators.duq": "_methods.duq.estimator",
-    "_estimators.ensemble.base": "_methods.ensemble.base",
-    "_estimators.ensemble.classifier": "_methods.ensemble.classifier",
-    "_estimators.ensemble.members": "_methods.ensemble.members",
-    "_estimators.ensemble.regressor": "_methods.ensemble.regressor",
-    "_estimators.gp.base": "_methods.gp.base",
-    "_estimators.gp.deep_kernel": "_methods.gp.deep_kernel",
-    "_estimators.gp.fitting": "_methods.gp.fitting",
-    "_estimators.gp.residual": "_methods.gp.residual",
-    "_estimators.gp.residual_classifier": "_methods.gp.residual_classifier",
-    "_estimators.gp.residual_regressor": "_methods.gp.residual_regressor",
-    "_estimators.gp.sample": "_methods.gp.sample",
-    "_estimators.gp.svgp": "_methods.gp.svgp",
-    "_estimators.gp.tabular": "_methods.gp.tabular",
-    "_estimators.gp.variational": "_methods.gp.variational",
-    "_estimators.novelty.conformal": "_methods.novelty.conformal",
-    "_estimators.novelty.detector": "_methods.novelty.detector",
-    "_estimators.novelty.exchangeability": "_methods.novelty.exchangeability",
-    "_estimators.novelty.features": "_methods.novelty.features",
-    "_estimators.novelty.hidden": "_methods.novelty.hidden",
-    "_estimators.novelty.inputs": "_methods.novelty.inputs",
-    "_estimators.novelty.methods": "_methods.novelty.methods",
-    "_estimators.novelty.models": "_methods.novelty.models",
-    "_estimators.novelty.named": "_methods.novelty.named",
-    "_estimators.novelty.reference": "_methods.novelty.reference",
-    "_estimators.novelty.scorer": "_methods.novelty.scorer",
-    "nets._adam": "nets._tabular.adam",
-    "nets._calibration": "nets._tabular.calibration",
-    "nets._classifier": "nets._tabular.classifier",
-    "nets._decay": "nets._tabular.decay",
-    "nets._embedding": "nets._tabular.embedding",
-    "nets._folds": "nets._tabular.folds",
-    "nets._losses": "nets._tabular.losses",
-    "nets._members": "nets._tabular.members",
-    "nets._module": "nets._tabular.module",
-    "nets._net": "nets._tabular.net",
-    "nets._noise": "nets._tabular.noise",
-    "nets._options": "nets._tabular.options",
-    "nets._recipe": "nets._tabular.recipe",
-    "nets._regressor": "nets._tabular.regressor",
-    "nets._trainer": "nets._tabular.trainer",
-    "nets._training": "nets._tabular.training",
-    "nets._arithmetic": "_training.arithmetic",
-    "nets._kernel_nets": "_methods.duq.nets",
+import torch
+
+from sklaplace._saving.tags import BY_TAG
+
+_MODULES = {
+    "_bridge": "adapter saving sklearn_kernel",
+    "_core": (
+        "blocks centroids curvature evidence fields gaussian jacobians likelihoods logits "
+        "moments neighbors network noise spline surprise swag"
+    ),
+    "_core.gp": "kernels points posterior",
+    "_core.structures": "diagonal full kernel kronecker",
+    "_estimators": "approximation base duq icla laplace map rgpr swag targets",
+    "_estimators.ensemble": "classifier members regressor",
+    "_estimators.gp": "deep_kernel residual_classifier residual_regressor sample svgp",
+    "_estimators.novelty": "conformal detector features hidden inputs methods named scorer",
+    "datasets": "_images _outliers _uci",
+    "metrics": "_calibration _classification _detection _regression",
+    "nets": "_classifier _embedding _kernel_nets _module _noise _penalties _regressor _sam",
+    "plots": "_bands _coverage _detection _embedding _ray _rejection _reliability _search",
+    "preprocessing": "_encoder",
 }
-_PACKAGES = {old.rpartition(".")[0] for old in _MOVED}
+
+#: Each private name that is still the same class or function, with its tag.
+_MOVED = """
+Dense=block.dense Factored=block.factored Layer=layer Layout=layout Readout=readout Moments=moments
+Extremes=extremes Curvature=laplace.curvature Hyperparameters=laplace.hyperparameters
+Approximation=laplace.approximation Diagonal=structure.diagonal Flat=structure.flat
+Full=structure.full FunctionSpace=structure.kernel Kronecker=structure.kronecker
+LowRankCovariance=structure.swag Summary=rgpr.summary KernelModel=duq.model KernelLoss=duq.loss
+TableFeatures=duq.features _Batches=duq.batches restarted=ensemble.restarted
+SklearnKernel=gp.sklearn_kernel Part=gp.part Sum=gp.sum Scaling=gp.scaling
+InputPoints=gp.input_points FeaturePoints=gp.feature_points Prior=gp.prior Process=gp.process
+Calibration=novelty.calibration Reader=novelty.reader InputSpace=novelty.input_space
+Mahalanobis=novelty.mahalanobis Neco=novelty.neco NearestNeighbors=novelty.knn View=novelty.view
+Combination=novelty.combination by_name=novelty.by_name Scorer=novelty.scorer
+Neighborhood=novelty.neighborhood AveragedMembers=tabular.members NoiseHead=tabular.noise_head
+Posterior=gp.processes LeftOut=gp.leave_one_out Head=duq.head RampEmbedding=tabular.encoding
+Field=field Fields=fields Labels=labels Categorical=likelihood.categorical Noise=likelihood.noise
+LogLinear=noise.log_linear Surprise=surprise restore=format1.restore
+Latent=latent Uncertainty=uncertainty
+"""
+
+#: The private attributes that estimators had.
+_PRIVATE = """
+_adapter _calibration _curvature _encoder _features _fields _fisher _folded _hyperparameters
+_kernels _key _labels _left_out _likelihood _model _n_rows _n_tuned _outputs _points _posterior
+_reader _row_shape _scorer _settings _surprise _targets
+"""
+
+
+def _new(tag: str, /, **attributes: Any) -> Any:
+    value = object.__new__(BY_TAG[tag])
+    vars(value).update(attributes)
+    return value
+
+
+def _holder(convert: Callable[..., Any]) -> type:
+    """Return a class whose instances, once unpickled, turn into what ``convert`` makes of them."""
+
+    class Holder:
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            converted = convert(**state)
+            vars(self).update(vars(converted))
+            self.__class__ = type(converted)
+
+    return Holder
+
+
+def _network(numbers_per_row: int, **state: Any) -> Any:
+    network = _new("network")
+    network.__setstate__({**state, "memory_per_row": numbers_per_row})
+    return network
+
+
+def _values(offset: Any, scale: Any, count: float, mean: Any, variance: Any) -> Any:
+    parts = {"count": count, "mean": mean, "squares": count * variance}
+    tensors = {k: torch.tensor(v, dtype=torch.float64, device="cpu") for k, v in parts.items()}
+    return _new("values", offset=offset, scale=scale, moments=_new("moments", **tensors))
+
+
+_RESHAPED: dict[str, Callable[..., Any]] = {
+    "Network": _network,
+    "Values": _values,
+    "Gaussian": lambda spread, **rest: _new("gaussian", covariance=spread, **rest),
+    "NoiseFeatures": lambda taps, head: _new("noise.features", layer_names=taps, head=head),
+    "SplineFeatures": lambda taps, **rest: _new("rgpr.features", layer_names=taps, **rest),
+    "HiddenLayer": lambda owner, encoder, tap, width: _new(
+        "novelty.hidden_layer",
+        trained=_with_encoder(owner._model.trained, encoder),
+        name=tap,
+        width=width,
+    ),
+}
+
+
+def _find(name: str) -> Any:
+    """Return what an old module's attribute is now. No two of them had the same name."""
+    if name in _RESHAPED:
+        return _holder(_RESHAPED[name])
+    tags = dict(pair.split("=") for pair in _MOVED.split())
+    tags |= {tag.rpartition(".")[2]: tag for tag in BY_TAG if tag.startswith("sklaplace.")}
+    if name in tags:
+        return BY_TAG[tags[name]]
+    if name in ("Adapter", "check_version"):
+        return SimpleNamespace if name == "Adapter" else int
+    raise AttributeError(f"Format 1 has no {name!r}.")
 
 
 class _Finder:
+    """Comes last on ``sys.meta_path``, and so is asked only for modules that are gone."""
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         old = name.removeprefix("sklaplace.")
-        known = old != name and (old in _MOVED or old in _PACKAGES)
-        return ModuleSpec(name, self, is_package=True) if known else None  # type: ignore[arg-type]
+        package, _, leaf = old.rpartition(".")
+        if old == name or not (old in _MODULES or leaf in _MODULES.get(package, "").split()):
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        if new := _MOVED.get(module.__name__.removeprefix("sklaplace.")):
-            found = vars(importlib.import_module(f"sklaplace.{new}"))
-            vars(module).update({k: v for k, v in found.items() if not k.startswith("__")})
+        vars(module)["__getattr__"] = _find
 
 
 sys.meta_path.append(_Finder())
+
+
+def migrated(estimator: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Return an estimator's attributes as they are now. Those inside it are converted already."""
+    if "_scorer" in state:
+        named = state["_fields"] and _new("encoding.named", fields=state["_fields"])
+        parts = {"scorer": state["_scorer"], "calibration": state["_calibration"]}
+        model = _new("novelty.detector", named=named, **parts)
+    elif "_kernels" in state:  # DUQ
+        plain = state["_kernels"]._model
+        trained = _with_encoder(plain.trained, state["_encoder"])
+        model = _new("model", **vars(plain) | {"trained": trained})
+    elif "_adapter" in state:
+        model = _model(type(estimator).__name__, state)
+    else:  # It is not fitted, or is an ensemble, a built-in net or an encoder.
+        return state
+    return {k: v for k, v in state.items() if k not in _PRIVATE.split()} | {"_model": model}
+
+
+def _with_encoder(trained: Any, encoder: Any) -> Any:
+    table = {} if encoder is None else {"encoding": _new("encoding.table", encoder=encoder)}
+    return _new("trained_network", **vars(trained) | table)
+
+
+def _model(owner: str, state: dict[str, Any]) -> Any:
+    old, n_tuned = SimpleNamespace(**state), state.get("_n_tuned")
+    rest = {"settings": state.get("_settings", {}), "n_tuned": n_tuned}
+    if "_features" in state:  # RGPR
+        base = old.estimator_
+        base = (base.estimator if type(base) is BY_TAG["sklearn.FrozenEstimator"] else base)._model
+        parts = {"features": old._features, "kernel_variance": old.kernel_variance_}
+        posterior = _new(
+            "posterior.rgpr", network=base.trained.network, base=base.posterior, **parts
+        )
+        return _new("model", **vars(base) | rest | {"posterior": posterior})
+
+    network, likelihood = old._adapter.network, old._likelihood
+    network.dtype, network.device = old._adapter.dtype, old._adapter.device
+    if getattr(likelihood, "shape", None) is not None:  # Noise that varies.
+        count = old._targets.moments.count.to(network.device)
+        mean = likelihood.level.new_tensor(old.noise_ / old._targets.scale) ** 2 / likelihood.level
+        ratios = _new("moments", count=count, mean=mean, squares=0 * mean)
+        likelihood = _new("likelihood.noise", **vars(likelihood) | {"ratios": ratios})
+    parts = {"encoding": _encoding(owner, state), "network": network, "targets": old._targets}
+    tag, own = _posterior(state)
+    posterior = _new(tag, network=network, surprise=old._surprise or _new("surprise"), **own)
+    trained = _new("trained_network", **parts)
+    return _new("model", trained=trained, posterior=posterior, likelihood=likelihood, **rest)
+
+
+def _encoding(owner: str, state: dict[str, Any]) -> Any:
+    encoder, net = state.get("_encoder"), state.get("_reader") or state.get("net_")
+    if state.get("_model") is not None:
+        parts = {"model": state["_model"], "targets": state["_targets"]}
+        return _new("encoding.regressor", encoder=encoder, **parts)
+    builtin = tuple(kind for tag, kind in BY_TAG.items() if ".TabularNet" in tag)
+    if encoder is not None or isinstance(net, builtin):
+        return _new("encoding.table", encoder=encoder or vars(net)["encoder_"])
+    if state.get("_fields"):
+        return _new("encoding.named", fields=state["_fields"])
+    parts = {"labels": state["_labels"], "names": state.get("feature_names_in_")}
+    return _new("encoding.numeric", owner=owner, shape=state["_row_shape"], **parts)
+
+
+def _posterior(state: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return the posterior's tag, and its attributes but for the network and the surprise."""
+    old = SimpleNamespace(**state)
+    if "_posterior" in state:
+        parts = {"points": old._points, "processes": old._posterior, "left_out": old._left_out}
+        return "posterior.gp", parts
+    if "_curvature" not in state:
+        return "posterior.point", {}
+    parts = {"curvature": old._curvature, "likelihood": old._folded, "key": "format 1"}
+    parts |= {"at": old._hyperparameters, "outputs": state.get("_outputs")}
+    if "_fisher" in state:
+        return "posterior.icla", parts | {"fisher": old._fisher}
+    if "_n_rows" not in state:
+        return "posterior.linearized", parts
+    names = {"subset": old.subset_of_weights_, "structure": old.hessian_structure_}
+    return "posterior.laplace", parts | {
+        "approximation": _new("laplace.approximation", kind=old._curvature.kind, **names),
+        "n_rows": old._n_rows,
+        "auto_structure": old.hessian_structure == "auto",
+        "fit_noise": isinstance(state.get("noise"), str),
+    }

@@ -1,53 +1,25 @@
 """From a skorch net to a ``Network``: its dtype, its device and what its module returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
-from skorch import NeuralNet, NeuralNetClassifier
+from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import Tensor, nn
 
 from sklaplace._data.fields import Fields
-from sklaplace._data.partitions import Partitioned, applied
-from sklaplace._data.rows import Rows, all_finite, batch_size
+from sklaplace._data.partitions import Partitioned
+from sklaplace._data.rows import Rows, all_finite, is_whole
+from sklaplace._data.targets import Labels, Values, few
 from sklaplace._likelihoods.links import log_softmax
-from sklaplace._network.layers import code_columns
-from sklaplace._network.network import ForwardError, Network, first_tensor
+from sklaplace._network.network import ForwardError, Network
+from sklaplace._network.recording import first_tensor
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.seeding import seeded
 
-_SAMPLE_SIZE = 8
 
-
-@dataclass(frozen=True)
-class Adapter:
-    """A network, and the form in which it takes rows."""
-
-    network: Network
-    dtype: torch.dtype
-    device: torch.device
-
-    def rows(self, X: Any) -> Rows:
-        """Wrap a numeric array or a CSR matrix."""
-        X = X if self.dtype.is_floating_point else applied(_require_whole, X)
-        return Rows(X, self.dtype, self.device)
-
-
-def sample_of(rows: Rows, size: int = _SAMPLE_SIZE) -> Tensor:
-    """Return evenly spaced rows, repeated if there are too few."""
-    return rows.take(np.linspace(0, len(rows) - 1, size).round().astype(int)).tensor()
-
-
-def find_codes(network: Network, rows: Rows) -> Tensor:
-    """Return ``code_columns`` from as many rows as are cheap, since a code must vary to be seen."""
-    size = min(256, max(2, batch_size(network.memory_per_row)))
-    return code_columns(network, sample_of(rows, size))
-
-
-def adapt(net: NeuralNet, X: Any, *, classifier: bool, fields: Fields | None = None) -> Adapter:
+def adapt(net: NeuralNet, X: Any, *, classifier: bool, fields: Fields | None = None) -> Network:
     """Study an initialised net on a few rows of ``X``, and refuse one that would mislead."""
     weight = next((p for p in net.module_.parameters() if p.is_floating_point()), None)
     if weight is None:
@@ -57,12 +29,12 @@ def adapt(net: NeuralNet, X: Any, *, classifier: bool, fields: Fields | None = N
     head = X.head if isinstance(X, Partitioned) else X
     if fields is not None:
         dtypes = [torch.float64]
-    elif embeds and _is_whole(head):
+    elif embeds and is_whole(head):
         dtypes.insert(0 if head.dtype.kind in "iu" else 1, torch.int64)
 
     with seeded(0, weight.device):  # A module that is wrongly random must not disturb others.
         for dtype in dtypes:
-            sample = sample_of(Rows(X, dtype, weight.device))
+            sample = Rows(X, dtype, weight.device).sample()
             try:
                 network = Network(net.module_, sample, classifier=classifier, fields=fields)
                 break
@@ -75,23 +47,69 @@ def adapt(net: NeuralNet, X: Any, *, classifier: bool, fields: Fields | None = N
             if classifier:
                 _check_criterion(net, network)
             _check_agreement(net, network, sample, classifier)
-    return Adapter(network, dtype, weight.device)
+    return network
+
+
+def match_outputs(net: Any, network: Network, targets: Labels | Values, *, frozen: bool) -> Any:
+    """Return the targets that the outputs stand for, and keep those outputs, in their order."""
+    if isinstance(targets, Values):
+        if network.n_outputs != len(targets.scale):
+            raise ValueError(
+                f"y has {len(targets.scale)} target(s), but the module has {network.n_outputs} "
+                "output(s). Give it one output for each target."
+            )
+        return targets
+    size, n_classes = max(network.n_outputs, 2), len(targets.classes)
+    if frozen:
+        classes = _frozen_classes(net, targets.classes, size)
+        order = classes.argsort()  # scikit-learn's tools take classes_ to be sorted.
+        if network.n_outputs > 1:
+            network.keep_outputs(order)
+        elif order[0]:
+            raise ValueError(
+                f"The frozen net has one logit and the classes {few(classes)}, which are not in "
+                "sorted order. Encode y as 0 and 1."
+            )
+        return Labels(classes[order])
+    if n_classes > size:
+        raise ValueError(
+            f"y has {n_classes} classes, but the module has only {network.n_outputs} output(s). "
+            "Give it one output for each class."
+        )
+    if n_classes < size:  # A fold that lacks a rare class.
+        network.keep_outputs(range(n_classes))
+    return targets
+
+
+def _frozen_classes(net: Any, seen: np.ndarray, size: int) -> np.ndarray:
+    # skorch's binary classifier says [0, 1] whatever the labels were.
+    own = None if isinstance(net, NeuralNetBinaryClassifier) else getattr(net, "classes_", None)
+    trained = getattr(net, "trained_labels_", seen[:0])
+    if set(seen.tolist()) <= set(trained.tolist()) and len(trained) <= size:
+        classes = trained
+    elif own is not None and len(own) == size:
+        classes = np.array(own)
+    elif seen.dtype.kind in "iuf" and seen.min() >= 0 and seen.max() < size:
+        classes = np.arange(size)
+    elif seen.dtype.kind == "b" and size == 2:
+        classes = np.array([False, True])
+    elif seen.dtype.kind not in "iuf" and len(seen) == size:
+        classes = seen
+    else:
+        classes = seen[:0]
+    if not set(seen.tolist()) <= set(classes.tolist()):
+        known = f"stand for {few(classes)}" if len(classes) else "have no known classes"
+        raise ValueError(
+            f"y has the labels {few(seen)}, but the frozen net's {size} classes {known}. Encode y "
+            "as it was for training, or give the net classes=[...] in the order of its outputs."
+        )
+    same = set(seen.tolist()) == set(classes.tolist())
+    return classes.astype(seen.dtype) if same else classes
 
 
 def as_arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     """Return named inputs as skorch takes them."""
     return {name: tensor.numpy() for name, tensor in tensors.items()}
-
-
-def _is_whole(X: Any) -> bool:
-    values = X.data if sparse.issparse(X) else X
-    return bool(values.dtype.kind in "iub" or (values == np.rint(values)).all())
-
-
-def _require_whole(X: Any) -> Any:
-    if not _is_whole(X):
-        raise ValueError("The module takes integer codes, but X has fractional values.")
-    return X
 
 
 def _check_criterion(net: NeuralNet, network: Network) -> None:

@@ -1,5 +1,6 @@
 """What the estimators may assume of a built-in network."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ class BuiltinNet:
 
     Attributes
     ----------
+    encoder_ : TabularEncoder
+        Turns raw rows into the input of ``module_``.
     target_offset_, target_scale_ : ndarray of shape (k,)
         Regressors only: the target is ``target_offset_ + target_scale_ * output``.
     _out_of_fold : tuple of ndarray, or None
@@ -22,16 +25,26 @@ class BuiltinNet:
         in the units of ``module_``, from companion networks that did not train on them.
     noise_module_ : torch.nn.Module or None
         Regressors only: from encoded rows to bounded log noise variances, in the same units.
+        Its ``of_features`` gives the same from ``module_``'s activations at its ``layer_name``.
     _out_of_fold_log_variance : ndarray of shape (m, k), or None
         The companions' values of those, for the rows of ``_out_of_fold``.
     """
 
+    encoder_: Any
     target_offset_: np.ndarray
     target_scale_: np.ndarray
     _out_of_fold: tuple[np.ndarray, np.ndarray] | None
     noise_module_: nn.Module | None = None
     _out_of_fold_log_variance: np.ndarray | None = None
 
-    def _encode(self, X: Any) -> np.ndarray:
-        """Return raw rows as the float64 matrix that ``module_`` takes."""
-        raise NotImplementedError
+    _on_encoded: Callable[[Any, np.ndarray], None] | None = None
+
+    def _fit_and_encode(self, X: Any, y: np.ndarray, weights: Any) -> np.ndarray | None:
+        """Call ``fit``, and return the rows as it encoded them, unless a subclass changed them."""
+        seen: dict[int, np.ndarray] = {}
+        self._on_encoded = lambda rows, encoded: seen.update({id(rows): encoded})
+        try:
+            self.fit(X, y, sample_weight=weights)  # type: ignore[attr-defined]
+        finally:
+            del self._on_encoded
+        return seen.get(id(X))

@@ -1,7 +1,10 @@
-"""Clone, seed and train a net, or find it in the cache."""
+"""From ``FitData`` and a skorch net, trained here or frozen, to a ``Problem``."""
 
+import copy
+import math
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +14,169 @@ from sklearn.base import clone
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 from torch import nn
 
+from sklaplace._data.encoding import Encoding
 from sklaplace._data.fields import Fields
+from sklaplace._data.fit_data import FitData
+from sklaplace._data.inputs import TableEncoding, encode_for_own_net, require_table
+from sklaplace._data.partitions import Partitioned
 from sklaplace._data.tables import as_key
-from sklaplace._network.network import ForwardError
-from sklaplace._training.adapter import Adapter, adapt, as_arrays, sample_of
+from sklaplace._likelihoods.noise import NoiseFeatures
+from sklaplace._network.network import ForwardError, Network
+from sklaplace._training.adapter import adapt, as_arrays, match_outputs
 from sklaplace._training.builtin import BuiltinNet
-from sklaplace._training.cache import Cache
-from sklaplace._training.reuse import Trained, fit_once, is_self_contained
+from sklaplace._training.cache import Cache, Memo
+from sklaplace._training.held_out import OutOfFold
+from sklaplace._training.problem import Problem
+from sklaplace._training.reuse import Trained, fit_once
 from sklaplace._training.seeding import seeded
 from sklaplace._training.supervision import Split, fit_supervised
+from sklaplace._training.trained import TrainedNetwork
+
+
+@dataclass(frozen=True)
+class Request:
+    """An estimator's part in training.
+
+    Attributes
+    ----------
+    owner
+        The estimator's name, for messages.
+    repeatable
+        Whether another fit would have the same ``seed``, so that training is worth caching.
+    inspect
+        Is shown a user's net before it is trained, and may refuse it.
+    """
+
+    owner: str
+    seed: int
+    repeatable: bool
+    cache: Cache | None
+    last_layer_name: Any
+    inspect: Callable[[Problem], None]
+
+    @property
+    def training_cache(self) -> Cache | None:
+        return self.cache if self.repeatable else None
+
+
+def train(
+    net: NeuralNet, data: FitData, request: Request, *, frozen: bool
+) -> tuple[NeuralNet, Problem]:
+    """Train a clone of ``net``, or find it in the cache, or take a ``frozen`` net as it is."""
+    if not frozen:
+        data.targets().require_trainable()
+        warn_if_trained(net)
+    prepare = _builtin if isinstance(net, BuiltinNet) else _own
+    result, trained, data = prepare(net, data, request, frozen)
+    problem = replace(Problem.of(trained, data, result.split), seed=request.seed)
+
+    if frozen and not isinstance(data.X, Partitioned):
+        identity = [data.X, data.weights, trained.network]
+    elif result.key is not None:  # Training is not always repeatable, so the weights count too.
+        identity = [result.key, result.net.module_.state_dict()]
+    else:
+        return result.net, problem
+    scope: list[Any] = [identity, data.kept, problem.training.targets, trained.network.device]
+    scope += [request.last_layer_name, data.X_val is not None and problem.validation]
+    return result.net, replace(problem, memo=Memo(request.cache, scope))
+
+
+def _network(
+    net: NeuralNet, encoding: Encoding, data: FitData, request: Request, frozen: bool
+) -> TrainedNetwork:
+    """Copy a net's module, given ``data`` with encoded rows."""
+    fields = getattr(encoding, "fields", None)
+    network = adapt(net, data.X, classifier=data.classifier, fields=fields)
+    network.name_last_layer(request.last_layer_name)
+    targets = match_outputs(net, network, data.targets(), frozen=frozen)
+    return TrainedNetwork(encoding, network, targets)
+
+
+def _builtin(
+    net: Any, data: FitData, request: Request, frozen: bool
+) -> tuple[Trained, TrainedNetwork, FitData]:
+    """A built-in net encodes raw rows, scales the targets, and measures its own errors."""
+    require_table(data.X)
+    result, encoded = Trained(net, Split()), None
+    if not frozen:
+        data = data.positive()
+
+        def fit() -> Trained:
+            nonlocal encoded
+            fresh = clone(net)
+            with seeded(request.seed, net.device):
+                encoded = fresh._fit_and_encode(data.X, data.y, data.weights)
+            return Trained(fresh, Split())
+
+        key, cache = [as_key(data.X), data.y, data.weights, request.seed], request.training_cache
+        result = fit() if cache is None else fit_once(net, key, cache, fit)
+
+    fitted = result.net
+    encoding = TableEncoding(fitted.encoder_)
+    data = data.with_rows(encoding(data.X) if encoded is None else encoded)
+    trained = _network(fitted, encoding, data, request, frozen)
+    if not data.classifier:
+        units = {"offset": fitted.target_offset_.copy(), "scale": fitted.target_scale_.copy()}
+        trained = replace(trained, targets=replace(trained.targets, **units))
+    if fitted.noise_module_ is not None:
+        head = copy.deepcopy(fitted.noise_module_).eval().requires_grad_(False)
+        trained = replace(trained, noise_features=NoiseFeatures((head.layer_name,), head))
+    if not frozen and fitted._out_of_fold is not None:  # A frozen net's rows may not be these.
+        positions, outputs = fitted._out_of_fold
+        folds = OutOfFold(positions, outputs, fitted._out_of_fold_log_variance)
+        trained = replace(trained, folds=folds)
+    return result, trained, data
+
+
+def _own(
+    net: NeuralNet, data: FitData, request: Request, frozen: bool
+) -> tuple[Trained, TrainedNetwork, FitData]:
+    """A user's net takes numbers, with class codes or targets as they are."""
+    encoding, numbers = encode_for_own_net(request.owner, data.X)
+    data, result = data.with_rows(numbers), Trained(net, Split())
+    if not frozen:
+        result = _train_own(net, encoding, data, request)
+        if data.classifier:  # So that it can be frozen and used again.
+            result.net.trained_labels_ = data.targets().classes
+    return result, _network(result.net, encoding, data, request, frozen), data
+
+
+def _train_own(template: NeuralNet, encoding: Encoding, data: FitData, request: Request) -> Trained:
+    """Check an untrained clone, which is quick, and then train another."""
+    warn_if_instance(template)
+    network, failure, evidence, positive = None, None, [], data.positive()
+    with seeded(request.seed, template.device):
+        fresh = clone(template).initialize()
+        try:
+            untrained = _network(fresh, encoding, positive, request, frozen=False)
+            network = untrained.network
+        except ForwardError as error:  # A callback may yet size the module from the data.
+            failure = error
+    if network is not None:
+        # The net may hold rows out, so only a need that half of them would have is certain.
+        half = Split(np.arange((len(positive.y) + 1) // 2))
+        request.inspect(Problem.of(untrained, replace(positive, X_val=None), half))
+        sample = network.rows(positive.X).sample()
+        with torch.no_grad():
+            _require_loss_takes(fresh, network.run(sample.clone()))
+        # The first weights and outputs catch whatever the code takes from elsewhere.
+        evidence = [network.module.state_dict(), network(sample.clone())]
+    X, y = _as_skorch_takes(fresh, network, positive, getattr(encoding, "fields", None))
+
+    def fit() -> Trained:
+        net = clone(template)
+        with seeded(request.seed, template.device):
+            try:
+                return Trained(net, fit_supervised(net, X, y, positive.weights))
+            except (RuntimeError, TypeError, IndexError):
+                if failure is None:
+                    raise
+                raise failure from failure.__cause__
+
+    cache = request.training_cache
+    if cache is None:
+        return fit()
+    return fit_once(template, [as_key(X), y, positive.weights, request.seed, evidence], cache, fit)
 
 
 def warn_if_trained(template: Any) -> None:
@@ -31,63 +188,6 @@ def warn_if_trained(template: Any) -> None:
             "is, wrap it in sklearn.frozen.FrozenEstimator.",
             stacklevel=3,
         )
-
-
-def train(
-    template: NeuralNet,
-    X: Any,
-    y: np.ndarray,
-    weights: np.ndarray | None,
-    *,
-    classifier: bool,
-    seed: int,
-    cache: Cache | None,
-    inspect: Callable[[Adapter], None],
-    fields: Fields | None = None,
-) -> Trained:
-    """Train a clone of ``template``.
-
-    A built-in net takes ``X`` and ``y`` raw. A user's net takes a numeric array with class codes or
-    ``(n, k)`` targets, and is first shown, untrained, to ``inspect``, which may refuse it.
-    With ``fields``, the array holds named inputs, and the net trains on those.
-    """
-    warn_if_trained(template)
-    evidence: list[Any] = []
-    failure = None
-    if not isinstance(template, BuiltinNet):
-        warn_if_instance(template)
-        with seeded(seed, template.device):
-            fresh = clone(template).initialize()
-            try:
-                adapter = adapt(fresh, X, classifier=classifier, fields=fields)
-            except ForwardError as error:  # A callback may yet size the module from the data.
-                adapter, failure = None, error
-        if adapter is not None:
-            inspect(adapter)
-            network, sample = adapter.network, sample_of(adapter.rows(X))
-            with torch.no_grad():
-                _require_loss_takes(fresh, network.run(sample.clone()))
-            # The first weights and outputs catch whatever the code takes from elsewhere.
-            evidence = [network.module.state_dict(), network(sample.clone())]
-        X, y = _as_skorch_takes(fresh, adapter, X, y, classifier, fields)
-        if cache is not None and not all(is_self_contained(cb) for _, cb in fresh.callbacks_):
-            cache = None
-
-    def fit() -> Trained:
-        net = clone(template)
-        with seeded(seed, template.device):
-            if isinstance(net, BuiltinNet):
-                return Trained(net.fit(X, y, sample_weight=weights), Split())  # type: ignore[attr-defined]
-            try:
-                return Trained(net, fit_supervised(net, X, y, weights))
-            except (RuntimeError, TypeError, IndexError):
-                if failure is None:
-                    raise
-                raise failure from failure.__cause__
-
-    if cache is None:
-        return fit()
-    return fit_once(template, [as_key(X), y, weights, seed, evidence], cache, fit)
 
 
 def _require_loss_takes(net: NeuralNet, returned: Any) -> None:
@@ -103,6 +203,7 @@ def _require_loss_takes(net: NeuralNet, returned: Any) -> None:
 
 
 def warn_if_instance(template: NeuralNet) -> None:
+    """Warn that a module given as an instance carries its weights into every fit."""
     if isinstance(template.module, nn.Module) and not template.get_params_for("module"):
         warnings.warn(
             "The net holds a module instance, so its present weights are carried over into every "
@@ -113,18 +214,13 @@ def warn_if_instance(template: NeuralNet) -> None:
 
 
 def _as_skorch_takes(
-    net: NeuralNet,
-    adapter: Adapter | None,
-    X: Any,
-    y: np.ndarray,
-    classifier: bool,
-    fields: Fields | None,
+    net: NeuralNet, network: Network | None, data: FitData, fields: Fields | None
 ) -> tuple[Any, np.ndarray]:
     """Give rows and targets the dtype and shape that the module and its loss expect."""
-    floats = np.float32
+    X, y, floats = data.X, data.targets().encode(data.y), np.float32
     if next(net.module_.parameters()).dtype == torch.float64:
         floats = np.float64  # type: ignore[assignment]
-    dtype = np.int64 if adapter is not None and adapter.dtype == torch.int64 else floats
+    dtype = np.int64 if network is not None and network.dtype == torch.int64 else floats
     with np.errstate(over="ignore"):
         if fields is not None:
             X = as_arrays(
@@ -136,8 +232,8 @@ def _as_skorch_takes(
             X = np.array(X, dtype=dtype, order="C")
     if isinstance(net, NeuralNetBinaryClassifier):
         return X, y.astype(floats)
-    if adapter is None:
-        return X, y.astype(np.int64 if classifier else floats)
-    if classifier and adapter.network.n_outputs > 1:
+    if network is None:
+        return X, y.astype(np.int64 if data.classifier else floats)
+    if data.classifier and math.prod(network.output_shape) > 1:
         return X, y.astype(np.int64)
-    return X, y.astype(floats).reshape(len(y), *adapter.network.output_shape)
+    return X, y.astype(floats).reshape(len(y), *network.output_shape)

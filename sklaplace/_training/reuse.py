@@ -15,6 +15,7 @@ from skorch.utils import noop
 from torch import nn
 
 from sklaplace._network.network import graph_free_memo
+from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.cache import Cache
 from sklaplace._training.seeding import generator_lock
 from sklaplace._training.supervision import Split
@@ -83,15 +84,15 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_side_effects(net: NeuralNet) -> bool:
-    """Tell whether any of the callbacks that a net was given must run in every fit."""
+    """Tell whether any of a net's callbacks must run in every fit."""
     given = net.callbacks if isinstance(net.callbacks, list | tuple) else []
-    return not all(
-        is_self_contained(cb[-1] if isinstance(cb, list | tuple) else cb) for cb in given
-    )
+    if not isinstance(net, BuiltinNet):  # With skorch's default ones, and their settings.
+        given = clone(net).initialize_callbacks().callbacks_
+    return not all(_is_harmless(cb[-1] if isinstance(cb, list | tuple) else cb) for cb in given)
 
 
-def is_self_contained(callback: Any) -> bool:
+def _is_harmless(callback: Any) -> bool:
     """Tell whether a cache hit may skip this callback, and lose nothing but printed text."""
-    kind = callback if isinstance(callback, type) else type(callback)
+    kind = type(callback)
     known = kind in _SELF_CONTAINED or kind.__module__.startswith("sklaplace.")
     return known and getattr(callback, "sink", None) in (print, noop, None)

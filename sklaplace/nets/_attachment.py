@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sklaplace._network.logits import Readout, find_readout
-from sklaplace._network.network import first_tensor
+from sklaplace._network.recording import first_tensor
 from sklaplace._training.supervision import BATCH_NORMS
 from sklaplace._training.weighting import unweigh
 from sklaplace.nets._buffers import evaluating, normalising_by_first_half

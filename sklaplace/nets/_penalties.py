@@ -10,11 +10,14 @@ from skorch.dataset import get_len
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sklaplace._checks import (
+    check_count,
+    check_positive,
+)
 from sklaplace.datasets import uniform_noise
 from sklaplace.nets import _terms
 from sklaplace.nets._attachment import Attachment, as_matrix, classifies, training_rows
 from sklaplace.nets._buffers import keeping_buffers
-from sklaplace.nets._checks import check_amount, is_count
 from sklaplace.nets._terms import Outliers, Step
 
 
@@ -28,7 +31,7 @@ class Penalty(Callback):
 
     def _check(self, classifier: bool) -> None:
         """Refuse bad parameters, and a task that the term means nothing for."""
-        check_amount(f"{type(self).__name__}'s weight", self.weight)
+        check_positive(f"{type(self).__name__}'s weight", self.weight, zero=True)
 
     def _outliers(self, X: Any) -> Any:
         """Return the rows that the term trains on, given the training rows; or ``None``."""
@@ -221,9 +224,8 @@ class ACET(OutlierExposure):
 
     def _check(self, classifier: bool) -> None:
         super()._check(classifier)
-        check_amount("radius", self.radius)
-        if not is_count(self.n_steps):
-            raise ValueError(f"n_steps must be a positive integer; got {self.n_steps!r}.")
+        check_positive("radius", self.radius, zero=True)
+        check_count("n_steps", self.n_steps)
 
     def _pool(self, net: NeuralNet, sample: Any) -> Outliers:
         if isinstance(sample, Tensor) and not sample.is_floating_point():

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, SGD, Optimizer
 
+from sklaplace._checks import (
+    check_positive,
+    is_auto,
+)
 from sklaplace.nets._buffers import finding_layers, keeping_buffers
-from sklaplace.nets._checks import check_amount, is_auto
 
 
 class SAM(Optimizer):
@@ -134,7 +137,7 @@ def resolve_rho(rho: Any, adaptive: Any) -> float:
         raise ValueError(f"adaptive must be True or False; got {adaptive!r}.")
     if is_auto(rho):
         return 0.5 if adaptive else 0.05
-    return check_amount("rho, unless 'auto',", rho)
+    return check_positive("rho, unless 'auto',", rho, zero=True)
 
 
 def ascent(weights: Tensor, gradient: Tensor, adaptive: bool) -> tuple[Tensor, Tensor]:

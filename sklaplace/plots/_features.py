@@ -4,16 +4,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, is_classifier
+from sklearn.base import is_classifier
+from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
 from sklaplace._base.durable import DurableEstimator
 from sklaplace._base.estimator import GaussianEstimator
-from sklaplace._base.inputs import numeric_rows
+from sklaplace._data.inputs import encode_for_own_net
 from sklaplace._data.rows import Rows
 from sklaplace._network.layers import NoLastLayerError, last_layers
-from sklaplace._network.network import INPUT_SUFFIX, Network
-from sklaplace._training.adapter import adapt, sample_of
+from sklaplace._network.network import Network
+from sklaplace._network.recording import INPUT_SUFFIX
+from sklaplace._training.adapter import adapt
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._unwrap import unwrap
 
@@ -35,16 +37,16 @@ def _network(estimator: Any, X: Any) -> tuple[Network, Rows]:
     if isinstance(estimator, NeuralNet):
         estimator.check_is_fitted()
         if isinstance(estimator, BuiltinNet):
-            X = estimator._encode(X)
+            X = estimator.encoder_._encode(X)[0]
         else:
-            X = numeric_rows(BaseEstimator(), X, reset=True)
-        adapter = adapt(estimator, X, classifier=is_classifier(estimator))
-        return adapter.network, adapter.rows(X)
+            X = encode_for_own_net(type(estimator).__name__, X)[1]
+        network = adapt(estimator, X, classifier=is_classifier(estimator))
+        return network, network.rows(X)
     inner = getattr(estimator, "estimator_", None)
     if isinstance(estimator, GaussianEstimator):
-        rows = estimator._rows(X)
+        check_is_fitted(estimator)
         if isinstance(getattr(estimator, "net_", None), NeuralNet):
-            return estimator._adapter.network, rows
+            return estimator._model.trained.network, estimator._model.trained.encode(X)
     elif isinstance(estimator, DurableEstimator) and inner is not None:
         return _network(*unwrap(inner, X))
     raise TypeError(
@@ -58,7 +60,7 @@ def _taps(network: Network, rows: Rows, layer: str | None) -> list[str]:
     known = [name for name, _ in network.module.named_modules() if name][:40]
     if layer is None:
         try:
-            return [name + INPUT_SUFFIX for name in last_layers(network, sample_of(rows))]
+            return [name + INPUT_SUFFIX for name in last_layers(network, rows.sample())]
         except NoLastLayerError as error:
             raise ValueError(
                 "The network's outputs do not come from an nn.Linear or a convolution, so it has "

@@ -4,9 +4,8 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
 
+from sklaplace._unwrap import walk
 from sklaplace.plots._canvas import COLORS, one_panel
 
 _MOST_ANNOTATED = 10
@@ -81,8 +80,8 @@ class SearchDisplay:
         params, score, ax, **style
             As for :meth:`from_predictions`. The score is by default the one named by ``refit``.
         """
-        while isinstance(estimator, Pipeline | FrozenEstimator):
-            estimator = estimator[-1] if isinstance(estimator, Pipeline) else estimator.estimator
+        inside = [part for _, part in walk(estimator)]
+        estimator = next((part for part in inside if hasattr(part, "refit")), inside[-1])
         if not hasattr(estimator, "cv_results_"):
             raise ValueError(
                 f"{cls.__name__} needs a fitted search, such as GridSearchCV, but this "

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from sklaplace._checks import check_count, check_weights
 from sklaplace._data.frames import Column, Table, check_column_order
-from sklaplace._saving.state import Saved
+from sklaplace._saving.plain import Saved
 from sklaplace.preprocessing import _categories, _values
 from sklaplace.preprocessing._values import CATEGORY, EMPTY, NUMBER, Key
 

@@ -104,7 +104,7 @@ def test_cuda_agrees_with_the_cpu(name):
     for device in ("cpu", "cuda"):
         model, data = on_device(name, device)
         results.append(everything(model.fit(*data), NEW))
-        assert model._adapter.device.type == device
+        assert model._model.trained.network.device.type == device
     assert_allclose(*results, rtol=1e-3, atol=1e-5)
 
 

@@ -29,7 +29,7 @@ from torch import nn
 
 import sklaplace as sl
 from sklaplace import datasets, metrics, scorers
-from sklaplace._saving.state import FORMAT_VERSION
+from sklaplace._saving.plain import FORMAT_VERSION
 from sklaplace.diagnostics import curvature_spectrum
 from sklaplace.kernels import DoubleSidedCubicSpline
 from sklaplace.nets import ACET, SAM, FisherPenalty, OutlierExposure, TabularNetClassifier

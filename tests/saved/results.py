@@ -28,7 +28,7 @@ def fitted_attributes(estimator):
 
 
 def is_ours(value):
-    return type(value).__module__.startswith("sklaplace.")
+    return type(value).__module__.partition(".")[0] == "sklaplace"
 
 
 def parameter_names(estimator):

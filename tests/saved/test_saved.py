@@ -11,7 +11,7 @@ from sklearn.base import clone
 from skorch.exceptions import DeviceWarning
 
 import sklaplace
-from sklaplace._saving.state import FORMAT_VERSION
+from sklaplace._saving.plain import FORMAT_VERSION
 from tests.saved import make
 from tests.saved.results import description, is_numeric
 

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sklaplace._network.network import first_tensor
+from sklaplace._network.recording import first_tensor
+from sklaplace._saving.tags import saved
 
 _NEAREST = 1e-7  # Keeps the odds finite at a centroid.
 
@@ -20,6 +21,7 @@ class Pass(NamedTuple):
     model: "KernelModel"
 
 
+@saved("duq.model")
 class KernelModel(nn.Module):
     """Maps rows to the logit of K_c = exp(−mean((W_c f(x) − e_c)²) / 2σ²), for each class c.
 
@@ -99,6 +101,7 @@ class KernelModel(nn.Module):
         self.sums.lerp_(torch.einsum("ncs,nc->cs", embeddings, membership), share[:, None])
 
 
+@saved("duq.loss")
 class KernelLoss(nn.Module):
     """Each class against the rest, plus ``penalty`` · (‖∇ₓ Σ_c K_c‖ − 1)².
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,24 @@ import torch
 from scipy.special import expit, log_expit, log_softmax
 from sklearn.base import ClassifierMixin
 from sklearn.frozen import FrozenEstimator
-from sklearn.utils import Tags, check_consistent_length, get_tags
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils import Tags, get_tags
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 
 from sklaplace._base.factor_search import best_factor
-from sklaplace._base.held_out import out_of_sample
-from sklaplace._base.problem import Problem
-from sklaplace._base.targets import Labels
-from sklaplace._base.wrapper import Wrapper
-from sklaplace._checks import check_count, check_positive_or, check_weights, is_number
-from sklaplace._data.partitions import by_partition, computed
+from sklaplace._base.wrapper import Wrapper, prediction
+from sklaplace._checks import (
+    check_count,
+    check_fraction,
+    check_positive,
+    check_positive_or,
+)
+from sklaplace._data.fit_data import FitData
+from sklaplace._data.inputs import TableEncoding
 from sklaplace._methods.duq.nets import KernelHead, around_builtin, around_frozen, around_own
 from sklaplace._methods.map import MAPClassifier
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.fitting import warn_if_instance, warn_if_trained
+from sklaplace._training.problem import Problem
 from sklaplace.nets._tabular.net import TabularNet
 from sklaplace.preprocessing import TabularEncoder
 
@@ -38,7 +42,7 @@ def _log_probabilities(logits: np.ndarray, temperature: float) -> np.ndarray:
 
 
 def _tune_temperature(problem: Problem) -> float:
-    sample = out_of_sample(problem)
+    sample = problem.held_out
     examples, logits = sample.examples, sample.outputs.cpu().numpy()
     labels, weights = examples.targets.cpu().numpy(), examples.weights.cpu().numpy()
 
@@ -132,64 +136,55 @@ class DUQClassifier(ClassifierMixin, Wrapper):
     def _check_parameters(self) -> None:
         check_count("centroid_size", self.centroid_size)
         check_positive_or("temperature", self.temperature, ("auto",))
-        for name, wanted, holds in (
-            ("length_scale", "above 0", lambda value: value > 0),
-            ("gradient_penalty", "of at least 0", lambda value: value >= 0),
-            ("centroid_momentum", "of at least 0 and below 1", lambda value: 0 <= value < 1),
-        ):
-            if not (is_number(value := getattr(self, name)) and holds(value)):
-                raise ValueError(f"{name} must be a finite number {wanted}; got {value!r}.")
+        check_positive("length_scale", self.length_scale)
+        check_positive("gradient_penalty", self.gradient_penalty, zero=True)
+        check_fraction("centroid_momentum", self.centroid_momentum, zero=True)
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> None:
+    def _fit(self, data: FitData) -> None:
         self._check_parameters()
-        X, y, sample_weight, X_val, y_val = map(computed, (X, y, sample_weight, X_val, y_val))
-        if y is None:
-            raise ValueError("DUQClassifier requires y to be passed, but the target y is None.")
-        y = Labels.check(y, "y")
-        weights = check_weights(sample_weight, len(y))
-        labels = Labels.of(y[weights > 0], None)
-        labels.require_trainable()
-        net, self._encoder = self._make_net(X, weights, len(labels.classes))
-
+        data = data.loaded()
+        data.targets().require_trainable()
+        net, encoder = self._make_net(data)
+        table = None if encoder is None else TableEncoding(encoder)
         # A plain network validates, trains and caches. Its logits are those of the kernel values.
-        self._kernels = MAPClassifier(net, random_state=self.random_state, memory=self.memory)
-        X, X_val = self._encoded(X), None if X_val is None else self._encoded(X_val)
+        plain = MAPClassifier(net, random_state=self.random_state, memory=self.memory)
         with ExitStack() as stack:
-            if self._encoder is not None:
+            if table is not None:
+                X_val = None if data.X_val is None else table(data.X_val)
+                data = replace(data, X=table(data.X), X_val=X_val)
                 stack.enter_context(steady_arithmetic())
             if torch.get_default_device().type != "cpu":  # Where skorch expects to be.
                 stack.enter_context(torch.device("cpu"))
-            problem = self._kernels._fit(X, y, weights, X_val, y_val)
+            problem = plain._fit(data)
         if isinstance(self.estimator, FrozenEstimator):  # Its weights have learnt these rows too.
             network = problem.network
             network.trainable = [name for name, _ in network.module.named_parameters()]
         tuned = isinstance(self.temperature, str)
         self.temperature_ = _tune_temperature(problem) if tuned else float(self.temperature)
-
-        self._inherit(self._kernels, "classes_", "estimator_", "net_")
-        self._inherit(self._encoder or self._kernels, "n_features_in_", "feature_names_in_")
+        trained = replace(problem.trained, encoding=table or problem.trained.encoding)
+        self._model = replace(plain._model, trained=trained)
+        self._inherit(plain, "classes_", "estimator_", "net_")
+        self._show(trained.encoding.columns())
         module = self.net_.module_
         self.centroids_ = (module.sums / module.counts[:, None]).double().cpu().numpy()
 
-    def _make_net(
-        self, X: Any, weights: np.ndarray, n_classes: int
-    ) -> tuple[NeuralNet, TabularEncoder | None]:
+    def _make_net(self, data: FitData) -> tuple[NeuralNet, TabularEncoder | None]:
         """Return the net to train, and what encodes raw rows for it."""
         head = KernelHead(
-            n_classes,
+            len(data.targets().classes),
             int(self.centroid_size),
             float(self.length_scale),
             float(self.centroid_momentum),
             float(self.gradient_penalty),
         )
-        given, n_rows = MAPClassifier(self.estimator)._net(), int(np.count_nonzero(weights))
+        given = MAPClassifier(self.estimator)._net()
+        n_rows = len(data.y if data.kept is None else data.kept)
         if isinstance(self.estimator, FrozenEstimator):
             encoder = given.encoder_ if isinstance(given, TabularNet) else None
             return around_frozen(given, head, n_rows), copy.deepcopy(encoder)
         warn_if_trained(given)
         if isinstance(given, TabularNet):
-            check_consistent_length(X, weights)
-            encoder = TabularEncoder().fit(X, sample_weight=weights)
+            encoder = TabularEncoder().fit(data.X, sample_weight=data.weights)
             return around_builtin(given, head, n_rows, len(encoder._numeric_mask)), encoder
         if isinstance(given, NeuralNetBinaryClassifier):
             raise ValueError(
@@ -199,48 +194,44 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         warn_if_instance(given)
         return around_own(given, head), None
 
-    def _encoded(self, X: Any) -> Any:
-        return X if self._encoder is None else self._encoder._encode(X)[0]
-
     def _logits(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        X = self._encoded(X)
-        with self._working():
-            logits = self._kernels._means(self._kernels._rows(X)).cpu().numpy()
-        if self._encoder is None:
+        trained = self._model.trained
+        rows = trained.encode(X)
+        logits = trained.network.outputs(rows).cpu().numpy()
+        if not trained.encoding.raw:
             return logits
         # The encoder blanks a value it has not seen, and counts it in its last two columns. Each
         # takes one column's share off the kernel values.
-        counts = X[:, -2:].sum(axis=1)
+        counts = rows.data[:, -2:].sum(axis=1)
         odd = counts > 0
-        share = math.log1p(1 / self._encoder.n_features_in_)
+        share = math.log1p(1 / trained.encoding.n_features)
         logs = log_expit(logits[odd]) - share * counts[odd, None]
         logits[odd] = logs - np.log(-np.expm1(logs))
         return logits
 
-    @by_partition
+    @prediction
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Return the logarithms of ``predict_proba``."""
         return _log_probabilities(self._logits(X), self.temperature_)
 
-    @by_partition
+    @prediction
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return ``(n_samples, n_classes)`` probabilities, uniform far from all centroids."""
         return np.exp(self.predict_log_proba(X))
 
-    @by_partition
+    @prediction
     def predict(self, X: Any) -> np.ndarray:
         """Return the class of each row's nearest centroid, which is its most probable."""
         best = self._logits(X).argmax(axis=1)
         return self.classes_[best]
 
-    @by_partition
+    @prediction
     def score_samples(self, X: Any) -> np.ndarray:
         """Return each row's top kernel value, from 0 to 1; higher is more typical."""
         return np.asarray(expit(self._logits(X).max(axis=1)))
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "centroids_" in vars(self)
+        return "_model" in vars(self)
 
     def __sklearn_tags__(self) -> Tags:
         tags: Tags = super().__sklearn_tags__()

@@ -16,15 +16,20 @@ from skorch.utils import to_tensor
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sklaplace._checks import (
+    check_count_or,
+)
 from sklaplace._methods.duq.centroids import KernelLoss, KernelModel
+from sklaplace._network.device import resolve_device
 from sklaplace._network.network import graph_free_memo
-from sklaplace.nets._checks import check_size, resolve_device
+from sklaplace._saving.tags import saved
 from sklaplace.nets._tabular.net import TabularNet
 
 _WIDTH = 64
 _BATCH_SIZE = 128
 
 
+@saved("duq.head")
 @dataclass(frozen=True)
 class KernelHead:
     """The settings of a ``KernelModel`` and its loss."""
@@ -47,6 +52,7 @@ class KernelHead:
         return KernelModel(features, *settings, fixed=fixed)
 
 
+@saved("duq.features")
 class TableFeatures(nn.Module):
     """A linear map of the encoded rows, with a residual block.
 
@@ -68,6 +74,7 @@ class TableFeatures(nn.Module):
         return hidden + self.third(F.silu(2 * self.second(F.silu(2 * hidden))))
 
 
+@saved("duq.batches")
 class _Batches:
     """Shuffled batches of like size, each taken from a skorch data set in one piece."""
 
@@ -108,12 +115,19 @@ def around_builtin(net: TabularNet, head: KernelHead, n_rows: int, n_inputs: int
             f"{type(net).__name__}. Leave {', '.join(unused)} at the default."
         )
     noise = min(2.5 * n_rows ** (-1 / 3), 0.5)  # The fewer the rows, the more smoothing.
-    features = partial(TableFeatures, n_inputs, check_size("width", net.width) or _WIDTH, noise)
-    max_epochs, device = check_size("max_epochs", net.max_epochs), resolve_device(net.device)
+    features = partial(
+        TableFeatures, n_inputs, check_count_or("width", net.width, "auto") or _WIDTH, noise
+    )
+    max_epochs, device = (
+        check_count_or("max_epochs", net.max_epochs, "auto"),
+        resolve_device(net.device),
+    )
     return _net(partial(head.on, features), head, n_rows, max_epochs, str(device))
 
 
-def _net(module: Any, head: KernelHead, n_rows: int, max_epochs: int | None, device: Any) -> NeuralNet:
+def _net(
+    module: Any, head: KernelHead, n_rows: int, max_epochs: int | None, device: Any
+) -> NeuralNet:
     n_steps = 16 * math.sqrt(n_rows)
     max_epochs = max_epochs or math.ceil(n_steps / math.ceil(n_rows / _BATCH_SIZE))
     return NeuralNetClassifier(

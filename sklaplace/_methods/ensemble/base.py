@@ -2,28 +2,26 @@
 
 import warnings
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils import Tags, get_tags
-from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
-from sklaplace._base.estimator import GaussianEstimator, thaw
+from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._base.wrapper import Wrapper
 from sklaplace._checks import (
     check_count,
-    check_weights,
-    is_number,
+    is_integer,
     resolve_seed,
 )
-from sklaplace._data.partitions import computed
+from sklaplace._data.fit_data import FitData
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.members import fit_members, make_members
 from sklaplace._methods.map import MAPClassifier, MAPRegressor
+from sklaplace._unwrap import thaw
 
 _SAMPLED_ROWS = 64
 
@@ -38,7 +36,7 @@ class DeepEnsemble(Wrapper):
     def _check_parameters(self) -> None:
         check_count("n_estimators", self.n_estimators)
         n_jobs = self.n_jobs
-        if not (n_jobs is None or (is_number(n_jobs) and isinstance(n_jobs, Integral) and n_jobs)):
+        if not (n_jobs is None or (is_integer(n_jobs) and n_jobs)):
             raise ValueError(f"n_jobs must be None, or an integer other than 0; got {n_jobs!r}.")
 
     def _base(self) -> Any:
@@ -55,18 +53,18 @@ class DeepEnsemble(Wrapper):
         self._require_same_task(given)
         return self.estimator
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> None:
+    def _fit(self, data: FitData) -> None:
         self._check_parameters()
-        X, y, sample_weight, X_val, y_val = map(computed, (X, y, sample_weight, X_val, y_val))
+        data = data.loaded()
+        X, y, validation = data.X, data.y, {"X_val": data.X_val, "y_val": data.y_val}
         seed, repeatable = resolve_seed(self.random_state)
         members = make_members(self._base(), int(self.n_estimators), seed, repeatable=repeatable)
         self.estimators_ = fit_members(
-            members, self.n_jobs, self.verbose, X, y, sample_weight, X_val=X_val, y_val=y_val
+            members, self.n_jobs, self.verbose, X, y, data.weights, **validation
         )
         self._inherit(self.estimators_[0], "classes_", "n_features_in_", "feature_names_in_")
 
-        y = np.asarray(y)
-        weights = check_weights(sample_weight, len(y))
+        weights = np.ones(len(y)) if data.weights is None else data.weights
         kept = np.flatnonzero(weights)
         few = kept[np.unique(np.linspace(0, len(kept) - 1, _SAMPLED_ROWS).astype(int))]
         rows = take_rows(X, few)
@@ -89,13 +87,14 @@ class DeepEnsemble(Wrapper):
 
     def _each(self, ask: Callable[[Any], Any]) -> np.ndarray:
         """Stack the members' answers along a new first axis."""
-        check_is_fitted(self)
-        with self._working():
-            return np.array([ask(member) for member in self.estimators_])
+        return np.array([ask(member) for member in self.estimators_])
 
     def _latents(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         both = self._each(lambda member: member.predict_latent(X))
         return both[:, 0], both[:, 1]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "estimators_" in vars(self)
 
     def __sklearn_tags__(self) -> Tags:
         tags: Tags = super().__sklearn_tags__()

@@ -8,18 +8,19 @@ import numpy as np
 from scipy.special import entr
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
+from sklaplace._base.classifier import SCORES
 from sklaplace._base.estimator import Latent, Uncertainty
+from sklaplace._base.wrapper import prediction
 from sklaplace._checks import (
     check_option,
 )
-from sklaplace._data.partitions import by_partition
+from sklaplace._likelihoods.categorical import ClassDistribution
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.base import DeepEnsemble
 from sklaplace._methods.map import MAPClassifier
 
-_SCORES = ("confidence", "entropy", "mutual_information", "variance", "members")
+_SCORES = (*SCORES, "members")
 
 
 class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
@@ -90,29 +91,25 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         scores = [name for name in _SCORES if name != "variance" or self._has_latent()]
         check_option("ood_score", self.ood_score, scores)
 
-    @by_partition
+    @prediction
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Return the logarithms of ``predict_proba``, which stay finite where it underflows."""
-        check_is_fitted(self)
-        with self._working():
-            logs = reduce(
-                np.logaddexp, (member.predict_log_proba(X) for member in self.estimators_)
-            )
+        logs = reduce(np.logaddexp, (member.predict_log_proba(X) for member in self.estimators_))
         return np.minimum(logs - math.log(len(self.estimators_)), 0)
 
-    @by_partition
+    @prediction
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the mean of the members' probabilities, ``(n_samples, n_classes)``."""
         return np.exp(self.predict_log_proba(X))
 
-    @by_partition
+    @prediction
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's most probable class."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
     @available_if(_has_latent)
-    @by_partition
+    @prediction
     def predict_latent(self, X: Any) -> Latent:
         """Return the ``mean`` and ``variance`` of the mixture's logits: ``(n_samples, n_logits)``.
 
@@ -122,7 +119,7 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         centred = means - means.mean(2, keepdims=True) if means.shape[2] > 1 else means
         return Latent(means.mean(0), variances.mean(0) + centred.var(0))
 
-    @by_partition
+    @prediction
     def predict_uncertainty(self, X: Any) -> Uncertainty:
         """Split the entropy of ``predict_proba``, in nats, into its two sources.
 
@@ -130,21 +127,27 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         disagree, plus what each is unsure of.
         """
 
-        def own(member: Any) -> np.ndarray:
+        probabilities: Any = 0.0
+        own: Any = 0.0
+        for member in self.estimators_:
             if isinstance(member, DUQClassifier):
-                return _entropy(member, X)
-            return np.asarray(member.predict_uncertainty(X).aleatoric)
-
-        total = _entropy(self, X)
-        aleatoric = np.minimum(self._each(own).mean(0), total)
+                logs = member.predict_log_proba(X)
+                entropy = entr(np.exp(logs)).sum(1)
+            else:
+                logs, _, entropy, _ = member._model.gather(
+                    X, "joint", ClassDistribution.uncertainty
+                )
+            probabilities, own = probabilities + np.exp(logs), own + entropy
+        total = entr(np.minimum(probabilities / len(self.estimators_), 1)).sum(1)
+        aleatoric = np.minimum(own / len(self.estimators_), total)
         return Uncertainty(total, aleatoric, total - aleatoric)
 
-    @by_partition
+    @prediction
     def score_samples(self, X: Any) -> np.ndarray:
         """Return how much each row is like the training data, by ``ood_score``; higher is more."""
         self._check_parameters()
         if self.ood_score == "entropy":
-            return -_entropy(self, X)
+            return -entr(self.predict_proba(X)).sum(1)
         if self.ood_score == "mutual_information":
             return -self.predict_uncertainty(X).epistemic
         if self.ood_score == "variance":
@@ -152,7 +155,3 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         if self.ood_score == "members":
             return self._each(lambda member: member.score_samples(X)).mean(0)
         return self.predict_proba(X).max(1)
-
-
-def _entropy(classifier: Any, X: Any) -> np.ndarray:
-    return np.asarray(entr(classifier.predict_proba(X)).sum(1))

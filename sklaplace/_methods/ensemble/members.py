@@ -18,6 +18,7 @@ from torch import nn
 from sklaplace._base.durable import DurableEstimator
 from sklaplace._network.network import graph_free_memo
 from sklaplace._progress import bar
+from sklaplace._saving.tags import saved
 from sklaplace._training import search
 from sklaplace._training.builtin import BuiltinNet
 
@@ -63,6 +64,7 @@ def _restart_instance(net: NeuralNet) -> None:
         net.module = partial(restarted, net.module)
 
 
+@saved("ensemble.restarted")
 def restarted(module: nn.Module) -> nn.Module:
     """Return a copy of a module, with each layer that trains initialised again."""
     module = copy.deepcopy(module, graph_free_memo(module))

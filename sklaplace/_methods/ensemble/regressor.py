@@ -1,22 +1,22 @@
 """An equal mixture of Gaussian regressors."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
-from sklearn.base import RegressorMixin
 
-from sklaplace._base.estimator import Latent, Uncertainty
-from sklaplace._checks import (
-    check_coverage,
-)
-from sklaplace._data.partitions import by_partition
-from sklaplace._likelihoods.distributions import lower_quantile
+from sklaplace._base.estimator import Latent
+from sklaplace._base.regressor import DistributionRegressor
+from sklaplace._data.targets import Values
+from sklaplace._likelihoods.distributions import Mixture
 from sklaplace._methods.ensemble.base import DeepEnsemble
 from sklaplace._methods.map import MAPRegressor
 
 
-class DeepEnsembleRegressor(RegressorMixin, DeepEnsemble):
+class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
     """An equal mixture of several regressors, each trained from its own random start.
+
+    Its intervals are the mixture's, and need not be symmetric about the mean. The members' mean
+    noise is aleatoric; the variance of their means, plus their own latent variance, is epistemic.
 
     Parameters
     ----------
@@ -44,8 +44,6 @@ class DeepEnsembleRegressor(RegressorMixin, DeepEnsemble):
 
     _plain = MAPRegressor
 
-    __metadata_request__predict: ClassVar = {"return_std": True}
-
     def __init__(
         self,
         estimator: Any = None,
@@ -63,53 +61,15 @@ class DeepEnsembleRegressor(RegressorMixin, DeepEnsemble):
         self.memory = memory
         self.verbose = verbose
 
-    def _means(self, X: Any) -> np.ndarray:
-        return self._each(lambda member: member.predict(X))
+    def _distribution(self, X: Any) -> Mixture:
+        return Mixture([member._distribution(X) for member in self.estimators_])
 
-    def _gaussians(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        both = self._each(lambda member: member.predict(X, return_std=True))
-        return both[:, 0], both[:, 1]
+    def _mean(self, X: Any) -> np.ndarray:
+        return self._each(lambda member: member._mean(X)).mean(0)
 
-    @by_partition
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """Return the mixture's mean and, with ``return_std``, its standard deviation.
-
-        The deviation includes the noise, and is in the target's units.
-        """
-        if not return_std:
-            return self._means(X).mean(0)
-        means, deviations = self._gaussians(X)
-        return means.mean(0), np.sqrt(np.square(deviations).mean(0) + means.var(0))
-
-    @by_partition
-    def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
-        """Return the mixture's central interval, which need not be symmetric about its mean.
-
-        The result is ``(n_samples, 2)``, or ``(n_samples, n_targets, 2)``: lower ends, then upper.
-        """
-        check_coverage(coverage)
-        (means, deviations), tail = self._gaussians(X), (1 - coverage) / 2
-        ends = [sign * lower_quantile(sign * means, deviations, tail) for sign in (1, -1)]
-        return np.stack(ends, axis=-1)
-
-    @by_partition
-    def predict_latent(self, X: Any) -> Latent:
-        """Return the noise-free target's ``mean`` and ``variance``: ``(n_samples, n_targets)``."""
+    def _latent(self, X: Any) -> Latent:
         means, variances = self._latents(X)
         return Latent(means.mean(0), variances.mean(0) + means.var(0))
 
-    @by_partition
-    def predict_uncertainty(self, X: Any) -> Uncertainty:
-        """Split the predictive variance into the members' mean noise, and the rest.
-
-        The ``epistemic`` rest is the variance of their means, plus their own latent variance.
-        """
-        _, aleatoric, own = self._each(lambda member: member.predict_uncertainty(X)).mean(0)
-        epistemic = own + self._means(X).var(0)
-        return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
-
-    @by_partition
-    def score_samples(self, X: Any) -> np.ndarray:
-        """Return minus the latent deviation over the target's own, averaged over the targets."""
-        deviation = np.sqrt(self.predict_latent(X).variance)
-        return -(deviation / self.estimators_[0]._targets.deviation).mean(axis=1)
+    def _targets(self) -> Values:
+        return self.estimators_[0]._targets()

@@ -1,6 +1,5 @@
 """Stochastic variational deep kernel learning: a sparse Gaussian process on a net's features."""
 
-import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,22 +9,24 @@ from sklearn.frozen import FrozenEstimator
 from torch import Tensor
 
 from sklaplace._base.classifier import GaussianClassifier
+from sklaplace._base.estimator import Inference
 from sklaplace._base.factor_search import best_factor
-from sklaplace._base.held_out import out_of_sample
-from sklaplace._base.problem import Problem
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._checks import check_option, is_number
+from sklaplace._checks import (
+    check_option,
+    check_positive,
+)
 from sklaplace._likelihoods.gaussian import Gaussian
-from sklaplace._methods.gp.base import Learnt
+from sklaplace._methods.gp.estimator import FittedGP
 from sklaplace._methods.gp.fitting import Observed
 from sklaplace._methods.gp.inference.kernels import Part, Sum
 from sklaplace._methods.gp.inference.points import FeaturePoints, locate
-from sklaplace._methods.gp.inference.processes import Posterior
+from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._methods.gp.sample import LeaveOneOut, Sample, tuning_size
 from sklaplace._methods.gp.variational import VariationalEstimator, finish
-from sklaplace._network.layers import NoLastLayerError, last_layers
+from sklaplace._network.layers import last_layers_if_any
 from sklaplace._network.network import Network
-from sklaplace._training.cache import Memo
+from sklaplace._training.problem import Problem
 
 _MOST_COMPONENT_ROWS = 1000
 
@@ -36,7 +37,7 @@ class _Joint(NamedTuple):
     network: Network
     weights: dict[str, Tensor]
     data: Observed
-    posterior: Posterior
+    posterior: Processes
     noise: Tensor | None
 
 
@@ -47,30 +48,26 @@ class _DeepKernel(VariationalEstimator):
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_option("kernel", self.kernel, ("matern", "rbf"))
-        if not (is_number(self.net_learning_rate) and self.net_learning_rate >= 0):
-            raise ValueError(
-                "net_learning_rate must be a finite number of at least 0; got "
-                f"{self.net_learning_rate!r}."
-            )
+        check_positive("net_learning_rate", self.net_learning_rate, zero=True)
 
-    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
+    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[FittedGP, Sample]:
         sample, seed = Sample.of(problem.training, None), problem.seed
         points = _fit_points(problem, sample)
         data = Observed.of(problem, sample, *locate(points, problem.network, sample.examples.rows))
         final = self._train_jointly(problem, points, data, noise, np.arange(len(data.z)))
-        if problem.held_out is not None:
+        if problem.validation is not None:
             left_out, sample = final.data.left_out(final.posterior, final.noise, seed)
-            return Learnt(points, final.posterior, left_out, final.weights), sample
+            return FittedGP(points, final.posterior, left_out, final.weights), sample
 
-        unseen = Sample.of(out_of_sample(problem), None).head(tuning_size(len(data.unit)))
-        left_out = _left_out(problem, points, final, unseen)
+        held_out = Sample.of(problem.held_out, None).head(tuning_size(len(data.unit)))
+        left_out = _left_out(problem, points, final, held_out)
         # Joint training learns the rows again. So each row's mean comes from a run without it.
-        for fold in _folds(len(unseen.examples), len(data.z)) if final.weights else ():
-            others = np.flatnonzero(~np.isin(sample.checksums, unseen.checksums[fold]))
+        for fold in _folds(len(held_out.examples), len(data.z)) if final.weights else ():
+            others = np.flatnonzero(~np.isin(sample.checksums, held_out.checksums[fold]))
             companion = self._train_jointly(problem, points, data, noise, others)
-            mean = _left_out(problem, points, companion, unseen).latent.mean
+            mean = _left_out(problem, points, companion, held_out).latent.mean
             left_out.latent.mean[fold] = mean[fold]
-        return Learnt(points, final.posterior, left_out, final.weights), unseen
+        return FittedGP(points, final.posterior, left_out, final.weights), held_out
 
     def _train_jointly(
         self,
@@ -91,10 +88,10 @@ class _DeepKernel(VariationalEstimator):
 
             group = {"params": list(weights.values()), "lr": float(self.net_learning_rate)}
             options.update(locate=moving, extra=[group])
-        models = self._train(some, kernel, noise, problem.seed, **options)
+        models = self._train_processes(some, kernel, noise, problem.seed, **options)
         if weights:
             weights = {name: weight.detach() for name, weight in weights.items()}
-            network = _with_weights(network, weights)
+            network = network.with_state(weights)
             data = replace(data, z=locate(points, network, data.sample.examples.rows)[1])
         return _Joint(network, weights, data, *finish(data, models, problem.seed))
 
@@ -108,19 +105,9 @@ class _DeepKernel(VariationalEstimator):
             if name in network.trainable
         }
 
-    def _hold(self, learnt: Learnt, problem: Problem) -> None:
-        super()._hold(learnt, problem)
-        if learnt.weights:
-            problem.network = _with_weights(problem.network, learnt.weights)
-            problem.memo = Memo()  # What others remember is true of the old weights.
-            self._adapter = replace(self._adapter, network=problem.network)
-
 
 def _fit_points(problem: Problem, sample: Sample) -> FeaturePoints:
-    try:
-        layers = last_layers(problem.network, problem.sample)
-    except NoLastLayerError:
-        layers = []
+    layers = last_layers_if_any(problem.network, problem.sample)
     examples = sample.examples
     constant = examples.weights.new_zeros(problem.network.n_outputs)
     if not problem.classifier:
@@ -129,34 +116,29 @@ def _fit_points(problem: Problem, sample: Sample) -> FeaturePoints:
     return FeaturePoints.of(problem.network, layers, few, constant)
 
 
-def _with_weights(network: Network, weights: dict[str, Tensor]) -> Network:
-    network = copy.deepcopy(network)
-    for name, weight in weights.items():
-        network.module.get_parameter(name).copy_(weight)
-    return network
-
-
-def _folds(n_unseen: int, n_rows: int) -> list[slice]:
+def _folds(n_held_out: int, n_rows: int) -> list[slice]:
     """Share out the rows to be predicted, so that at least half of all the rows remain."""
     if n_rows < 2:
         return []
-    return [slice(None)] if 2 * n_unseen <= n_rows else [slice(0, None, 2), slice(1, None, 2)]
+    return [slice(None)] if 2 * n_held_out <= n_rows else [slice(0, None, 2), slice(1, None, 2)]
 
 
-def _left_out(problem: Problem, points: FeaturePoints, joint: _Joint, unseen: Sample) -> LeaveOneOut:
+def _left_out(
+    problem: Problem, points: FeaturePoints, joint: _Joint, held_out: Sample
+) -> LeaveOneOut:
     """Predict rows without their part in the posterior, or in the net's first training.
 
     For the latter, each one's features move as far as its outputs would.
     """
-    means, z = locate(points, joint.network, unseen.examples.rows)
-    data, posterior = replace(joint.data, sample=unseen, means=means, z=z), joint.posterior
+    means, z = locate(points, joint.network, held_out.examples.rows)
+    data, posterior = replace(joint.data, sample=held_out, means=means, z=z), joint.posterior
     left_out, _ = data.left_out(posterior, joint.noise, problem.seed)
-    shift = posterior.moments(z + _displacement(problem, unseen, z))[0] - posterior.moments(z)[0]
+    shift = posterior.moments(z + _displacement(problem, held_out, z))[0] - posterior.moments(z)[0]
     return replace(left_out, latent=replace(left_out.latent, mean=left_out.latent.mean + shift))
 
 
 def _displacement(problem: Problem, sample: Sample, z: Tensor) -> Tensor:
-    """Return the change in the points that goes, by least squares, with unseen rows' outputs."""
+    """Return the change in the points that goes, by least squares, with held-out rows' outputs."""
     assert sample.outputs is not None
     examples = sample.examples
     seen = problem.network.outputs(examples.rows)
@@ -241,22 +223,25 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
         self.memory = memory
         self.verbose = verbose
 
-    def _infer(self, problem: Problem) -> None:
-        super()._infer(problem)
-        unseen = self._unseen(problem)
-        examples = unseen.examples
+    def _infer(self, problem: Problem) -> Inference:
+        posterior: Any
+        problem, posterior, likelihood = super()._infer(problem)
+        held_out = posterior.held_out(problem, likelihood)
+        examples = held_out.examples
 
         def scaled(latent: Gaussian, factor: float) -> Gaussian:
             return Gaussian(factor * latent.mean, factor**2 * latent.covariance, latent.view)
 
         def loss(factor: float) -> Tensor:
-            misfit = unseen.likelihood.loss(scaled(unseen.latent, factor), examples.targets)
+            misfit = held_out.likelihood.loss(scaled(held_out.latent, factor), examples.targets)
             # The prior holds the factor near 1 where a few rows are all classified rightly.
             return examples.weights @ misfit + 2 * np.log(factor) ** 2
 
         factor = best_factor(loss, 0.05, 4)
-        self._posterior = replace(self._posterior, unit=factor * self._posterior.unit)
-        self._hold_left_out(replace(self._left_out, latent=scaled(self._left_out.latent, factor)))
+        processes = replace(posterior.processes, unit=factor * posterior.processes.unit)
+        left_out = replace(posterior.left_out, latent=scaled(posterior.left_out.latent, factor))
+        posterior = replace(posterior, processes=processes, left_out=left_out)
+        return Inference(problem, posterior.with_surprise(problem), likelihood)
 
 
 class DeepKernelRegressor(_DeepKernel, GaussianRegressor):

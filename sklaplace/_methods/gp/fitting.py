@@ -7,17 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._base.problem import Problem
 from sklaplace._data.rows import slices
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._likelihoods.links import normal_draws
-from sklaplace._methods.gp.base import require_points, require_room
+from sklaplace._methods.gp.estimator import require_points, require_room
 from sklaplace._methods.gp.inference.evidence import maximize_marginal_likelihood
 from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._methods.gp.inference.processes import (
-    Posterior,
     Prior,
     Process,
+    Processes,
     condition_exactly,
     condition_sparsely,
     row_precision,
@@ -27,6 +26,7 @@ from sklaplace._methods.gp.inference.processes import (
 from sklaplace._methods.gp.inference.schedule import Schedule
 from sklaplace._methods.gp.inference.softmax import Labelled, expected_slopes, learn_kernel, settle
 from sklaplace._methods.gp.sample import LeaveOneOut, Sample, tuning_size
+from sklaplace._training.problem import Problem
 
 _MOST_EVIDENCE_ROWS = 800  # Each step of the search inverts a matrix of this side.
 _N_DRAWS = 64
@@ -74,7 +74,7 @@ class Observed:
         return [None] * len(self.unit) if noise is None else list(noise / self.unit**2)
 
     def left_out(
-        self, posterior: Posterior, noise: Tensor | None, seed: int
+        self, posterior: Processes, noise: Tensor | None, seed: int
     ) -> tuple[LeaveOneOut, Sample]:
         """Predict some of the rows without themselves. ``noise`` is a regression's own."""
         sample = self.sample.head(tuning_size(len(self.unit)))
@@ -99,7 +99,7 @@ class Observed:
 
 def fit_closed_form(
     data: Observed, kernel: Kernel, n_points: int, noise: Tensor | None, seed: int
-) -> tuple[Posterior, Tensor]:
+) -> tuple[Processes, Tensor]:
     """Return a regression posterior, exact if every row is a point, and its noise variances."""
     z, weights, few = data.z, data.weights, slice(_MOST_EVIDENCE_ROWS)
     require_points(z.device, min(n_points, len(z)), 6 + 2 * len(data.unit))
@@ -114,15 +114,15 @@ def fit_closed_form(
         else:
             processes.append(condition_sparsely(prior, z, y, precision))
         found.append(level)
-    return Posterior(tuple(processes), data.unit), torch.stack(found)
+    return Processes(tuple(processes), data.unit), torch.stack(found)
 
 
-def fit_softmax(data: Observed, kernel: Kernel, n_points: int, schedule: Schedule) -> Posterior:
+def fit_softmax(data: Observed, kernel: Kernel, n_points: int, schedule: Schedule) -> Processes:
     """Return a variational posterior over the logits, on points that are some of the rows."""
     require_batches(data.weights, n_points, schedule.batch_size, len(data.unit))
     (theta, low, high), rows = kernel.start(data.z, 1.0), data.labelled(schedule.seed)
     prior = Prior(kernel, theta, spread_points(kernel, theta, data.z, n_points, schedule.seed))
-    return Posterior((settle(*learn_kernel(prior, low, high, rows, schedule), rows),), data.unit)
+    return Processes((settle(*learn_kernel(prior, low, high, rows, schedule), rows),), data.unit)
 
 
 def require_batches(weights: Tensor, n_points: int, batch_size: int, k: int) -> None:

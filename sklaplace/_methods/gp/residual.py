@@ -7,19 +7,18 @@ from sklearn.base import clone
 from sklearn.gaussian_process import kernels
 from torch import Tensor
 
-from sklaplace._base.held_out import out_of_sample
-from sklaplace._base.problem import Problem
 from sklaplace._checks import check_option
 from sklaplace._likelihoods.links import log_softmax
-from sklaplace._methods.gp.base import Learnt, ProcessEstimator, require_room
+from sklaplace._methods.gp.estimator import FittedGP, ProcessEstimator, require_room
 from sklaplace._methods.gp.fitting import Observed
 from sklaplace._methods.gp.inference.kernels import Kernel, Part, Sum
 from sklaplace._methods.gp.inference.points import InputPoints, Scaling, locate
-from sklaplace._methods.gp.inference.processes import Posterior
+from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._methods.gp.sample import Sample
 from sklaplace._methods.gp.sklearn_kernel import SklearnKernel
 from sklaplace._methods.rgpr.spline import fit_spline_features
-from sklaplace._training.adapter import find_codes
+from sklaplace._network.layers import code_columns
+from sklaplace._training.problem import Problem
 
 _KERNELS = ("rio", "rbf", "matern", "dscs")
 
@@ -46,22 +45,22 @@ class ResidualGP(ProcessEstimator):
 
     def _condition(
         self, data: Observed, kernel: Kernel, noise: Tensor | None, seed: int
-    ) -> tuple[Posterior, Tensor | None]:
+    ) -> tuple[Processes, Tensor | None]:
         """Return the posterior, and a regression's noise variances."""
         raise NotImplementedError
 
-    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
+    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[FittedGP, Sample]:
         sample, numeric = self._sample(problem), self._numeric(problem)
 
-        def learn(read_outputs: bool) -> tuple[Learnt, Sample]:
+        def learn(read_outputs: bool) -> tuple[FittedGP, Sample]:
             points, data = self._observe(problem, sample, numeric, read_outputs)
             kernel = self._kernel(int(numeric.sum()), data.z.shape[1])
             posterior, level = self._condition(data, kernel, noise, problem.seed)
             left_out, rows = data.left_out(posterior, level, problem.seed)
-            return Learnt(points, posterior, left_out), rows
+            return FittedGP(points, posterior, left_out), rows
 
         found = learn(self.kernel == "rio")
-        estimated = sample.outputs is not None and problem.out_of_fold is None
+        estimated = sample.outputs is not None and problem.trained.folds is None
         if self.kernel == "rio" and estimated and bool(numeric.any()) and _leaks(problem, *found):
             return learn(False)
         return found
@@ -69,11 +68,13 @@ class ResidualGP(ProcessEstimator):
     def _sample(self, problem: Problem) -> Sample:
         """Return the rows whose residuals are modelled."""
         if self.residuals == "out_of_sample":
-            if problem.held_out is not None:
-                return Sample.of(problem.held_out, problem.inputs)
-            if problem.inputs is None:  # Or else it is a frozen regressor, which was warned of.
-                return Sample.of(out_of_sample(problem), None)
-        return Sample.of(problem.training, problem.inputs)
+            if problem.validation is not None:
+                return Sample.of(problem.validation, problem.own_columns)
+            if (
+                problem.own_columns is None
+            ):  # Or else it is a frozen regressor, which was warned of.
+                return Sample.of(problem.held_out, None)
+        return Sample.of(problem.training, problem.own_columns)
 
     def _observe(
         self, problem: Problem, sample: Sample, numeric: Tensor, read_outputs: bool
@@ -85,7 +86,7 @@ class ResidualGP(ProcessEstimator):
 
         outputs = network.outputs(examples.rows) if sample.outputs is None else sample.outputs
         points = InputPoints(numeric)
-        if not self._takes_raw():  # An encoded table is on one scale already.
+        if not problem.trained.encoding.raw:  # An encoded table is on one scale already.
             found = fit_spline_features(network, problem.training, (), numeric)
             points = replace(points, inputs=Scaling(found.means[0], found.scales[0]))
         if read_outputs:
@@ -95,11 +96,11 @@ class ResidualGP(ProcessEstimator):
 
     def _numeric(self, problem: Problem) -> Tensor:
         """Mark the units of a row that the kernel reads."""
-        if problem.inputs is not None:
-            numeric = problem.inputs.clone()
+        if problem.own_columns is not None:
+            numeric = problem.own_columns.clone()
         else:
-            numeric = ~find_codes(problem.network, problem.training.rows)
-        if self._takes_raw() and not isinstance(self.kernel, str):
+            numeric = ~code_columns(problem.network, problem.training.rows)
+        if problem.trained.encoding.raw and not isinstance(self.kernel, str):
             numeric[-2:] = False  # A user's length scales are for the columns, not the two counts.
         if self.kernel != "rio" and not bool(numeric.any()):
             raise ValueError(
@@ -117,20 +118,20 @@ class ResidualGP(ProcessEstimator):
         return Sum(tuple(part for part in parts if part.last > part.first))
 
 
-def _leaks(problem: Problem, learnt: Learnt, sample: Sample) -> bool:
+def _leaks(problem: Problem, fitted: FittedGP, sample: Sample) -> bool:
     """Tell whether the process has read the targets out of leave-one-out estimates.
 
     Those lean away from their own targets, and far, if the net is far from trained. A process that
     exploits this does better on rows "left out" than on the same rows as it will really see them.
     """
     examples = sample.examples
-    means, z = locate(learnt.points, problem.network, examples.rows)
+    means, z = locate(fitted.points, problem.network, examples.rows)
 
     def misfit(mean: Tensor) -> float:
         if problem.classifier:
             losses = -log_softmax(mean).gather(1, examples.targets[:, None])
         else:
-            losses = ((examples.targets - mean) / learnt.posterior.unit).square()
+            losses = ((examples.targets - mean) / fitted.processes.unit).square()
         return float(examples.average(losses).sum())
 
-    return misfit(means + learnt.posterior.moments(z)[0]) > misfit(learnt.left_out.latent.mean)
+    return misfit(means + fitted.processes.moments(z)[0]) > misfit(fitted.left_out.latent.mean)

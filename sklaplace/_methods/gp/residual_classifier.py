@@ -5,14 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from sklaplace._base.classifier import GaussianClassifier
-from sklaplace._base.problem import Problem
 from sklaplace._checks import check_count
 from sklaplace._methods.gp.fitting import Observed, fit_softmax, require_batches
 from sklaplace._methods.gp.inference.kernels import Kernel
-from sklaplace._methods.gp.inference.processes import Posterior
+from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._methods.gp.inference.schedule import Schedule
 from sklaplace._methods.gp.residual import ResidualGP
 from sklaplace._training.arithmetic import steady_arithmetic
+from sklaplace._training.problem import Problem
 
 _BATCH_SIZE = 256
 _LEARNING_RATE = 0.1
@@ -97,13 +97,9 @@ class ResidualGPClassifier(ResidualGP, GaussianClassifier):
         k = problem.network.n_outputs
         require_batches(problem.training.weights, self.n_inducing, _BATCH_SIZE, k)
 
-    def _infer(self, problem: Problem) -> None:
-        super()._infer(problem)
-        self.n_iter_ = int(self.max_iter)
-
     def _condition(
         self, data: Observed, kernel: Kernel, noise: Tensor | None, seed: int
-    ) -> tuple[Posterior, Tensor | None]:
+    ) -> tuple[Processes, Tensor | None]:
         schedule = Schedule(int(self.max_iter), _BATCH_SIZE, _LEARNING_RATE, seed)
         with steady_arithmetic():
             return fit_softmax(data, kernel, int(self.n_inducing), schedule), None

@@ -16,20 +16,22 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 from torch import Tensor
 
-from sklaplace._base.estimator import thaw
-from sklaplace._base.fit_data import Data
-from sklaplace._base.problem import Problem
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._checks import check_count
-from sklaplace._data.rows import Rows
+from sklaplace._checks import (
+    check_count_or,
+)
+from sklaplace._data.fit_data import FitData
 from sklaplace._methods.gp.fitting import Observed, fit_closed_form
 from sklaplace._methods.gp.inference.kernels import Kernel
-from sklaplace._methods.gp.inference.processes import Posterior
+from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._methods.gp.residual import ResidualGP
-from sklaplace._methods.gp.tabular import fit_encoder, stand_in, standardized
-from sklaplace._training.cache import Cache, Memo
-from sklaplace._training.regressors import Folds, cross_fit, deal_folds, predictions, split_folds
-from sklaplace._training.supervision import Split
+from sklaplace._methods.gp.tabular import RegressorEncoding, fit_encoding, stand_in
+from sklaplace._training.cache import Memo
+from sklaplace._training.fitting import Request
+from sklaplace._training.problem import Problem
+from sklaplace._training.regressors import cross_fit
+from sklaplace._training.trained import TrainedNetwork
+from sklaplace._unwrap import thaw
 
 _MOST_EXACT = 2000
 _AUTO_INDUCING = 512
@@ -92,9 +94,6 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
     True
     """
 
-    _encoder: Any
-    _model: Any
-
     def __init__(
         self,
         estimator: Any = None,
@@ -120,8 +119,7 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        if str(self.n_inducing) != "auto":
-            check_count("n_inducing, if not 'auto',", self.n_inducing)
+        check_count_or("n_inducing", self.n_inducing, "auto")
         cv, model = self.cv, thaw(self.estimator)
         splits = not isinstance(cv, str) and (hasattr(cv, "split") or isinstance(cv, Iterable))
         if not (splits or (isinstance(cv, Integral) and int(cv) > 1)):
@@ -145,30 +143,29 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
                 "needs the rows themselves. Let the estimator compute them."
             )
 
-    def _takes_raw(self) -> bool:
-        return _is_plain(thaw(self.estimator)) or super()._takes_raw()
-
-    def _build(self, data: Data, seed: int, cache: Cache | None, repeatable: bool) -> Problem:
-        self._model = self._encoder = None
+    def _train(self, data: FitData, request: Request) -> Problem:
         if not _is_plain(thaw(self.estimator)):
-            return super()._build(data, seed, cache, repeatable)
-        cache = cache if repeatable else None
-        self._encoder, self._targets = fit_encoder(data), standardized(data)
-        unseen = self._train(data, seed, cache)
-        k, device = data.y.shape[1], torch.device("cpu")
-        self._adapter = stand_in(len(self._encoder._origin), k, device, given=True)
-        problem = self._pose(data, self._rows(data.X), Split())
-        if unseen is not None:  # The same rows, with the predictions of models that lacked them.
-            tested = np.flatnonzero(~np.isnan(unseen[:, 0]))
+            return super()._train(data, request)
+        table, targets, k = fit_encoding(data), data.targets().standardized(), data.y.shape[1]
+        encoded = table(data.X)
+        model, out_of_fold = self._train_regressor(data, encoded, request)
+        encoding = RegressorEncoding(table.encoder, model, targets)
+        data = data.with_rows(encoding.beside(data.X, encoded))
+        network = stand_in(data.X.shape[1], k, torch.device("cpu"), given=True)
+        problem = Problem.of(TrainedNetwork(encoding, network, targets), data)
+        if out_of_fold is not None:  # The same rows, as predicted by models that lacked them.
+            tested = np.flatnonzero(~np.isnan(out_of_fold[:, 0]))
             examples = problem.training.take(tested)
-            numbers = examples.rows.tensor().numpy()
-            numbers[:, :k] = self._targets.encode(unseen[tested])
-            problem.held_out = replace(examples, rows=self._adapter.rows(numbers))
-        problem.memo = Memo(cache, [problem.training, problem.held_out])
-        return problem
+            numbers = examples.rows.array()
+            numbers[:, :k] = targets.encode(out_of_fold[tested])
+            problem = replace(problem, validation=replace(examples, rows=network.rows(numbers)))
+        memo = Memo(request.training_cache, [problem.training, problem.validation])
+        return replace(problem, memo=memo, seed=request.seed)
 
-    def _train(self, data: Data, seed: int, cache: Cache | None) -> np.ndarray | None:
-        """Get the fitted scikit-learn model, and its out-of-fold predictions if they are needed."""
+    def _train_regressor(
+        self, data: FitData, encoded: np.ndarray, request: Request
+    ) -> tuple[Any, np.ndarray | None]:
+        """Return the fitted scikit-learn model, and its out-of-fold predictions if needed."""
         needed = self.residuals == "out_of_sample" and data.X_val is None
         if isinstance(self.estimator, FrozenEstimator):
             check_is_fitted(self.estimator, msg="estimator is frozen but not fitted. Fit it first.")
@@ -180,41 +177,19 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
                     "residuals='training'.",
                     stacklevel=2,
                 )
+            self.estimator_ = self.estimator
             # A copy, so that training the original further cannot put the process out of step.
-            self.estimator_, self._model = self.estimator, copy.deepcopy(thaw(self.estimator))
-            return None
-        folds = self._folds(data, seed) if needed else []
-        self._model, unseen = cross_fit(
-            self.estimator, data.kept_rows(), data.y, data.weights, folds, seed=seed, cache=cache
+            return copy.deepcopy(thaw(self.estimator)), None
+        seed, cache, rows = request.seed, request.training_cache, data.positive()
+        folds = data.split(self.cv, encoded, seed) if needed else []
+        self.estimator_, out_of_fold = cross_fit(
+            self.estimator, rows.X, rows.y, rows.weights, folds, seed=seed, cache=cache
         )
-        self.estimator_ = self._model
-        return unseen if needed else None
-
-    def _folds(self, data: Data, seed: int) -> Folds:
-        kept = np.arange(len(data.y)) if data.kept is None else data.kept
-        if not isinstance(self.cv, Integral):
-            return split_folds(self.cv, data.X, kept)
-        inputs = self._encoder._encode(data.X)[0][kept]
-        return deal_folds(np.hstack([inputs, data.y]), int(self.cv), seed)
-
-    def _pose(self, data: Data, rows: Rows, split: Split) -> Problem:
-        problem = super()._pose(data, rows, split)
-        if self._encoder is not None:
-            width = rows.data.shape[1]
-            problem.inputs = torch.arange(width, device=rows.device) >= data.y.shape[1]
-        return problem
-
-    def _rows(self, X: Any, name: str = "X") -> Rows:
-        self._require_fitted()
-        if self._encoder is None:
-            return super()._rows(X, name)
-        inputs = self._encoder._encode(X)[0]
-        outputs = predictions(self._model, X, len(self._targets.scale))
-        return self._adapter.rows(np.hstack([self._targets.encode(outputs), inputs]))
+        return self.estimator_, out_of_fold if needed else None
 
     def _condition(
         self, data: Observed, kernel: Kernel, noise: Tensor | None, seed: int
-    ) -> tuple[Posterior, Tensor | None]:
+    ) -> tuple[Processes, Tensor | None]:
         n_points = self.n_inducing
         if isinstance(n_points, str):
             n_points = _MOST_EXACT if len(data.z) <= _MOST_EXACT else _AUTO_INDUCING

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import Examples
+from sklaplace._data.duplicates import row_hashes
+from sklaplace._data.rows import Examples, HeldOutOutputs
 from sklaplace._likelihoods.gaussian import Gaussian
-from sklaplace._methods.laplace.tuning import HeldOutOutputs
+from sklaplace._saving.tags import saved
 
 
 def tuning_size(n_outputs: int) -> int:
@@ -29,10 +30,10 @@ def distinct(examples: Examples, inputs: Tensor | None) -> tuple[Examples, np.nd
         x = x.reshape(len(x), -1).double()
         targets = examples.targets[part].reshape(len(x), -1)
         table = torch.cat([x if inputs is None else x[:, inputs], targets], 1).cpu().numpy()
-        codes += [hashlib.sha256(row.tobytes()).digest()[:8] for row in table + 0.0]
+        codes.append(row_hashes(table, hashlib.sha256))
         heights.append(table @ np.random.default_rng(0).normal(size=table.shape[1]))
     checksums, first, inverse = np.unique(
-        np.frombuffer(b"".join(codes), "<i8"), return_index=True, return_inverse=True
+        np.concatenate(codes).view("<i8"), return_index=True, return_inverse=True
     )
     weights = np.bincount(inverse, examples.weights.cpu().numpy())
     order = np.random.default_rng(0).permutation(np.concatenate(heights)[first].argsort())
@@ -74,6 +75,7 @@ def _pick(values: Tensor | None, positions: np.ndarray) -> Tensor | None:
     return None if values is None else values[torch.tensor(positions, device=values.device)]
 
 
+@saved("gp.leave_one_out")
 @dataclass(frozen=True)
 class LeaveOneOut:
     """What a process would predict for some of its own rows without them, by checksum."""

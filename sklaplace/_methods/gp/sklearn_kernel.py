@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sklaplace._saving.tags import saved
 
+
+@saved("gp.sklearn_kernel")
 @dataclass(frozen=True)
 class SklearnKernel:
     """It runs in NumPy, and is differentiable in θ but not in the points."""

@@ -1,28 +1,29 @@
 """Sparse variational Gaussian processes on the columns of a table."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
-from sklearn.base import is_classifier
 from torch import Tensor
 
 from sklaplace._base.classifier import GaussianClassifier
-from sklaplace._base.fit_data import Data
-from sklaplace._base.problem import Problem
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._base.targets import Labels
-from sklaplace._checks import check_option
-from sklaplace._data.rows import Rows
-from sklaplace._methods.gp.base import Learnt
+from sklaplace._checks import (
+    check_option,
+)
+from sklaplace._data.fit_data import FitData
+from sklaplace._methods.gp.estimator import FittedGP
 from sklaplace._methods.gp.fitting import Observed
 from sklaplace._methods.gp.inference.kernels import Part, Sum
 from sklaplace._methods.gp.inference.points import InputPoints, locate
 from sklaplace._methods.gp.sample import Sample
-from sklaplace._methods.gp.tabular import fit_encoder, stand_in, standardized
+from sklaplace._methods.gp.tabular import fit_encoding, stand_in
 from sklaplace._methods.gp.variational import VariationalEstimator, finish
-from sklaplace._training.cache import Cache, Memo
-from sklaplace._training.supervision import Split
-from sklaplace.nets._checks import resolve_device
+from sklaplace._network.device import resolve_device
+from sklaplace._training.cache import Memo
+from sklaplace._training.fitting import Request
+from sklaplace._training.problem import Problem
+from sklaplace._training.trained import TrainedNetwork
 
 
 class _SVGP(VariationalEstimator):
@@ -36,38 +37,30 @@ class _SVGP(VariationalEstimator):
         check_option("kernel", self.kernel, ("matern", "rbf"))
         resolve_device(self.device)
 
-    def _takes_raw(self) -> bool:
-        return True
-
-    def _build(self, data: Data, seed: int, cache: Cache | None, repeatable: bool) -> Problem:
-        self._encoder = fit_encoder(data)
-        if is_classifier(self):
-            self._targets = Labels.of(data.y, data.weights)
-            self._targets.require_trainable()
-            n_outputs = 1 if len(self._targets.classes) == 2 else len(self._targets.classes)
+    def _train(self, data: FitData, request: Request) -> Problem:
+        encoding, targets = fit_encoding(data), data.targets()
+        targets.require_trainable()
+        if data.classifier:
+            n_outputs = 1 if len(targets.classes) == 2 else len(targets.classes)
         else:
-            self._targets, n_outputs = standardized(data), data.y.shape[1]
-        numbers, device = self._encoder._encode(data.X)[0], resolve_device(self.device)
-        self._adapter = stand_in(numbers.shape[1], n_outputs, device, given=False)
-        problem = self._pose(data, self._adapter.rows(numbers), Split())
+            targets, n_outputs = targets.standardized(), data.y.shape[1]
+        data = data.with_rows(encoding(data.X))
+        network = stand_in(data.X.shape[1], n_outputs, resolve_device(self.device), given=False)
+        problem = Problem.of(TrainedNetwork(encoding, network, targets), data)
         self._inspect(problem)
-        problem.memo = Memo(cache if repeatable else None, [problem.training, problem.held_out])
-        return problem
+        memo = Memo(request.training_cache, [problem.training, problem.validation])
+        return replace(problem, memo=memo, seed=request.seed)
 
-    def _rows(self, X: Any, name: str = "X") -> Rows:
-        self._require_fitted()
-        return self._adapter.rows(self._encoder._encode(X)[0])
-
-    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[Learnt, Sample]:
+    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[FittedGP, Sample]:
         sample, seed = Sample.of(problem.training, None), problem.seed
         points = InputPoints(torch.ones_like(problem.sample[0], dtype=torch.bool))
         means, z = locate(points, problem.network, sample.examples.rows)
         data = Observed.of(problem, sample, means, z)
         kernel, variance = Sum((Part(self.kernel, 0, z.shape[1]),)), 4.0 if data.classifier else 1.0
-        models = self._train(data, kernel, noise, seed, variance=variance)
+        models = self._train_processes(data, kernel, noise, seed, variance=variance)
         posterior, noise = finish(data, models, seed)
         left_out, sample = data.left_out(posterior, noise, seed)
-        return Learnt(points, posterior, left_out), sample
+        return FittedGP(points, posterior, left_out), sample
 
 
 class SVGPClassifier(_SVGP, GaussianClassifier):
@@ -82,7 +75,7 @@ class SVGPClassifier(_SVGP, GaussianClassifier):
     kernel : {"matern", "rbf"}, default="matern"
         Matérn 5/2 or the squared exponential, with a length scale for each encoded column.
     n_inducing : int, default=128
-        The number of inducing points. They start at training rows, and are learnt. With no more
+        The number of inducing points. They start at training rows, and are fitted. With no more
         rows than this, the rows are the points.
     max_iter : int, default=300
         The number of training steps.

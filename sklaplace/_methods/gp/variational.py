@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._base.problem import Problem
-from sklaplace._checks import check_count, is_number
-from sklaplace._methods.gp.base import ProcessEstimator
+from sklaplace._checks import (
+    check_count,
+    check_positive,
+)
+from sklaplace._methods.gp.estimator import ProcessEstimator
 from sklaplace._methods.gp.fitting import Observed, require_batches
 from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._methods.gp.inference.processes import (
-    Posterior,
     Prior,
+    Processes,
     condition_sparsely,
     row_precision,
     spread_points,
@@ -23,6 +25,7 @@ from sklaplace._methods.gp.inference.processes import (
 from sklaplace._methods.gp.inference.schedule import Schedule
 from sklaplace._methods.gp.inference.softmax import settle
 from sklaplace._training.arithmetic import steady_arithmetic
+from sklaplace._training.problem import Problem
 from sklaplace._training.seeding import seeded
 
 
@@ -38,10 +41,7 @@ class VariationalEstimator(ProcessEstimator):
         super()._check_parameters()
         for name in ("n_inducing", "max_iter", "batch_size"):
             check_count(name, getattr(self, name))
-        if not (is_number(self.learning_rate) and self.learning_rate > 0):
-            raise ValueError(
-                f"learning_rate must be a positive, finite number; got {self.learning_rate!r}."
-            )
+        check_positive("learning_rate", self.learning_rate)
         self._trainer()
 
     def _trainer(self) -> ModuleType:
@@ -61,11 +61,7 @@ class VariationalEstimator(ProcessEstimator):
         k = problem.network.n_outputs
         require_batches(problem.training.weights, self.n_inducing, self.batch_size, k)
 
-    def _infer(self, problem: Problem) -> None:
-        super()._infer(problem)
-        self.n_iter_ = int(self.max_iter)
-
-    def _train(
+    def _train_processes(
         self,
         data: Observed,
         kernel: Kernel,
@@ -105,7 +101,7 @@ class VariationalEstimator(ProcessEstimator):
         return models
 
 
-def finish(data: Observed, models: list[Any], seed: int) -> tuple[Posterior, Tensor | None]:
+def finish(data: Observed, models: list[Any], seed: int) -> tuple[Processes, Tensor | None]:
     """Return the posterior, on all the rows, under trained models' priors; and any noise.
 
     It is plain tensors, so a fitted estimator holds nothing of GPyTorch's.
@@ -113,10 +109,10 @@ def finish(data: Observed, models: list[Any], seed: int) -> tuple[Posterior, Ten
     if data.classifier:
         mean, precision = models[0].whitened()
         process = settle(models[0].prior(), mean, precision, data.labelled(seed))
-        return Posterior((process,), data.unit), None
+        return Processes((process,), data.unit), None
     noise = torch.stack([model.log_noise.detach().exp() for model in models])
     processes = [
         condition_sparsely(model.prior(), data.z, y, row_precision(level, data.weights))
         for model, y, level in zip(models, data.residuals.T, noise, strict=True)
     ]
-    return Posterior(tuple(processes), data.unit), noise
+    return Processes(tuple(processes), data.unit), noise

@@ -3,26 +3,23 @@
 from dataclasses import dataclass, replace
 from typing import cast
 
-from sklaplace._base.problem import Problem
 from sklaplace._data.memory import TooLargeError, total_memory
 from sklaplace._likelihoods.base import LikelihoodModel
-from sklaplace._likelihoods.noise import Noise
 from sklaplace._methods.laplace.curvature import Curvature, fit_curvature, vectors_per_row
 from sklaplace._methods.laplace.structures import STRUCTURES, cheapest
 from sklaplace._network.jacobians import Layout
-from sklaplace._network.layers import NoLastLayerError
-from sklaplace._network.layout import Subset, find_layout
+from sklaplace._network.layout import MOST_WORK, Subset, affordable_subset
 from sklaplace._network.output_curvature import CurvatureKind
-from sklaplace._training.fingerprint import digest
+from sklaplace._saving.tags import saved
+from sklaplace._training.problem import Problem
 
 # What "auto" will spend: seconds of one core to fit, and about a millisecond to predict a row.
 _MOST_MEMORY = 3e7  # Held by a structure.
-_MOST_WORK = 2e11  # Multiplications in the pass over the training rows.
-_MOST_ROW_WORK = 5e6  # Outputs times weights.
 _LARGEST_FULL = 2000  # The side of the matrix that "full" decomposes.
 _MOST_FULL_OUTPUTS = 32  # Leaving a row out of it takes the covariance of all the outputs.
 
 
+@saved("laplace.approximation")
 @dataclass(frozen=True)
 class Approximation:
     """A Laplace approximation with nothing left to choose."""
@@ -31,22 +28,13 @@ class Approximation:
     structure: str
     kind: CurvatureKind
 
-    def layout(self, problem: Problem) -> Layout:
-        """Return the weights that it covers."""
-        return _layout(problem, self.subset)
-
-    def key(self, model: LikelihoodModel) -> object:
-        """Return what identifies its curvature, given the network and the rows."""
-        return self, digest(model) if isinstance(model, Noise) else None
-
-    def curvature(self, problem: Problem, model: LikelihoodModel, key: object = None) -> Curvature:
-        """Return its curvature under a likelihood, from an earlier fit if there was one."""
-        key = key or self.key(model)
+    def curvature(self, problem: Problem, model: LikelihoodModel, key: str) -> Curvature:
+        """Return ``compute``, from an earlier fit if there was one. ``key`` is the cache key."""
         return problem.memo(("curvature", key), lambda: self.compute(problem, model))
 
     def compute(self, problem: Problem, model: LikelihoodModel) -> Curvature:
         """Return its curvature under a likelihood, by a pass over the training rows."""
-        network, training, layout = problem.network, problem.training, self.layout(problem)
+        network, training, layout = problem.network, problem.training, problem.layout(self.subset)
         empty = cheapest(self.structure, layout, _n_vectors(problem, self.kind))(layout)
         return fit_curvature(network, empty, self.kind, training, model)
 
@@ -87,22 +75,15 @@ def choose(
     if subset == "auto" and problem.network.last_layer is not None:
         subset = "last_layer"
     elif subset == "auto":
-        subset = _choose_subset(problem, "kron" if structure == "auto" else structure, n_vectors)
-    layout = _layout(problem, cast(Subset, subset))
+        name = "kron" if structure == "auto" else structure
+        subset = affordable_subset(
+            problem.network, n_vectors, problem.layout, lambda it: _is_cheap(name, it, n_vectors)
+        )
+    layout = problem.layout(cast(Subset, subset))
     if structure == "auto":
         structure = _choose_structure(problem, layout, n_vectors)
     _require_memory(problem, subset, structure, layout, n_vectors)
     return Approximation(cast(Subset, subset), structure, kind)
-
-
-def affordable_layout(problem: Problem, n_vectors: int) -> Layout:
-    """Return all the weights if this many backward passes are cheap, or else the last layer."""
-    return _layout(problem, _choose_subset(problem, "diag", n_vectors))
-
-
-def _layout(problem: Problem, subset: Subset) -> Layout:
-    network = problem.network
-    return problem.memo(("layout", subset), lambda: find_layout(network, subset, problem.sample))
 
 
 def _n_vectors(problem: Problem, kind: CurvatureKind, n_rows: int | None = None) -> int:
@@ -116,32 +97,13 @@ def _choose_structure(problem: Problem, layout: Layout, n_vectors: int) -> str:
     return next((name for name in names if _is_cheap(name, layout, n_vectors)), "diag")
 
 
-def _choose_subset(problem: Problem, structure: str, n_vectors: int) -> Subset:
-    network = problem.network
-    weights = network.module.named_parameters()
-    size = sum(
-        p.numel() for name, p in weights if name in network.trainable or not network.trainable
-    )
-    if size * network.n_outputs <= _MOST_ROW_WORK and size * n_vectors <= _MOST_WORK:
-        layout = _layout(problem, "all")
-        # Dense Jacobians and convolutions cost far more for each weight than linear layers do.
-        factored = layout.memory_per_vector * n_vectors <= _MOST_WORK / 200
-        if factored and _is_cheap(structure, layout, n_vectors):
-            return "all"
-    try:
-        _layout(problem, "last_layer")
-    except NoLastLayerError:
-        return "all"
-    return "last_layer"
-
-
 def _memory_cost(structure: str, layout: Layout, n_vectors: int) -> int:
     return cheapest(structure, layout, n_vectors).memory_cost(layout, n_vectors)
 
 
 def _is_cheap(structure: str, layout: Layout, n_vectors: int) -> bool:
     side = min(layout.size, n_vectors)
-    if structure == "full" and (side > _LARGEST_FULL or n_vectors * side**2 > _MOST_WORK / 2):
+    if structure == "full" and (side > _LARGEST_FULL or n_vectors * side**2 > MOST_WORK / 2):
         return False
     return _memory_cost(structure, layout, n_vectors) <= _MOST_MEMORY
 

@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from sklaplace._data.rows import Examples
-from sklaplace._likelihoods.base import LikelihoodModel, Normal
-from sklaplace._likelihoods.noise import Noise
-from sklaplace._methods.laplace.structures import Kronecker, Structure
+from sklaplace._likelihoods.base import LikelihoodModel
+from sklaplace._methods.laplace.structures import Structure
 from sklaplace._network.jacobians import Layout, Linearization
 from sklaplace._network.network import Network
 from sklaplace._network.output_curvature import CurvatureKind
+from sklaplace._saving.tags import saved
 
 
+@saved("laplace.curvature")
 @dataclass(frozen=True)
 class Curvature:
     """The curvature under one likelihood. It serves every prior, and every multiple of the noise.
@@ -67,10 +68,7 @@ def fit_curvature(
         curvature = _joined(replace(earlier, structure=structure), curvature)
     curvature.structure.finish()
 
-    exact = structure.exact
-    if isinstance(structure, Kronecker) and isinstance(model, Noise) and kind == "ggn":
-        # Σ w (Λ ⊗ aaᵀ) is a Kronecker product if the rows' Λ differ only by a factor.
-        exact = layout.output_only and (model.shape is None or network.n_outputs == 1)
+    exact = structure.is_exact(kind == "ggn" and model.is_proportional(network.n_outputs))
     return replace(curvature, exact=exact)
 
 
@@ -83,7 +81,7 @@ def _open_curvature(
     examples: Examples,
 ) -> Curvature:
     structure, likelihood = holder(layout), model.at(network, examples.rows)
-    n_vectors = vectors_per_row(network.n_outputs, kind, not isinstance(likelihood, Normal))
+    n_vectors = vectors_per_row(network.n_outputs, kind, examples.classifier)
     cost = layout.memory_per_row(network, 4 if layout.output_only else n_vectors)
     log_likelihood = misfit = examples.weights.new_zeros(())
     for part, x in examples.rows.batches(cost):
@@ -97,11 +95,9 @@ def _open_curvature(
         else:
             structure.add(linearization.blocks(matrix.vectors()), weights * factor)
         log_likelihood = log_likelihood + weights @ local.log_likelihood(outputs, targets)
-        if isinstance(local, Normal):
-            misfit = misfit + weights @ ((targets - outputs).square() / local.variance)
-    misfits = tuple(misfit.tolist()) if isinstance(likelihood, Normal) else ()
+        misfit = misfit + weights @ local.misfit(outputs, targets)
     count = float(examples.weights.sum())
-    return Curvature(structure, kind, False, float(log_likelihood), count, misfits)
+    return Curvature(structure, kind, False, float(log_likelihood), count, tuple(misfit.tolist()))
 
 
 def _joined(first: Curvature, second: Curvature) -> Curvature:

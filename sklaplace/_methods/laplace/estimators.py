@@ -1,27 +1,28 @@
 """The Laplace approximation."""
 
 from dataclasses import replace
-from typing import Any, cast
-
-import numpy as np
+from typing import Any
 
 from sklaplace._base.classifier import GaussianClassifier
-from sklaplace._base.noise import evidence_noise, resolve_noise
-from sklaplace._base.problem import Problem
+from sklaplace._base.estimator import Inference
+from sklaplace._base.incremental import IncrementalEstimator
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._checks import check_option, check_positive_or
-from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
-from sklaplace._likelihoods.noise import Noise
+from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
 from sklaplace._methods.laplace.approximation import Approximation, choose
 from sklaplace._methods.laplace.evidence import Hyperparameters, log_evidence, maximize_evidence
-from sklaplace._methods.laplace.linearized import LinearizedEstimator
+from sklaplace._methods.laplace.noise import evidence_noise
+from sklaplace._methods.laplace.posterior import LaplacePosterior, cache_key
 from sklaplace._methods.laplace.structures import STRUCTURES
+from sklaplace._training.problem import Problem
 
 
-class _Laplace(LinearizedEstimator):
+class _Laplace(IncrementalEstimator):
     subset_of_weights: str
     hessian_structure: str
     curvature: Any
+    prior_precision: Any
+    last_layer_name: Any
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -38,62 +39,63 @@ class _Laplace(LinearizedEstimator):
         if named or self.subset_of_weights == "last_layer" or self.hessian_structure != "auto":
             self._choose(problem)
 
-    def _approximate(
-        self,
-        problem: Problem,
-        approximation: Approximation,
-        model: LikelihoodModel,
-        *,
-        fit_noise: bool = False,
-        likelihood: Likelihood | None = None,
-    ) -> Hyperparameters:
-        """Fit the posterior under ``model``, whose noise may still have its size to be found."""
-        self._n_rows = len(problem.training)
-        key = approximation.key(model)
-        self._hold(approximation.curvature(problem, model, key), key, model)
-        at = self._find_hyperparameters(problem, fit_noise, likelihood)
-        self._adopt(approximation, at)
-        self._measure_surprise(problem)
-        return at
-
-    def _add_curvature(self, problem: Problem, *, fit_noise: bool = False) -> Hyperparameters:
-        """Add rows under the likelihood that the curvature already holds."""
-        self._n_rows += len(problem.training)
-        approximation = Approximation(
-            self.subset_of_weights_, self.hessian_structure_, self.curvature
+    def _infer(self, problem: Problem) -> Inference:
+        approximation = self._choose(problem)
+        likelihood, fit_noise, cross_validated = self._estimate_likelihood(problem)
+        key = cache_key(approximation, likelihood)
+        posterior = LaplacePosterior(
+            problem.network,
+            approximation.curvature(problem, likelihood, key),
+            likelihood,
+            key,
+            approximation,
+            n_rows=len(problem.training),
+            auto_structure=self.hessian_structure == "auto",
+            fit_noise=fit_noise,
         )
-        approximation, self._curvature = approximation.extend(
-            problem, self._folded, self._curvature, self._n_rows, self.hessian_structure == "auto"
-        )
-        if problem.held_out is None and not self._by_evidence(fit_noise):
-            self._note_kept("the noise" if self._fixed_prior() else "the prior precision")
-            at = replace(self._hyperparameters, prior=self._fixed_prior() or self.prior_precision_)
-        else:
-            at = self._find_hyperparameters(problem, fit_noise, None)
-        self._adopt(approximation, at)
-        self._measure_surprise(problem, self._outputs)
-        return at
+        return self._conclude(problem, posterior, self._tune(problem, posterior, cross_validated))
 
-    def _by_evidence(self, fit_noise: bool) -> bool:
-        return self.prior_precision == "marglik" or bool(self._fixed_prior() and not fit_noise)
+    def _infer_more(self, problem: Problem) -> Inference:
+        posterior: Any = self._model.posterior.update(problem)
+        if problem.validation is not None or self._uses_evidence(posterior):
+            return self._conclude(problem, posterior, self._tune(problem, posterior))
+        given = fixed_prior(self.prior_precision)
+        self._warn_if_tuned_on_few("the noise" if given else "the prior precision")
+        at = replace(posterior.at, prior=given or posterior.at.prior)
+        return self._conclude(problem, posterior, at)
 
-    def _find_hyperparameters(
-        self, problem: Problem, fit_noise: bool, likelihood: Likelihood | None
+    def _uses_evidence(self, posterior: LaplacePosterior) -> bool:
+        """Tell whether no held-out rows are needed: the evidence decides, or nothing is open."""
+        given = fixed_prior(self.prior_precision)
+        return self.prior_precision == "marglik" or bool(given and not posterior.fit_noise)
+
+    def _tune(
+        self, problem: Problem, posterior: LaplacePosterior, local: Likelihood | None = None
     ) -> Hyperparameters:
-        prior, anchor = self._fixed_prior(), None
-        if self._by_evidence(fit_noise):
-            return maximize_evidence(self._curvature, prior=prior, fit_noise=fit_noise)
+        prior, fit_noise, anchor = fixed_prior(self.prior_precision), posterior.fit_noise, None
+        if self._uses_evidence(posterior):
+            return maximize_evidence(posterior.curvature, prior=prior, fit_noise=fit_noise)
         if self.prior_precision == "auto":
-            anchor = maximize_evidence(self._curvature, fit_noise=fit_noise).prior
-        return self._tune(
-            problem, likelihood=likelihood, prior=prior, fit_noise=fit_noise, anchor=anchor
-        )
+            anchor = maximize_evidence(posterior.curvature, fit_noise=fit_noise).prior
+        return posterior.tune(problem, local, prior=prior, fit_noise=fit_noise, anchor=anchor)
 
-    def _adopt(self, approximation: Approximation, at: Hyperparameters) -> None:
-        self._settle(at)
+    def _conclude(
+        self, problem: Problem, posterior: LaplacePosterior, at: Hyperparameters
+    ) -> Inference:
+        """Set the fitted attributes, and return the posterior and the likelihood at ``at``."""
+        curvature, approximation = posterior.curvature, posterior.approximation
         self.subset_of_weights_ = approximation.subset
         self.hessian_structure_ = approximation.structure
-        self.log_marginal_likelihood_ = log_evidence(self._curvature, at)
+        self.prior_precision_ = at.prior
+        units = curvature.count * problem.trained.targets.log_scale
+        self.log_marginal_likelihood_ = log_evidence(curvature, at) - units
+        likelihood = posterior.likelihood.scaled(at.noise)
+        return Inference(problem, posterior.with_hyperparameters(at, problem), likelihood)
+
+
+def fixed_prior(prior_precision: Any) -> float | None:
+    """Return the prior precision, or ``None`` if it is to be tuned."""
+    return None if isinstance(prior_precision, str) else float(prior_precision)
 
 
 class LaplaceClassifier(_Laplace, GaussianClassifier):
@@ -182,12 +184,6 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         self.memory = memory
         self.verbose = verbose
 
-    def _infer(self, problem: Problem) -> None:
-        self._approximate(problem, self._choose(problem), self._likelihood)
-
-    def _extend(self, problem: Problem) -> None:
-        self._add_curvature(problem)
-
 
 class LaplaceRegressor(_Laplace, GaussianRegressor):
     """A neural network regressor with a Gaussian posterior around its trained weights.
@@ -257,27 +253,8 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         self.memory = memory
         self.verbose = verbose
 
-    def _infer(self, problem: Problem) -> None:
-        approximation, scale = self._choose(problem), self._targets.scale
-        estimated, likelihood = isinstance(self.noise, str), None
-        if estimated and self.prior_precision == "marglik" and self.noise != "heteroscedastic":
-            noise = evidence_noise(problem, approximation)
-        else:
-            noise, likelihood = resolve_noise(problem, self.noise, scale)
-        at = self._approximate(
-            problem, approximation, noise, fit_noise=estimated, likelihood=likelihood
-        )
-        self._set_noise(noise.scaled(at.noise), problem)
-        self._evidence_to_target_units()
-
-    def _extend(self, problem: Problem) -> None:
-        count, earlier = self._curvature.count, self.noise_**2 / self._hyperparameters.noise
-        at = self._add_curvature(problem, fit_noise=isinstance(self.noise, str))
-        self._set_noise(cast(Noise, self._folded).scaled(at.noise), problem)
-        share = count / self._curvature.count
-        self.noise_ = np.sqrt(share * at.noise * earlier + (1 - share) * self.noise_**2)
-        self._evidence_to_target_units()
-
-    def _evidence_to_target_units(self) -> None:
-        logs = float(np.log(self._targets.scale).sum())
-        self.log_marginal_likelihood_ -= self._curvature.count * logs
+    def _estimate_likelihood(self, problem: Problem) -> LikelihoodEstimate:
+        constant = isinstance(self.noise, str) and self.noise != "heteroscedastic"
+        if constant and self.prior_precision == "marglik":
+            return LikelihoodEstimate(evidence_noise(problem, self._choose(problem)), True)
+        return super()._estimate_likelihood(problem)

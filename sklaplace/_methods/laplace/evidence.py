@@ -8,6 +8,7 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 from sklaplace._methods.laplace.curvature import Curvature
+from sklaplace._saving.tags import saved
 
 _LOG_RANGE = 100 * math.log(10)
 _LEAST_PRIOR, _GREATEST_PRIOR = 1e-30, 1e30
@@ -16,6 +17,7 @@ _LEAST_PRIOR, _GREATEST_PRIOR = 1e-30, 1e30
 _LEAST_NOISE = 1e-12
 
 
+@saved("laplace.hyperparameters")
 @dataclass(frozen=True)
 class Hyperparameters:
     """The prior precision λ, and a multiple s of the noise variance that the curvature holds."""

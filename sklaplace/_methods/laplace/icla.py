@@ -4,25 +4,25 @@ import math
 from typing import Any
 
 from sklaplace._base.classifier import GaussianClassifier
-from sklaplace._base.problem import Problem
+from sklaplace._base.estimator import Inference
+from sklaplace._base.incremental import IncrementalEstimator
 from sklaplace._checks import check_option, check_positive_or
-from sklaplace._likelihoods.base import Link
-from sklaplace._methods.laplace.approximation import Approximation
+from sklaplace._likelihoods.categorical import Link
 from sklaplace._methods.laplace.curvature import Curvature
+from sklaplace._methods.laplace.estimators import fixed_prior
 from sklaplace._methods.laplace.evidence import (
     Hyperparameters,
     identity_prior,
     log_evidence,
     maximize_evidence,
 )
-from sklaplace._methods.laplace.linearized import LinearizedEstimator
+from sklaplace._methods.laplace.posterior import DIAGONAL_FISHER, IdentityPosterior, cache_key
 from sklaplace._methods.laplace.structures import Flat
 from sklaplace._network.layout import find_layout
+from sklaplace._training.problem import Problem
 
-_FISHER = Approximation("last_layer", "diag", "ef")
 
-
-class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
+class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
     """A last-layer Laplace approximation that keeps the prior's covariance, I/λ.
 
     Every logit has variance (‖φ(x)‖² + 1)/λ, where φ is what the last layer receives. It is the
@@ -68,7 +68,6 @@ class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
     """
 
     _default_link: Link = "probit"
-    _fisher: Curvature | None
 
     def __init__(
         self,
@@ -103,42 +102,46 @@ class ICLAClassifier(LinearizedEstimator, GaussianClassifier):
     def _inspect(self, problem: Problem) -> None:
         find_layout(problem.network, "last_layer", problem.sample)
 
-    def _infer(self, problem: Problem) -> None:
-        self._fisher = None
-        if self.tuning_curvature == "ef":
-            self._fisher = _FISHER.curvature(problem, self._likelihood)
-            layout = self._fisher.structure.layout
-        else:  # The memo is left alone here, since its key would read all the rows.
-            layout = find_layout(problem.network, "last_layer", problem.sample)
-        self._hold(Curvature(Flat(layout, self._adapter.device)), "flat", self._likelihood)
-        self._adopt(self._tune(problem) if self.prior_precision == "nll" else self._by_evidence())
-        self._measure_surprise(problem)
-
-    def _extend(self, problem: Problem) -> None:
-        if self._fisher is not None:
-            self._fisher = _FISHER.extend(problem, self._likelihood, self._fisher)[1]
-        if self.prior_precision != "nll":
-            self._adopt(self._by_evidence())
-        elif problem.held_out is not None:
-            self._adopt(self._tune(problem))
-        else:
-            self._note_kept("the prior precision")
-            self._adopt(self._hyperparameters)
-        self._measure_surprise(problem, self._outputs)
-
-    def _by_evidence(self) -> Hyperparameters:
-        if self._fisher is not None:
-            return maximize_evidence(self._fisher, prior=self._fixed_prior())
-        layout = self._curvature.structure.layout
-        return Hyperparameters(
-            self._fixed_prior() or identity_prior(layout.size, layout.squared_norm)
+    def _infer(self, problem: Problem) -> Inference:
+        network, likelihood, fisher = (
+            problem.network,
+            self._estimate_likelihood(problem).model,
+            None,
         )
+        if self.tuning_curvature == "ef":
+            key = cache_key(DIAGONAL_FISHER, likelihood)
+            fisher = DIAGONAL_FISHER.curvature(problem, likelihood, key)
+            layout = fisher.structure.layout
+        else:  # Not through the cache, whose key would read all the rows.
+            layout = find_layout(network, "last_layer", problem.sample)
+        flat = Curvature(Flat(layout, network.device))
+        posterior = IdentityPosterior(network, flat, likelihood, "flat", fisher)
+        return self._conclude(problem, posterior, self._tune(problem, posterior))
 
-    def _adopt(self, at: Hyperparameters) -> None:
-        self._settle(at)
-        layout = self._curvature.structure.layout
+    def _infer_more(self, problem: Problem) -> Inference:
+        posterior: Any = self._model.posterior.update(problem)
+        if problem.validation is not None or self.prior_precision != "nll":
+            return self._conclude(problem, posterior, self._tune(problem, posterior))
+        self._warn_if_tuned_on_few("the prior precision")
+        return self._conclude(problem, posterior, posterior.at)
+
+    def _tune(self, problem: Problem, posterior: IdentityPosterior) -> Hyperparameters:
+        if self.prior_precision == "nll":
+            return posterior.tune(problem)
+        given, layout = fixed_prior(self.prior_precision), posterior.curvature.structure.layout
+        if posterior.fisher is not None:
+            return maximize_evidence(posterior.fisher, prior=given)
+        return Hyperparameters(given or identity_prior(layout.size, layout.squared_norm))
+
+    def _conclude(
+        self, problem: Problem, posterior: IdentityPosterior, at: Hyperparameters
+    ) -> Inference:
+        """Set the fitted attributes, and return the posterior at ``at``."""
+        layout = posterior.curvature.structure.layout
+        self.prior_precision_ = at.prior
         self.log_marginal_likelihood_ = (
-            log_evidence(self._fisher, at)
-            if self._fisher is not None
+            log_evidence(posterior.fisher, at)
+            if posterior.fisher is not None
             else -0.5 * (at.prior * layout.squared_norm + layout.size * math.log1p(1 / at.prior))
         )
+        return Inference(problem, posterior.with_hyperparameters(at, problem), posterior.likelihood)

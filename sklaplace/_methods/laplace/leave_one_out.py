@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import Examples
+from sklaplace._data.rows import Examples, identity
 from sklaplace._likelihoods.base import Likelihood
-from sklaplace._likelihoods.gaussian import View, identity, narrow
+from sklaplace._likelihoods.gaussian import View, narrow
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.variances import covariances
 from sklaplace._network.network import Network
@@ -24,14 +24,16 @@ def left_out_covariances(
     priors: list[float],
     view: View,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield what ``covariances`` does, with each example's weighted term taken out of the curvature.
+    """Yield ``covariances``, with each example's weighted term taken out of the curvature.
 
     An approximate structure pools the rows, and holds too little of any one to take out.
     """
     if not curvature.exact:
         yield from covariances(network, curvature.structure, examples.rows, priors, view)
         return
-    for part, outputs, V in covariances(network, curvature.structure, examples.rows, priors, "joint"):
+    for part, outputs, V in covariances(
+        network, curvature.structure, examples.rows, priors, "joint"
+    ):
         matrix, factor = likelihood[part].curvature(outputs, examples.targets[part], curvature.kind)
         weights = examples.weights[part] * factor
         S = matrix.vectors() * weights.sqrt()[:, None, None]

@@ -1,4 +1,4 @@
-"""Choose the prior precision and the noise by out-of-sample negative log-likelihood."""
+"""Choose the prior precision and the noise by held-out negative log-likelihood."""
 
 import bisect
 import math
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from sklaplace._base.factor_search import best_factor
-from sklaplace._data.rows import Examples
-from sklaplace._likelihoods.base import Likelihood, Normal
+from sklaplace._data.rows import HeldOutOutputs
+from sklaplace._likelihoods.base import Likelihood
 from sklaplace._likelihoods.gaussian import Gaussian, View
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
@@ -25,30 +25,8 @@ _TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
-class HeldOutOutputs:
-    """Examples with the outputs of a network that did not train on them.
-
-    ``trained_on`` tells that the network at hand did, so that they are in its curvature.
-    ``left_out`` is then the weight to take out of it for each, if that is not the example's own.
-    ``log_variance`` is the other network's estimate of the noise, if it made one.
-    """
-
-    examples: Examples
-    outputs: Tensor
-    trained_on: bool
-    log_variance: Tensor | None = None
-    left_out: Tensor | None = None
-
-    def take(self, positions: np.ndarray) -> "HeldOutOutputs":
-        """Return some of the sample."""
-        index = torch.tensor(positions, device=self.outputs.device)
-        tensors = {k: v[index] for k, v in vars(self).items() if isinstance(v, Tensor)}
-        return replace(self, examples=self.examples.take(positions), **tensors)  # type: ignore[arg-type]
-
-
-@dataclass(frozen=True)
 class VariancePath:
-    """The out-of-sample J (H + τI)⁻¹ Jᵀ at a ladder of τ, from which any other τ is read off.
+    """The held-out J (H + τI)⁻¹ Jᵀ at a ladder of τ, from which any other τ is read off.
 
     Between rungs it is linear in 1/τ, which is exact for each eigenvalue far from τ, and within
     4% for the others. Only tuning uses it: predictions are computed at the chosen prior.
@@ -74,42 +52,46 @@ class VariancePath:
 
 
 def variance_path(
-    network: Network, curvature: Curvature, sample: HeldOutOutputs, likelihood: Likelihood
+    network: Network,
+    curvature: Curvature,
+    held_out: HeldOutOutputs,
+    likelihood: Likelihood,
+    view: View,
 ) -> VariancePath:
-    """Compute the path in one pass; ``likelihood`` is the curvature's, for the sample's rows."""
-    eigenvalues, view = curvature.structure.eigenvalues, likelihood.view
+    """Compute the path in one pass; ``likelihood`` is the curvature's, for the held-out rows."""
+    eigenvalues = curvature.structure.eigenvalues
     largest = float(eigenvalues.max()) if len(eigenvalues) else 0.0
     priors = (largest * np.logspace(-12, 2, 43)).tolist() if largest > 1e-200 else [1e-6, 1.0]
-    if sample.trained_on:
-        examples = sample.examples
-        if sample.left_out is not None:
-            examples = replace(examples, weights=sample.left_out)
+    if held_out.trained_on:
+        examples = held_out.examples
+        if held_out.left_out is not None:
+            examples = replace(examples, weights=held_out.left_out)
         batches = left_out_covariances(network, curvature, examples, likelihood, priors, view)
     else:
-        batches = covariances(network, curvature.structure, sample.examples.rows, priors, view)
+        batches = covariances(network, curvature.structure, held_out.examples.rows, priors, view)
     return VariancePath(priors, torch.cat([covariance for _, _, covariance in batches], 1), view)
 
 
 def tune(
     curvature: Curvature,
     path: VariancePath,
-    sample: HeldOutOutputs,
+    held_out: HeldOutOutputs,
     likelihood: Likelihood,
     *,
     prior: float | None = None,
     fit_noise: bool = False,
     anchor: float | None = None,
 ) -> Hyperparameters:
-    """Minimise the sample's loss over λ, unless it is given, and over the noise, if asked.
+    """Minimise the held-out loss over λ, unless it is given, and over the noise, if asked.
 
     With an ``anchor``, log λ has a wide normal prior around it. That decides where the loss is
     flat, as it is for a net that is not overconfident, or where the rows are few.
     """
-    examples = sample.examples
+    examples = held_out.examples
     count = float(examples.weights.sum())
 
     def loss(at: Hyperparameters) -> float:
-        latent = path.latent(sample.outputs, curvature, at)
+        latent = path.latent(held_out.outputs, curvature, at)
         value = float(examples.weights @ likelihood.scaled(at.noise).loss(latent, examples.targets))
         if anchor is None:
             return value / count
@@ -119,8 +101,8 @@ def tune(
 
     # The noise that would explain all the error by itself: the best one is not much above it.
     whole = 1.0
-    if isinstance(likelihood, Normal) and fit_noise:
-        errors = (examples.targets - sample.outputs).square() / likelihood.variance
+    if fit_noise:
+        errors = likelihood.misfit(held_out.outputs, examples.targets)
         whole = max(float(examples.average(errors).mean()), 1e-12)
 
     def with_best_noise(make: Callable[[float], Hyperparameters], n_grid: int) -> Hyperparameters:
@@ -137,8 +119,8 @@ def tune(
         return with_best_noise(lambda s: Hyperparameters(tau / s**curvature.power, s), 2)
 
     # Go on to where the variance is too small to change a prediction.
-    last = path.latent(sample.outputs, curvature, Hyperparameters(path.priors[-1]))
-    plain = Gaussian(sample.outputs, torch.zeros_like(sample.outputs))
+    last = path.latent(held_out.outputs, curvature, Hyperparameters(path.priors[-1]))
+    plain = Gaussian(held_out.outputs, torch.zeros_like(held_out.outputs))
     unit = likelihood.unit_variance(plain, examples.weights)
     excess = float(examples.average(last.variance).mean()) * whole ** (curvature.power - 1) / unit
     low, high = path.priors[0], path.priors[-1] * max(1.0, 1e6 * excess)

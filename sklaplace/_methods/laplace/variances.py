@@ -1,6 +1,5 @@
-"""The linearised network under a Gaussian posterior."""
+"""The covariance of a linearised network's outputs, J (H + λI)⁻¹ Jᵀ."""
 
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,86 +7,50 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.rows import Rows, all_finite
-from sklaplace._likelihoods.gaussian import Gaussian, View, directions
-from sklaplace._methods.laplace.curvature import Curvature
-from sklaplace._methods.laplace.evidence import Hyperparameters
+from sklaplace._likelihoods.gaussian import View, directions
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures import Structure
 from sklaplace._network.jacobians import Linearization
 from sklaplace._network.network import Network
+from sklaplace._network.recording import Batch
 
 Forms = tuple[HeadForm, HeadForm]  # The quickest that is accurate, and the same in float64.
 
-#: For each structure and view, the forms last used, with their prior. They are never saved.
-_FORMS: weakref.WeakKeyDictionary[Structure, dict[View, tuple[float, Forms | None]]]
-_FORMS = weakref.WeakKeyDictionary()
+
+def jacobian_memory(network: Network, structure: Structure, n_priors: int, view: View) -> int:
+    """Return how many numbers ``batch_covariances`` holds for each row."""
+    layout, k, joint = structure.layout, network.n_outputs, view == "joint"
+    widest = max((layer.n_outputs for layer in layout.layers), default=0)
+    blocks = layout.memory_per_row(network, 1 if layout.output_only and not joint else k)
+    return blocks + n_priors * (widest + (k * k if joint else k))
+
+
+def batch_covariances(
+    network: Network, structure: Structure, batch: Batch, priors: list[float], view: View
+) -> tuple[Tensor, Tensor]:
+    """Return a batch's outputs, and a view of their covariance for every λ given."""
+    linearization = Linearization(network, structure.layout, batch.x)
+    outputs = batch.require_finite(linearization.outputs)
+    blocks = linearization.blocks(directions(view, outputs)[None])
+    covariance = structure.covariance(blocks, outputs.new_tensor(priors), view == "joint")
+    batch.require_finite(covariance.transpose(0, 1))
+    return outputs, covariance
 
 
 def covariances(
     network: Network, structure: Structure, rows: Rows, priors: list[float], view: View
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield each batch's place, outputs and J (H + λI)⁻¹ Jᵀ in a view, for every λ given."""
-    layout, k, joint = structure.layout, network.n_outputs, view == "joint"
-    cost = layout.memory_per_row(network, 1 if layout.output_only and not joint else k)
-    widest = max((layer.n_outputs for layer in layout.layers), default=0)
-    for part, x in rows.batches(cost + len(priors) * (widest + (k * k if joint else k))):
-        linearization = Linearization(network, layout, x)
-        outputs = linearization.outputs
-        rows.require_finite(outputs, part)
-        blocks = linearization.blocks(directions(view, outputs)[None])
-        covariance = structure.covariance(blocks, outputs.new_tensor(priors), joint)
-        rows.require_finite(covariance.transpose(0, 1), part)
-        yield part, outputs, covariance
+    """Yield each batch's place among the rows, with its ``batch_covariances``."""
+    return network.map(
+        lambda batch: (batch.part, *batch_covariances(network, structure, batch, priors, view)),
+        rows,
+        (),
+        jacobian_memory(network, structure, len(priors), view),
+    )
 
 
-def latents(
-    network: Network, curvature: Curvature, at: Hyperparameters, rows: Rows, view: View
-) -> Iterator[tuple[slice, Gaussian]]:
-    """Yield each batch's place, and its Gaussian over the outputs under N(θ, (H + λI)⁻¹)."""
-    structure, scale = curvature.structure, at.scale(curvature)
-    prior = at.prior * scale
-    forms = _forms(network, structure, prior, view)
-    if forms is None:
-        for part, outputs, covariance in covariances(network, structure, rows, [prior], view):
-            yield part, Gaussian(outputs, scale * covariance[0], view)
-        return
-    for part, x in rows.batches(network.memory_per_row + forms[0].memory_per_row):
-        for form in forms:
-            outputs, covariance = _through_head(network, structure.layout.layers[0].name, form, x)
-            if all_finite(outputs + covariance):
-                break
-            x = rows.tensor(part)  # The module may have written to it.
-        else:
-            rows.require_finite(outputs + covariance, part)
-        covariance = covariance.double()
-        yield part, Gaussian(outputs.double(), covariance if scale == 1 else scale * covariance, view)
-
-
-def _through_head(network: Network, name: str, form: HeadForm, x: Tensor) -> tuple[Tensor, Tensor]:
-    variances = []
-
-    def apply(_: str, received: Tensor, returned: Any) -> None:
-        variances.append(form(received.reshape(len(x), -1)))
-
-    with torch.no_grad(), network.watching([name], apply):
-        outputs = network(x)
-    if len(variances) != 1:
-        raise ValueError(
-            f"The last layer, {name!r}, runs for some rows and not for others, which is not "
-            "supported."
-        )
-    return outputs, variances[0]
-
-
-def _forms(network: Network, structure: Structure, prior: float, view: View) -> Forms | None:
-    known = _FORMS.setdefault(structure, {})
-    entry = known.get(view)
-    if entry is None or entry[0] != prior:
-        entry = known[view] = prior, _make_forms(network, structure, prior, view)
-    return entry[1]
-
-
-def _make_forms(network: Network, structure: Structure, prior: float, view: View) -> Forms | None:
+def head_forms(network: Network, structure: Structure, prior: float, view: View) -> Forms | None:
+    """Return the shortcut for a posterior over a linear output layer alone, if it applies."""
     if view == "joint" or not structure.layout.output_only:
         return None
     layer = network.module.get_submodule(structure.layout.layers[0].name)
@@ -100,3 +63,30 @@ def _make_forms(network: Network, structure: Structure, prior: float, view: View
         return None
     least, greatest = map(float, eigenvalues.aminmax()) if len(eigenvalues) else (0.0, 0.0)
     return form.narrowed(layer.weight.dtype, least + prior, greatest + prior), form
+
+
+def head_variances(
+    network: Network, name: str, forms: Forms, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """Return a batch's outputs and their variances, given the output layer's name and forms."""
+
+    def run(form: HeadForm, x: Tensor) -> tuple[Tensor, Tensor]:
+        variances = []
+
+        def apply(_: str, received: Tensor, returned: Any) -> None:
+            variances.append(form(received.reshape(len(x), -1)))
+
+        with torch.no_grad(), network.watching([name], apply):
+            outputs = network(x)
+        if len(variances) != 1:
+            raise ValueError(
+                f"The last layer, {name!r}, runs for some rows and not for others, which is not "
+                "supported."
+            )
+        return outputs, variances[0]
+
+    outputs, variances = run(forms[0], batch.x)
+    if not all_finite(outputs + variances):  # Single precision overflows early.
+        outputs, variances = run(forms[1], batch.rows.tensor(batch.part))
+        batch.require_finite(outputs + variances)
+    return outputs.double(), variances.double()

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sklaplace._data.splits import hold_out
+from sklaplace._saving.tags import saved
+
 _MOST_ROWS = 9_999
 
 
@@ -22,25 +25,16 @@ def calibration_size(n_rows: int) -> int:
 def split(
     positions: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, int]:
-    """Return the positions that train, those that calibrate, and how many were given back.
-
-    The draw is not stratified, which would make the calibration rows differ in kind from new ones.
-    It heeds ``labels`` only to give one row back to a class that it would leave with none.
-    """
+    """Return the positions that train, those that calibrate, and how many rare classes got back."""
     if len(positions) < 2:
         raise ValueError(
             "X has 1 sample of positive weight, but it takes one row to learn from and another to "
             "set the threshold. Pass more rows, or X_val."
         )
-    shuffled, size = rng.permutation(positions), calibration_size(len(positions))
-    n_returned = 0
-    if labels is not None:
-        last = len(shuffled) - 1 - np.unique(labels[shuffled[::-1]], return_index=True)[1]
-        n_returned = int(np.count_nonzero(last < size))
-        shuffled = np.concatenate([np.delete(shuffled, last), shuffled[last]])
-    return np.sort(shuffled[size:]), np.sort(shuffled[:size]), n_returned
+    return hold_out(positions, calibration_size(len(positions)), labels, rng)
 
 
+@saved("novelty.calibration")
 @dataclass(frozen=True)
 class Calibration:
     """The sorted scores of rows that nothing was fitted to."""

@@ -1,31 +1,54 @@
 """Flagging the rows that a model should not be trusted on."""
 
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import OutlierMixin
 from sklearn.utils import Tags, check_consistent_length, get_tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import validate_data
 from skorch import NeuralNet
 
 from sklaplace._base.durable import DurableEstimator
-from sklaplace._base.estimator import thaw
-from sklaplace._base.inputs import numeric_rows
-from sklaplace._base.named_inputs import packed_rows
-from sklaplace._checks import check_count, check_option, check_weights, is_number, resolve_seed
-from sklaplace._data.fields import Fields
-from sklaplace._data.partitions import by_partition, computed
+from sklaplace._base.wrapper import Wrapper, prediction
+from sklaplace._checks import (
+    check_count,
+    check_fraction,
+    check_option,
+    check_weights,
+    resolve_seed,
+)
+from sklaplace._data.inputs import encode_for_own_net
+from sklaplace._data.named_inputs import NamedEncoding, wrong_form
+from sklaplace._data.partitions import computed
 from sklaplace._data.tables import is_named, take_rows
 from sklaplace._methods.novelty import conformal, exchangeability, models, named
 from sklaplace._methods.novelty.inputs import as_rows
 from sklaplace._methods.novelty.methods import METHODS
 from sklaplace._methods.novelty.reference import Pool
 from sklaplace._methods.novelty.scorer import Scorer
+from sklaplace._saving.tags import saved
 from sklaplace._training.builtin import BuiltinNet
-from sklaplace._training.fitting import warn_if_trained
+from sklaplace._unwrap import thaw
 
 
-class NoveltyDetector(OutlierMixin, DurableEstimator):
+@saved("novelty.detector")
+@dataclass(frozen=True)
+class FittedDetector:
+    """What scores rows, and the calibration rows' scores. ``named`` packs a dict of inputs."""
+
+    named: NamedEncoding | None
+    scorer: Scorer
+    calibration: conformal.Calibration
+
+
+def _rows(X: Any, name: str, encoding: NamedEncoding | None) -> Any:
+    if encoding is None and is_named(X):
+        raise wrong_form(name, given_dict=True)
+    return as_rows(X, name) if encoding is None else encoding(X, name)
+
+
+class NoveltyDetector(OutlierMixin, Wrapper):
     """Flag rows unlike the training data, at a known false-alarm rate.
 
     About a fifth of the rows are held back from everything else, and their scores set the
@@ -88,8 +111,6 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
     2
     """
 
-    __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
-
     def __init__(
         self,
         estimator: Any = None,
@@ -143,7 +164,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
             The fitted detector. If ``fit`` fails or is interrupted, it is left as it was.
         """
         with self._draft() as draft:
-            draft._fit(X, y, sample_weight, X_val)
+            draft._fit_detector(X, y, sample_weight, X_val)
         return self
 
     def fit_predict(self, X: Any, y: Any = None, **params: Any) -> np.ndarray:
@@ -153,33 +174,31 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         """
         return self.fit(X, y, **params).predict(X)
 
-    @by_partition
+    @prediction
     def score_samples(self, X: Any) -> np.ndarray:
         """Return how much each row is like the training data; higher is more alike."""
-        check_is_fitted(self)
-        with self._working():
-            return self._scorer(self._rows(X, "X"), "X")
+        return self._model.scorer(_rows(X, "X", self._model.named), "X")
 
-    @by_partition
+    @prediction
     def decision_function(self, X: Any) -> np.ndarray:
         """Return ``score_samples`` minus ``offset_``, which is negative for flagged rows."""
         return self.score_samples(X) - self.offset_
 
-    @by_partition
+    @prediction
     def predict(self, X: Any) -> np.ndarray:
         """Return −1 for each flagged row, and +1 for the others."""
         return np.where(self.decision_function(X) < 0, -1, 1)
 
-    @by_partition
+    @prediction
     def p_values(self, X: Any) -> np.ndarray:
         """Return each row's conformal p-value: the chance that an ordinary row scores so low.
 
         A row is flagged exactly if its p-value is at most ``false_alarm_rate_``.
         """
         scores = self.score_samples(X)
-        return self._calibration.p_values(scores)
+        return self._model.calibration.p_values(scores)
 
-    @by_partition
+    @prediction
     def explain(self, X: Any) -> Any:
         """Return each original column's part in each row's novelty, in the shape of ``X``.
 
@@ -187,28 +206,19 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         input, to the three nearest reference rows. A row's parts sum to one, or are all zero if it
         equals these rows. The result is an array, or a dict of arrays if ``X`` is one.
         """
-        check_is_fitted(self)
-        X = self._rows(X, "X")
-        with self._working():
-            parts = self._scorer.explain(X)
-        return (
-            parts.reshape(X.shape) if self._fields is None else named.by_name(parts, self._fields)
-        )
+        encoding = self._model.named
+        X = _rows(X, "X", encoding)
+        parts = self._model.scorer.explain(X)
+        return parts.reshape(X.shape) if encoding is None else named.by_name(parts, encoding.fields)
 
     def _check_parameters(self) -> None:
         check_option("method", self.method, (*METHODS, "model"))
         check_option("task", self.task, ("auto", "classification", "regression"))
         check_count("max_reference_rows", self.max_reference_rows)
-        rate = self.false_alarm_rate
-        if not (is_number(rate) and 0 < rate < 1):
-            percent = is_number(rate) and 1 <= rate < 100
-            hint = f" For {rate:g}%, pass {rate / 100:g}." if percent else ""
-            raise ValueError(
-                f"false_alarm_rate must lie strictly between 0 and 1; got {rate!r}.{hint}"
-            )
+        check_fraction("false_alarm_rate", self.false_alarm_rate)
         models.check_estimator(self.estimator, self.task)
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any) -> None:
+    def _fit_detector(self, X: Any, y: Any, sample_weight: Any, X_val: Any) -> None:
         self._check_parameters()
         given = X_val is not None
         if not given and models.holds_trained_model(self.estimator):
@@ -216,7 +226,7 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
                 "A frozen model has already seen X, so no part of X can set the threshold. Pass "
                 "X_val: ordinary rows that the model was neither trained nor tuned on."
             )
-        original, X = X, self._check_rows(X)
+        original, (encoding, X) = X, self._check_rows(X)
         y, sample_weight = computed(y), computed(sample_weight)
         check_consistent_length(X, y)
         weights = check_weights(sample_weight, X.shape[0])
@@ -225,44 +235,41 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
         model = self.estimator_ = self._choose_model(y, training)
         labels = models.class_codes(model, y)
         if given:
-            X_val = self._rows(X_val, "X_val")
+            X_val = _rows(X_val, "X_val", encoding)
         else:
             training, held_back, n_returned = conformal.split(training, labels, rng)
             exchangeability.warn_if_returned(n_returned, len(held_back), rate)
             X_val = take_rows(X, held_back)
 
-        models.fit_model(model, original if self._fields else X, y, weights, training)
+        models.fit_model(model, original if encoding else X, y, weights, training)
         pool = Pool.of(X, labels, weights, rng.permutation(training))
         most = int(self.max_reference_rows)
-        scorer = self._scorer = Scorer.of(self.method, model, pool, most, self._fields)
-        self.layer_ = None if scorer.reader.layer is None else scorer.reader.layer.layer_name
+        scorer = Scorer.of(self.method, model, pool, most, encoding.fields if encoding else None)
+        self.layer_ = None if scorer.reader.layer is None else scorer.reader.layer.name
         self.n_reference_rows_, self.n_calibration_rows_ = scorer.n_rows, X_val.shape[0]
 
-        self._calibration = conformal.Calibration.of(scorer(X_val, "X_val"))
-        self.offset_, self.false_alarm_rate_ = self._calibration.threshold(rate)
+        calibration = conformal.Calibration.of(scorer(X_val, "X_val"))
+        self._model = FittedDetector(encoding, scorer, calibration)
+        self.offset_, self.false_alarm_rate_ = calibration.threshold(rate)
         if given:
             exchangeability.warn_if_seen(pool.keys, X_val)
             exchangeability.warn_if_other_scale(scorer, X_val)
         else:
             exchangeability.warn_if_copied(pool.keys, X_val, scorer.inputs.numpy())
         if self.method == "model":
-            conformal.warn_if_constant(self._calibration)
+            conformal.warn_if_constant(calibration)
         conformal.warn_if_too_few(X_val.shape[0], rate, given=given)
 
-    def _check_rows(self, X: Any) -> Any:
-        self._fields: Fields | None = None
+    def _check_rows(self, X: Any) -> tuple[NamedEncoding | None, Any]:
         if is_named(X):
-            return packed_rows(self, X, reset=True, name="X")
+            encoding = NamedEncoding.of(X)
+            self.n_features_in_ = encoding.n_features
+            return encoding, encoding(X)
         X = as_rows(X, "X")
         validate_data(self, X, skip_check_array=True)
-        if not get_tags(self).input_tags.allow_nan:
-            numeric_rows(self, X, reset=True)  # Before the split, to name the caller's rows.
-        return X
-
-    def _rows(self, X: Any, name: str) -> Any:
-        if self._fields is None and not is_named(X):
-            return as_rows(X, name)
-        return packed_rows(self, X, reset=False, name=name)
+        if not get_tags(self).input_tags.allow_nan:  # Before the split, to name the caller's rows.
+            encode_for_own_net(type(self).__name__, X)
+        return None, X
 
     def _choose_model(self, y: Any, kept: np.ndarray) -> Any:
         y = None if y is None else take_rows(y, kept)
@@ -275,21 +282,8 @@ class NoveltyDetector(OutlierMixin, DurableEstimator):
             )
         return model
 
-    def set_params(self, **params: Any) -> Self:
-        """Set parameters, the wrapped estimator's among them."""
-        if params.get("estimator", self.estimator) is None and any("__" in key for key in params):
-            raise ValueError(
-                "Cannot set the model's parameters while estimator is None. Pass the model to be "
-                "configured, such as RGPRClassifier()."
-            )
-        return super().set_params(**params)
-
-    def __sklearn_clone__(self) -> Self:
-        warn_if_trained(self.estimator)
-        return super().__sklearn_clone__()
-
     def __sklearn_is_fitted__(self) -> bool:
-        return "offset_" in vars(self)
+        return "_model" in vars(self)
 
     def __sklearn_tags__(self) -> Tags:
         tags: Tags = super().__sklearn_tags__()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sklaplace._base.inputs import warn_if_rescaled
+from sklaplace._data.encoding import warn_if_rescaled
 from sklaplace._data.rows import Rows
 from sklaplace._methods.novelty.features import Reader
 from sklaplace._methods.novelty.inputs import row_keys

@@ -15,6 +15,7 @@ from sklaplace._methods.novelty.hidden import HiddenLayer
 from sklaplace._methods.novelty.inputs import InputSpace
 from sklaplace._methods.novelty.scatter import folded
 from sklaplace._progress import bar
+from sklaplace._saving.tags import saved
 from sklaplace._unwrap import unwrap
 
 #: Features are clipped here, so that no square overflows. What did overflow is put here too.
@@ -36,6 +37,7 @@ class Features:
         return folded(self.inputs) if self.hidden is None else self.hidden
 
 
+@saved("novelty.reader")
 @dataclass(frozen=True)
 class Reader:
     """The input space, and whatever ``model`` has to add: a hidden layer, or else its logits."""
@@ -54,7 +56,9 @@ class Reader:
         layer = self.layer
         if layer is not None:
             cost += layer.width
-            numbers = None if layer.encoder is self.space.encoder else layer.rows(rows, name)
+            numbers = (
+                None if layer.encoder is self.space.encoder else layer.trained.encode(rows, name)
+            )
         size = min(_MOST_ROWS, batch_size(cost))
         with bar(n_rows, "Scoring rows", "row", wanted=n_rows > size) as done:
             for start in range(0, n_rows, size):

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from sklaplace._base.durable import DurableEstimator
-from sklaplace._base.estimator import GaussianEstimator, thaw
 from sklaplace._data.rows import Rows, batch_size
-from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.novelty.scatter import folded
-from sklaplace._network.layers import hidden_layers
-from sklaplace._network.network import Network
-from sklaplace._training.adapter import find_codes, sample_of
+from sklaplace._network.layers import code_columns, hidden_layers
+from sklaplace._saving.tags import saved
+from sklaplace._training.trained import TrainedNetwork
+from sklaplace._unwrap import thaw
 from sklaplace.nets._tabular.module import AveragedMembers
-from sklaplace.nets._tabular.net import TabularNet
 from sklaplace.preprocessing import TabularEncoder
 
 #: Of a built-in network, the first members are run until they have this many units between them.
@@ -28,44 +26,36 @@ _TILE = 512
 Run = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
+@saved("novelty.hidden_layer")
 @dataclass(frozen=True)
 class HiddenLayer:
-    """The last hidden layer of the network in ``owner``, and the outputs that follow it.
+    """A network's last hidden layer, of ``width`` units, and the outputs that follow it."""
 
-    With an ``encoder``, the network takes what that makes of raw rows.
-    """
-
-    owner: GaussianEstimator
-    encoder: TabularEncoder | None
-    layer_name: str = ""
+    trained: TrainedNetwork
+    name: str = ""
     width: int = 0
 
     @property
-    def _network(self) -> Network:
-        return self.owner._adapter.network
-
-    def rows(self, X: Any, name: str = "X") -> Rows:
-        """Check the model's rows, and wrap them for the network."""
-        if self.encoder is None:
-            return self.owner._rows(X, name)
-        return self.owner._adapter.rows(self.encoder._encode(X)[0])
+    def encoder(self) -> TabularEncoder | None:
+        """What encodes raw rows for the network, if it takes those."""
+        return getattr(self.trained.encoding, "encoder", None)
 
     def of_encoded(self, encoded: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return the activations and outputs for what the encoder has made of some rows."""
-        return self(self.owner._adapter.rows(encoded), slice(0, len(encoded)))
+        return self(self.trained.network.rows(encoded), slice(0, len(encoded)))
 
     def codes(self, X: Any) -> np.ndarray | None:
-        """Mark the columns of the owner's rows that an embedding looks up."""
+        """Mark the columns of the network's rows that an embedding looks up."""
         if self.encoder is not None:
             return None
-        return find_codes(self._network, self.rows(X)).cpu().numpy()
+        return code_columns(self.trained.network, self.trained.encode(X)).cpu().numpy()
 
     @torch.no_grad()
     def __call__(self, rows: Rows, part: slice) -> tuple[Tensor, Tensor]:
         """Return float64 activations and outputs, on the CPU. They may have overflowed."""
-        module = self._network.module
+        module = self.trained.network.module
         run: Run = self._run_whole
-        size = min(_TILE, batch_size(self._network.memory_per_row))
+        size = min(_TILE, batch_size(self.trained.network.memory_per_row))
         if isinstance(module, AveragedMembers):
             run, size = _first_members(module), _TILE
         results: list[Tensor] = []
@@ -78,7 +68,7 @@ class HiddenLayer:
         return results[0], results[1]
 
     def _run_whole(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, (activations,) = self._network.activations(x, [self.layer_name])
+        outputs, (activations,) = self.trained.network.activations(x, [self.name])
         return folded(activations), outputs
 
 
@@ -131,19 +121,12 @@ def find_hidden_layer(model: Any, X: Any) -> HiddenLayer | None:
     """
     inner = model
     while isinstance(inner, DurableEstimator):
-        if isinstance(inner, GaussianEstimator | DUQClassifier):
-            layer = _unplaced_layer(inner)
-            rows = layer.rows(X)
-            if layer_names := hidden_layers(layer._network, sample_of(rows)):
-                layer = replace(layer, layer_name=layer_names[-1])
+        if hasattr(inner, "_model"):
+            trained = inner._model.trained
+            rows = trained.encode(X)
+            if names := hidden_layers(trained.network, rows.sample()):
+                layer = HiddenLayer(trained, names[-1])
                 return replace(layer, width=layer(rows, slice(0, 1))[0].shape[1])
         below = next(iter(getattr(inner, "estimators_", ())), getattr(inner, "estimator_", None))
         inner = thaw(below)
     return None
-
-
-def _unplaced_layer(model: GaussianEstimator | DUQClassifier) -> HiddenLayer:
-    if isinstance(model, DUQClassifier):
-        return HiddenLayer(model._kernels, model._encoder)
-    net = getattr(model, "net_", None)
-    return HiddenLayer(model, net.encoder_ if isinstance(net, TabularNet) else None)

@@ -1,8 +1,6 @@
 """Raw rows as points whose distances mean something."""
 
-import hashlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +8,12 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from sklaplace._data.duplicates import hashes, row_hashes
 from sklaplace._data.frames import Table
 from sklaplace._data.partitions import computed
 from sklaplace._data.rows import slices
 from sklaplace._data.tables import take_rows
+from sklaplace._saving.tags import saved
 from sklaplace.preprocessing import TabularEncoder
 from sklaplace.preprocessing._values import read_levels
 
@@ -51,21 +51,19 @@ def flat_block(X: Any, part: slice) -> Any:
 
 def row_keys(X: Any, positions: np.ndarray) -> np.ndarray:
     """Return a 64-bit hash of the content of each of some rows."""
-
-    def contents() -> Iterator[bytes]:
-        for part in slices(len(positions), width_of(X)):
-            block = take_rows(X, positions[part])
-            table = Table(flat_block(block, slice(0, block.shape[0])), "NoveltyDetector")
-            if (matrix := table.matrix()) is not None:
-                yield from (row.tobytes() for row in matrix + 0.0)
-            else:
-                columns = (column.values.tolist() for column in table.columns())
-                yield from (ascii(row).encode() for row in zip(*columns, strict=True))
-
-    digests = (hashlib.blake2b(content, digest_size=8).digest() for content in contents())
-    return np.frombuffer(b"".join(digests), dtype="<u8")
+    keys = []
+    for part in slices(len(positions), width_of(X)):
+        block = take_rows(X, positions[part])
+        table = Table(flat_block(block, slice(0, block.shape[0])), "NoveltyDetector")
+        if (matrix := table.matrix()) is not None:
+            keys.append(row_hashes(matrix))
+        else:
+            columns = (column.values.tolist() for column in table.columns())
+            keys.append(hashes(ascii(row).encode() for row in zip(*columns, strict=True)))
+    return np.concatenate(keys)
 
 
+@saved("novelty.input_space")
 @dataclass(frozen=True)
 class InputSpace:
     """The encoded columns, and a last coordinate for all of a row's surprises.

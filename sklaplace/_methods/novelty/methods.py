@@ -10,6 +10,7 @@ from sklaplace._methods.novelty.features import Features
 from sklaplace._methods.novelty.neighbors import Neighborhood, nearest
 from sklaplace._methods.novelty.reference import Reference
 from sklaplace._methods.novelty.scatter import class_means, principal_axes, whitening
+from sklaplace._saving.tags import saved
 
 _N_NEIGHBORS = 5
 _N_AXES = 24
@@ -17,6 +18,7 @@ _SOFTENING = 0.1
 _NECO_SHARE = 0.9
 
 
+@saved("novelty.mahalanobis")
 @dataclass(frozen=True)
 class Mahalanobis:
     """Minus the distance to the nearest class mean, under the classes' shared covariance."""
@@ -35,6 +37,7 @@ class Mahalanobis:
         return -nearest(features.deepest @ self.projection, self.means, 1)[0][:, 0]
 
 
+@saved("novelty.neco")
 @dataclass(frozen=True)
 class Neco:
     """The share of a centred row's length that lies along the leading principal axes."""
@@ -57,6 +60,7 @@ class Neco:
         return ((centered @ self.axes).norm(dim=1) / centered.norm(dim=1)).nan_to_num(1.0)
 
 
+@saved("novelty.knn")
 @dataclass(frozen=True)
 class NearestNeighbors:
     """Minus the distance to the fifth nearest reference row."""
@@ -73,6 +77,7 @@ class NearestNeighbors:
         return -nearest(features.deepest, self.rows, _N_NEIGHBORS)[0].amax(1)
 
 
+@saved("novelty.view")
 @dataclass(frozen=True)
 class View:
     """A few coordinates for a layer's values, and the reference rows in those coordinates.
@@ -123,6 +128,7 @@ def _softened(points: Tensor, softening: float | None) -> Tensor:
     return points if softening is None else points / (points.norm(dim=1, keepdim=True) + softening)
 
 
+@saved("novelty.combination")
 @dataclass(frozen=True)
 class Combination:
     """Minus the soft maximum of several alarms, so that any one of them can flag a row.

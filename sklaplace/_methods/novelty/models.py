@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import numpy as np
-from sklearn import get_config
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
@@ -13,12 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
 from sklaplace._base.durable import DurableEstimator
-from sklaplace._base.estimator import thaw
-from sklaplace._base.targets import Labels
+from sklaplace._data.fit_data import check_labels
 from sklaplace._data.rows import slices
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty.inputs import width_of
 from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
+from sklaplace._unwrap import final_step, thaw, weight_keyword
 
 #: Whole-numbered targets with more distinct values are taken to be quantities.
 _MOST_CLASSES = 30
@@ -55,18 +54,6 @@ def holds_trained_model(estimator: Any) -> bool:
     inside = estimator.get_params().values() if hasattr(estimator, "get_params") else ()
     parts = [estimator, *inside]
     return any(isinstance(part, FrozenEstimator) and hasattr(part, "predict") for part in parts)
-
-
-def final_step(model: Any) -> Any:
-    """Return the estimator at the end of any pipelines and searches, fitted or not."""
-    while True:
-        model = thaw(model)
-        if isinstance(model, Pipeline):
-            model = model.steps[-1][1]
-        elif hasattr(model, "refit") and hasattr(model, "estimator"):
-            model = getattr(model, "best_estimator_", model.estimator)
-        else:
-            return model
 
 
 def check_estimator(estimator: Any, task: str) -> None:
@@ -115,7 +102,7 @@ def class_codes(model: Any, y: Any) -> np.ndarray | None:
     labels = np.asarray(y)
     if labels.ndim == 2 and labels.shape[1] == 1:  # The model warns of it.
         labels = labels[:, 0]
-    return np.unique(Labels.check(labels, "y"), return_inverse=True)[1]
+    return np.unique(check_labels(labels, "y"), return_inverse=True)[1]
 
 
 def fit_model(model: Any, X: Any, y: Any, weights: np.ndarray, training: np.ndarray) -> None:
@@ -124,7 +111,7 @@ def fit_model(model: Any, X: Any, y: Any, weights: np.ndarray, training: np.ndar
         return
     if len(training) < len(weights):
         X, y, weights = take_rows(X, training), take_rows(y, training), weights[training]
-    model.fit(X, y, **({} if (weights == 1).all() else {_weight_name(model): weights}))
+    model.fit(X, y, **({} if (weights == 1).all() else {weight_keyword(model): weights}))
 
 
 def detached(model: Any) -> Any:
@@ -165,12 +152,3 @@ def _snapshot(model: Any) -> FrozenEstimator:
         ) from error
     ours = isinstance(model, DurableEstimator)
     return FrozenEstimator(model._copy() if ours else copy.deepcopy(model))
-
-
-def _weight_name(model: Any) -> str:
-    if get_config()["enable_metadata_routing"] or final_step(model) is model:
-        return "sample_weight"
-    if isinstance(model, Pipeline):
-        name, step = model.steps[-1]
-        return f"{name}__{_weight_name(step)}"
-    return _weight_name(model.estimator)

@@ -8,6 +8,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from sklaplace._data.fields import Fields
+from sklaplace._saving.tags import saved
 
 
 def spans(fields: Fields) -> list[slice]:
@@ -16,6 +17,7 @@ def spans(fields: Fields) -> list[slice]:
     return [slice(end - field.size, end) for field, end in zip(fields.fields, ends, strict=True)]
 
 
+@saved("novelty.by_name")
 def by_name(matrix: np.ndarray, fields: Fields) -> dict[str, np.ndarray]:
     """Cut a matrix into arrays of the inputs' shapes."""
     pairs = zip(fields.fields, spans(fields), strict=True)

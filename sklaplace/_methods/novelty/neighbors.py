@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.rows import batch_size
+from sklaplace._saving.tags import saved
 
 _ROWS_PER_CELL = 64
 _N_CANDIDATES = 256
@@ -37,6 +38,7 @@ def _lengths(rows: Tensor) -> Tensor:
     return lengths + 1e-13 * lengths.median() * nudges
 
 
+@saved("novelty.neighborhood")
 @dataclass(frozen=True)
 class Neighborhood:
     """Tells how far a row is from reference rows, as a z-score of the distance's logarithm.

@@ -17,11 +17,13 @@ from sklaplace._methods.novelty.inputs import InputSpace, width_of
 from sklaplace._methods.novelty.methods import METHODS, Method
 from sklaplace._methods.novelty.neighbors import nearest
 from sklaplace._methods.novelty.reference import Pool, Reference, rows_that_fit
+from sklaplace._saving.tags import saved
 from sklaplace._unwrap import unwrap
 
 _N_EXPLAINING = 3
 
 
+@saved("novelty.scorer")
 @dataclass(frozen=True)
 class Scorer:
     """Scores rows by ``method``, or without one by ``model``, and explains them by ``inputs``.

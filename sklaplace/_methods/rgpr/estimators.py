@@ -1,48 +1,27 @@
 """ReLU-GP residuals (Kristiadi, Hein and Hennig, arXiv 2010.02709), over any Gaussian base."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNet
-from torch import Tensor
 
 from sklaplace._base.classifier import GaussianClassifier
-from sklaplace._base.estimator import GaussianEstimator, Unseen, thaw
+from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._base.incremental import IncrementalEstimator
-from sklaplace._base.problem import Problem
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._checks import broadcast, check_numbers_or
+from sklaplace._data.fit_data import FitData
 from sklaplace._data.partitions import Partitioned, computed, is_dask
-from sklaplace._data.rows import Rows
-from sklaplace._data.tables import is_named, take_rows
-from sklaplace._likelihoods.gaussian import Gaussian, View, concatenate
-from sklaplace._methods.defaults import DEFAULT_CLASSIFIER, DEFAULT_REGRESSOR
+from sklaplace._data.tables import is_named
+from sklaplace._methods.laplace.estimators import LaplaceClassifier, LaplaceRegressor
+from sklaplace._methods.rgpr.posterior import RGPRPosterior, best_kernel_variance
 from sklaplace._methods.rgpr.spline import SplineFeatures, fit_spline_features
-from sklaplace._methods.rgpr.tuning import Term, tune_kernel_variance
-from sklaplace._network.layers import hidden_layers
-from sklaplace._network.network import INPUT_SUFFIX
-from sklaplace._training.adapter import find_codes
-
-#: What RGPR takes over from its fitted base, where the base has it.
-_INHERITED = (
-    "net_",
-    "n_features_in_",
-    "feature_names_in_",
-    "classes_",
-    "link_",
-    "noise_",
-    "noise_model_",
-    "prior_precision_",
-    "log_marginal_likelihood_",
-    "_adapter",
-    "_likelihood",
-    "_targets",
-)
-_OUTLIER_WEIGHT = 0.5
-_MOST_OUTLIERS = 5000
+from sklaplace._network.layers import code_columns, hidden_layers
+from sklaplace._network.recording import INPUT_SUFFIX
+from sklaplace._training.problem import Problem
+from sklaplace._unwrap import thaw
 
 
 class _RGPR(IncrementalEstimator):
@@ -130,138 +109,80 @@ class _RGPR(IncrementalEstimator):
         base = self.estimator
         return base._sums_rows() if isinstance(base, GaussianEstimator) else super()._sums_rows()
 
-    def _fit(
-        self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any, classes: Any = None
-    ) -> Problem:
+    def _fit(self, data: FitData) -> Problem:
         self._check_parameters()
         base = self._make_base()
         if base.__sklearn_is_fitted__():
-            base = base._copy()
-            problem = base._revisit(X, y, sample_weight, X_val, y_val)
-            self._take_base(FrozenEstimator(base))
+            self.estimator_ = FrozenEstimator(base._copy())
+            problem = base._problem_for(data)
         else:
-            declared = {} if classes is None else {"classes": classes}
-            problem = base._fit(X, y, sample_weight, X_val, y_val, **declared)
-            self._take_base(base)
-        self._features = problem.memo(("spline", self.layers), lambda: self._fit_features(problem))
-        self.layers_ = list(self._features.layer_names)
-        self._set_kernel_variance(problem, X, sample_weight)
-        self._remember_settings()
+            self.estimator_ = base
+            problem = base._fit(data)
+        features = problem.memo(("spline", self.layers), lambda: self._fit_features(problem))
+        self._extend_base(problem, features, self._kernel_variance(problem, features, data))
         return problem
 
-    def _add(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> Problem:
+    def _update(self, data: FitData) -> Problem:
         self._check_parameters()
-        base = self.estimator_._copy()
+        earlier: Any = self._model.posterior
+        self.estimator_ = base = self.estimator_._copy()
         base.prior_precision = self._make_base().get_params()["prior_precision"]
-        problem = base._add(X, y, sample_weight, X_val, y_val)
-        self._take_base(base)
-        earlier = self._features
-        self._features = fit_spline_features(
-            problem.network,
-            problem.training,
-            earlier.layer_names,
-            earlier.numeric,
-            earlier,
-            encoded=self._takes_raw(),
-        )
-        if problem.held_out is None and self._objective() is not None:
-            self._note_kept("the kernel variance")
+        problem = base._update(data)
+        names, numeric = earlier.features.layer_names, earlier.features.numeric
+        features = _spline_features(problem, names, numeric, earlier.features)
+        if problem.validation is None and self._objective() is not None:
+            self._warn_if_tuned_on_few("the kernel variance")
+            self._extend_base(problem, features, earlier.kernel_variance)
         else:
-            self._set_kernel_variance(problem, X, sample_weight)
+            self._extend_base(problem, features, self._kernel_variance(problem, features, data))
         return problem
 
-    def _take_base(self, base: Any) -> None:
-        self.estimator_ = base
-        self._inherit(thaw(base), *_INHERITED)
-
-    def _set_kernel_variance(self, problem: Problem, X: Any, sample_weight: Any) -> None:
-        if self._objective() is None:
-            size, unit = 1 + len(self.layers_), f"the input, and one for each of {self.layers_}"
-            self.kernel_variance_ = broadcast("kernel_variance", self.kernel_variance, size, unit)
-        else:
-            self.kernel_variance_ = self._tune(problem, X, sample_weight)
-            self._note_tuning(problem)
+    def _extend_base(
+        self, problem: Problem, features: SplineFeatures, variance: np.ndarray
+    ) -> None:
+        """Store the fitted base's model, with its posterior wrapped."""
+        base = thaw(self.estimator_)
+        posterior = RGPRPosterior(problem.network, base._model.posterior, features, variance)
+        self._store(problem, posterior, base._model.likelihood)
+        self.layers_, self.kernel_variance_ = list(features.layer_names), variance
+        self._inherit(base, "net_", "prior_precision_", "log_marginal_likelihood_")
 
     def _fit_features(self, problem: Problem) -> SplineFeatures:
-        network, rows = problem.network, problem.training.rows
+        network, numeric = problem.network, problem.own_columns
         if isinstance(self.layers, str):
-            layer_names = hidden_layers(network, problem.sample)
+            names = hidden_layers(network, problem.sample)
         else:
-            layer_names, known = self.layers, [name for name, _ in network.module.named_modules() if name]
-            if unknown := [layer_name for layer_name in layer_names if layer_name.removesuffix(INPUT_SUFFIX) not in known]:
+            names, known = self.layers, [name for name, _ in network.module.named_modules() if name]
+            if unknown := [name for name in names if name.removesuffix(INPUT_SUFFIX) not in known]:
                 raise ValueError(
                     f"layers names {unknown}, which the module does not have. Its submodules are "
                     f"{known[:40]}{' and more' if len(known) > 40 else ''}."
                 )
-        numeric = ~find_codes(network, rows) if problem.inputs is None else problem.inputs
-        return fit_spline_features(
-            network, problem.training, tuple(layer_names), numeric, encoded=self._takes_raw()
-        )
+        if numeric is None:
+            numeric = ~code_columns(network, problem.training.rows)
+        return _spline_features(problem, tuple(names), numeric, None)
 
-    def _tune(self, problem: Problem, X: Any, sample_weight: Any) -> np.ndarray:
-        base, network = thaw(self.estimator_), problem.network
-        unseen = base._unseen(problem)
-        examples, likelihood = unseen.examples, unseen.likelihood
-        terms = [
-            Term(
-                unseen.latent,
-                self._features.variances(network, examples.rows),
-                examples.weights / examples.weights.sum(),
-                lambda latent: likelihood.loss(latent, examples.targets),
-            )
-        ]
-        if self._objective() == "ood":
+    def _kernel_variance(self, problem: Problem, features: SplineFeatures, data: FitData) -> Any:
+        """Return the σ² that were given, or tune them."""
+        if (objective := self._objective()) is None:
+            names = list(features.layer_names)
+            unit = f"the input, and one for each of {names}"
+            return broadcast("kernel_variance", self.kernel_variance, 1 + len(names), unit)
+        base, rows = thaw(self.estimator_)._model, None
+        if objective == "ood":
             outliers = self.outliers
-            if callable(outliers):
-                outliers = outliers(_training_rows(X, sample_weight))
-            rows = self._rows(computed(outliers), "outliers")
-            rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:_MOST_OUTLIERS])
-            far = likelihood if problem.classifier else self._likelihood.at(network, rows)
-            terms.append(
-                Term(
-                    concatenate(latent for _, latent in base._latents(rows, unseen.latent.view)),
-                    self._features.variances(network, rows),
-                    examples.weights.new_full((len(rows),), _OUTLIER_WEIGHT / len(rows)),
-                    lambda latent: far.outlier_loss(latent, problem.training),
-                )
-            )
-        return tune_kernel_variance(
-            terms, likelihood.unit_variance(unseen.latent, examples.weights)
-        )
-
-    def _takes_raw(self) -> bool:
-        return bool(thaw(self.estimator_)._takes_raw())
-
-    def _rows(self, X: Any, name: str = "X") -> Rows:
-        self._require_fitted()
-        return thaw(self.estimator_)._rows(X, name)
-
-    def _means(self, rows: Rows) -> Tensor:
-        return thaw(self.estimator_)._means(rows)
-
-    def _added(self, rows: Rows) -> Any:
-        variances = self._features.variances(self._adapter.network, rows)
-        added = variances @ variances.new_tensor(self.kernel_variance_)
-        rows.require_finite(added, slice(None))
-        return added
-
-    def _latents(self, rows: Rows, view: View) -> Iterator[tuple[slice, Gaussian]]:
-        added = self._added(rows)
-        for part, latent in thaw(self.estimator_)._latents(rows, view):
-            yield part, latent.widened(added[part])
-
-    def _unseen(self, problem: Problem) -> Unseen:
-        unseen = thaw(self.estimator_)._unseen(problem)
-        latent = unseen.latent.widened(self._added(unseen.examples.rows))
-        return Unseen(unseen.examples, latent, unseen.likelihood)
+            if callable(outliers):  # Of Dask data, it gets the first partition.
+                X = Partitioned.of(data.X).head if is_dask(data.X) else data.positive().X
+                outliers = outliers(X)
+            rows = problem.trained.encode(computed(outliers), "outliers")
+        return best_kernel_variance(base.posterior, base.likelihood, features, problem, rows)
 
 
-def _training_rows(X: Any, sample_weight: Any) -> Any:
-    """Return the rows of positive weight; of Dask data, the first partition."""
-    if is_dask(X):
-        return Partitioned.of(X).head
-    dropped = sample_weight is not None and not np.all(sample_weight)
-    return take_rows(X, np.flatnonzero(sample_weight)) if dropped else X
+def _spline_features(
+    problem: Problem, names: tuple[str, ...], numeric: Any, earlier: SplineFeatures | None
+) -> SplineFeatures:
+    network, encoded = problem.network, problem.trained.encoding.raw
+    return fit_spline_features(network, problem.training, names, numeric, earlier, encoded=encoded)
 
 
 class RGPRClassifier(_RGPR, GaussianClassifier):
@@ -311,7 +232,7 @@ class RGPRClassifier(_RGPR, GaussianClassifier):
     array([[0.33, 0.33, 0.33]])
     """
 
-    _default_base = DEFAULT_CLASSIFIER
+    _default_base = LaplaceClassifier
 
     def _score_name(self) -> str:
         return str(thaw(self.estimator_)._score_name())
@@ -357,4 +278,4 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
     True
     """
 
-    _default_base = DEFAULT_REGRESSOR
+    _default_base = LaplaceRegressor

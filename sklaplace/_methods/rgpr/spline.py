@@ -1,7 +1,7 @@
 """The double-sided cubic spline kernel, and the variance that RGPR takes from it."""
 
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from itertools import starmap
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 from sklaplace._data.moments import Extremes, Moments
 from sklaplace._data.rows import Examples, Rows, all_finite
 from sklaplace._network.network import Network
+from sklaplace._network.recording import Batch
+from sklaplace._saving.tags import saved
 
 #: A standard deviation is floored at this share of the median one in its layer.
 _FLOOR = 0.1
@@ -34,6 +36,7 @@ def spline_variance(z: Tensor) -> Tensor:
     return z.abs().pow_(3).sum(1) / (3 * max(z.shape[1], 1))
 
 
+@saved("rgpr.summary")
 @dataclass(frozen=True)
 class Summary:
     """What standardising needs of some rows: each layer's moments, and the input's extremes."""
@@ -47,12 +50,13 @@ class Summary:
         return Summary(moments, self.extremes.joined(other.extremes))
 
 
+@saved("rgpr.features")
 @dataclass(frozen=True)
 class SplineFeatures:
     """The standardised input and hidden layers, on which RGPR puts its kernels.
 
     ``numeric`` marks the input's units that take part. ``means`` and ``scales`` have one entry
-    for the input, then one for each layer_name.
+    for the input, then one for each hidden layer.
     """
 
     layer_names: tuple[str, ...]
@@ -61,31 +65,37 @@ class SplineFeatures:
     scales: tuple[Tensor, ...]
     summary: Summary
 
+    def of_input(self, x: Tensor) -> Tensor:
+        """Return what the input adds at unit kernel variance. Call it before the network runs."""
+        flat = x.reshape(len(x), -1).double()
+        flat = flat if len(self.means[0]) == len(self.numeric) else flat[:, self.numeric]
+        return spline_variance((flat - self.means[0]).div_(self.scales[0]))
+
+    def of_batch(self, batch: Batch, of_input: Tensor) -> Tensor:
+        """Return ``(rows, layers)``: what the input and each layer add at unit kernel variance."""
+        hidden = [batch.recording.layer(name) for name in self.layer_names]
+        for least in (torch.float32, torch.float64):  # Cubes overflow single precision early.
+            columns = [of_input]
+            for z, mean, inverse in zip(hidden, *self._standardizers, strict=True):
+                dtype = torch.promote_types(z.dtype, least)
+                columns.append(spline_variance((z - mean.to(dtype)).mul_(inverse.to(dtype))))
+            if all_finite(result := torch.stack(columns, 1)):
+                return result
+        return batch.require_finite(result)
+
     def variances(self, network: Network, rows: Rows) -> Tensor:
-        """Return ``(rows, layers)``: what each layer adds at unit kernel variance."""
-        results = []
-        for part, x in rows.batches(2 * network.memory_per_row):
-            result = self._of_batch(network, x, torch.promote_types(x.dtype, torch.float32))
-            if not all_finite(result):  # Cubes overflow single precision early.
-                result = self._of_batch(network, rows.tensor(part), torch.float64)
-                rows.require_finite(result, part)
-            results.append(result)
-        return torch.cat(results)
+        """Return ``of_batch`` for all the rows."""
 
-    @torch.no_grad()
-    def _of_batch(self, network: Network, x: Tensor, least: torch.dtype) -> Tensor:
-        flat = x.reshape(len(x), -1).double()[:, self._columns]
-        columns = [spline_variance((flat - self.means[0]).div_(self.scales[0]))]
-        if self.layer_names:
-            hidden = network.activations(x, self.layer_names, least)[1]
-            for z, mean, scale in zip(hidden, self.means[1:], self.scales[1:], strict=True):
-                z.sub_(mean.to(z.dtype)).mul_(scale.reciprocal().to(z.dtype))
-                columns.append(spline_variance(z).double())
-        return torch.stack(columns, 1)
+        def work(batch: Batch) -> Tensor:
+            return self.of_batch(batch, self.of_input(batch.x))
 
-    @property
-    def _columns(self) -> Tensor | slice:
-        return slice(None) if len(self.means[0]) == len(self.numeric) else self.numeric
+        return torch.cat(
+            list(network.map(work, rows, self.layer_names, 2 * network.memory_per_row))
+        )
+
+    @cached_property
+    def _standardizers(self) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+        return self.means[1:], [scale.reciprocal() for scale in self.scales[1:]]
 
 
 def fit_spline_features(
@@ -113,7 +123,9 @@ def fit_spline_features(
         _scale(inputs, quiet) * share ** (1 / 3),
         *(_scale(moments, None) for moments in hidden),
     )
-    return SplineFeatures(layer_names, numeric, tuple(m.mean for m in summary.moments), scales, summary)
+    return SplineFeatures(
+        layer_names, numeric, tuple(m.mean for m in summary.moments), scales, summary
+    )
 
 
 def _summarize(

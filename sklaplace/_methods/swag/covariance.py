@@ -16,8 +16,10 @@ from sklaplace._methods.swag.iterates import Descent, SGDSchedule, place, refres
 from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
 from sklaplace._network.jacobians import Layout
 from sklaplace._network.network import Network, graph_free_memo
+from sklaplace._saving.tags import saved
 
 
+@saved("structure.swag")
 class LowRankCovariance(Structure):
     """Σ = diag(``diagonal``) + ``factor``ᵀ ``factor``, in the layout's order of the weights.
 
@@ -73,10 +75,6 @@ class Average:
     covariance: LowRankCovariance
     state: dict[str, Tensor]
     learning_rate: float
-
-    def move(self, network: Network) -> None:
-        """Put a network at the mean."""
-        network.module.load_state_dict(self.state, strict=False)
 
 
 def average_iterates(

@@ -2,30 +2,30 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from sklaplace._base.classifier import GaussianClassifier
-from sklaplace._base.fit_data import Data
-from sklaplace._base.noise import resolve_noise
-from sklaplace._base.problem import Problem
+from sklaplace._base.estimator import GaussianEstimator, Inference
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._checks import check_option, check_positive_or, is_number
+from sklaplace._checks import (
+    check_count,
+    check_option,
+    check_positive_or,
+)
 from sklaplace._data.memory import TooLargeError, total_memory
-from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
 from sklaplace._methods.laplace.approximation import choose
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
-from sklaplace._methods.laplace.linearized import LinearizedEstimator
+from sklaplace._methods.laplace.posterior import LinearizedPosterior, cache_key
 from sklaplace._methods.swag.covariance import Average, average_iterates
 from sklaplace._methods.swag.iterates import SGDSchedule
-from sklaplace._methods.swag.mean import move_to_mean, training_likelihood
+from sklaplace._methods.swag.mean import at_the_mean
 from sklaplace._network.jacobians import Layout
 from sklaplace._training.arithmetic import steady_arithmetic
-from sklaplace._training.builtin import BuiltinNet
-from sklaplace._training.cache import Cache, Memo
+from sklaplace._training.cache import Memo
+from sklaplace._training.problem import Problem
 from sklaplace._training.seeding import seeded
 
 _LEAST = {"rank": 0, "n_iterates": 2, "steps_per_iterate": 1, "batch_size": 2}
@@ -33,7 +33,7 @@ _PRICED_ROWS = 2000  # Jacobians are taken on the tuning rows alone, however man
 _WORKING_COPIES = 10  # Of the weights, beside the low-rank part.
 
 
-class _SWAG(LinearizedEstimator):
+class _SWAG(GaussianEstimator):
     subset_of_weights: str
     rank: int
     covariance_scale: Any
@@ -48,21 +48,16 @@ class _SWAG(LinearizedEstimator):
         for name in ("covariance_scale", "learning_rate"):
             check_positive_or(name, getattr(self, name), ("auto",))
         for name, least in _LEAST.items():
-            value = getattr(self, name)
-            if not (is_number(value) and isinstance(value, Integral) and int(value) >= least):
-                raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.")
+            check_count(name, getattr(self, name), least=least)
 
-    def _sums_rows(self) -> bool:
-        return False  # SGD draws from all the rows at every step.
-
-    def _schedule(self) -> SGDSchedule:
+    def _schedule(self, problem: Problem) -> SGDSchedule:
         return SGDSchedule(
             None if isinstance(self.learning_rate, str) else float(self.learning_rate),
             int(self.batch_size),
             int(self.n_iterates),
             int(self.steps_per_iterate),
             int(min(self.rank, self.n_iterates)),
-            redraw=isinstance(self._net(), BuiltinNet),
+            redraw=problem.trained.encoding.raw,  # A built-in net.
         )
 
     def _inspect(self, problem: Problem) -> None:
@@ -73,10 +68,10 @@ class _SWAG(LinearizedEstimator):
         few = problem.training.take(np.arange(min(len(problem.training), _PRICED_ROWS)))
         problem = replace(problem, training=few, memo=Memo())
         approximation = choose(problem, self.subset_of_weights, "diag")
-        layout, network = approximation.layout(problem), problem.network
+        layout, network = problem.layout(approximation.subset), problem.network
         n_vectors = 1 if layout.output_only else network.n_outputs
         fixed = 8 * (_WORKING_COPIES * layout.size + layout.memory_per_row(network, n_vectors))
-        rank, available = self._schedule().rank, total_memory(few.rows.device)
+        rank, available = self._schedule(problem).rank, total_memory(few.rows.device)
         if (needed := fixed + 16 * rank * layout.size) > available / 2:
             most = int((available / 2 - fixed) // (16 * layout.size))
             remedies = [f"rank={most}"] * (most >= 0)
@@ -88,49 +83,35 @@ class _SWAG(LinearizedEstimator):
             )
         return approximation.subset, layout
 
-    def _build(self, data: Data, seed: int, cache: Cache | None, repeatable: bool) -> Problem:
-        """Pose the problem for the network at the iterates' mean."""
-        problem = super()._build(data, seed, cache, repeatable)
-        schedule, network = self._schedule(), problem.network
+    def _infer(self, problem: Problem) -> Inference:
+        key = ("swag", self.subset_of_weights, self._schedule(problem), problem.seed)
+        self.subset_of_weights_, average = problem.memo(key, lambda: self._run_sgd(problem))
+        moved = at_the_mean(problem, average, key, self._training_likelihood)
 
-        def collect() -> tuple[str, Average]:
-            subset, layout = self._choose(problem)
-            training = problem.training
-            steady = steady_arithmetic() if isinstance(self.net_, BuiltinNet) else nullcontext()
-            with seeded(seed, training.rows.device), steady:
-                likelihood = training_likelihood(problem)
-                return subset, average_iterates(
-                    network, layout, training, likelihood, schedule, seed
-                )
-
-        memo = problem.memo if repeatable else Memo()
-        key = ("swag", self.subset_of_weights, schedule, seed)
-        self.subset_of_weights_, average = memo(key, collect)
-        self.learning_rate_, self._curvature = average.learning_rate, Curvature(average.covariance)
-        move_to_mean(problem, average, memo, key)
-        return problem
-
-    def _fit_scale(
-        self,
-        problem: Problem,
-        model: LikelihoodModel,
-        *,
-        fit_noise: bool = False,
-        likelihood: Likelihood | None = None,
-    ) -> Hyperparameters:
-        """Find the covariance's multiplier, as the prior precision that is its reciprocal."""
-        self._hold(self._curvature, "iterates", model)
+        # The covariance's multiplier is tuned as the prior precision that is its reciprocal.
+        likelihood, fit_noise, cross_validated = self._estimate_likelihood(moved)
+        curvature, name = Curvature(average.covariance), cache_key("iterates", likelihood)
+        posterior = LinearizedPosterior(moved.network, curvature, likelihood, name)
         prior = None if isinstance(self.covariance_scale, str) else 1 / float(self.covariance_scale)
         if prior is None or fit_noise:
-            anchor = 1.0 if prior is None else None
-            at = self._tune(
-                problem, likelihood=likelihood, prior=prior, fit_noise=fit_noise, anchor=anchor
-            )
+            options = {"prior": prior, "fit_noise": fit_noise, "anchor": None if prior else 1.0}
+            at = posterior.tune(moved, cross_validated, **options)
         else:
             at = Hyperparameters(prior)
-        self._hyperparameters, self.covariance_scale_ = at, 1 / at.prior
-        self._measure_surprise(problem)
-        return at
+        self.learning_rate_, self.covariance_scale_ = average.learning_rate, 1 / at.prior
+        posterior = posterior.with_hyperparameters(at, moved)
+        return Inference(moved, posterior, likelihood.scaled(at.noise))
+
+    def _run_sgd(self, problem: Problem) -> tuple[str, Average]:
+        """Return the subset of the weights that moved, and the iterates' Gaussian."""
+        (subset, layout), schedule = self._choose(problem), self._schedule(problem)
+        network, training, seed = problem.network, problem.training, problem.seed
+        with (
+            seeded(seed, network.device),
+            steady_arithmetic() if schedule.redraw else nullcontext(),
+        ):
+            likelihood = self._training_likelihood(problem)
+            return subset, average_iterates(network, layout, training, likelihood, schedule, seed)
 
 
 class SWAGClassifier(_SWAG, GaussianClassifier):
@@ -221,9 +202,6 @@ class SWAGClassifier(_SWAG, GaussianClassifier):
         self.memory = memory
         self.verbose = verbose
 
-    def _infer(self, problem: Problem) -> None:
-        self._fit_scale(problem, self._likelihood)
-
 
 class SWAGRegressor(_SWAG, GaussianRegressor):
     """A neural network regressor with a Gaussian fitted to the iterates of SGD.
@@ -297,9 +275,3 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
-
-    def _infer(self, problem: Problem) -> None:
-        noise, crossed = resolve_noise(problem, self.noise, self._targets.scale)
-        estimated = isinstance(self.noise, str)
-        at = self._fit_scale(problem, noise, fit_noise=estimated, likelihood=crossed)
-        self._set_noise(noise.scaled(at.noise), problem)

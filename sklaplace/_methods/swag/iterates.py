@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.rows import Examples, batch_size
-from sklaplace._likelihoods.base import Likelihood, Normal
-from sklaplace._likelihoods.links import log_softmax
+from sklaplace._likelihoods.base import Likelihood
 from sklaplace._network.network import Network, graph_free_memo
 from sklaplace._progress import bar
 
@@ -23,7 +22,6 @@ _WATCHED_ROWS = 256
 _MOST_SWEPT = 20_000
 #: The automatic rate aims at iterates whose loss is this far above the minimum, in nats a row.
 _EXCESS = 0.02
-_LEAST_CURVATURE = 0.01
 _BACK_OFF, _N_ATTEMPTS = 3, 12
 
 
@@ -162,7 +160,7 @@ class Descent:
         trace, slope = 0.0, 0.0
         for _ in range(_N_PROBES):
             outputs, targets, likelihood = self._forward(self._draw())
-            probe = _fisher_draws(likelihood, outputs.detach(), targets)
+            probe = likelihood.draw_gradients(outputs.detach())
             trace += float(self._gradient(outputs, probe, retain=True).square().sum())
             ascent = likelihood.gradient(outputs.detach(), targets)
             slope += float(self._gradient(outputs, ascent) @ self._start)
@@ -186,16 +184,12 @@ class Descent:
                 done.update()
 
     def _draw(self) -> _Batch:
-        positions, likelihood = (
-            _rows_at(self._edges, self._rng.random(self._size)),
-            self._likelihood,
-        )
+        positions = _rows_at(self._edges, self._rng.random(self._size))
         examples = self._examples.take(positions)
         x, targets = examples.rows.tensor(), examples.targets
-        if isinstance(likelihood, Normal):
-            likelihood = Normal(likelihood.variance[torch.tensor(positions, device=x.device)])
+        likelihood = self._likelihood[torch.tensor(positions, device=x.device)]
         if self._schedule.redraw:
-            targets = _sampled_targets(likelihood, self._trained(x.clone()).double())
+            targets = likelihood.draw_targets(self._trained(x.clone()).double())
         return _Batch(
             x.float() if self._widened and x.is_floating_point() else x, targets, likelihood
         )
@@ -215,33 +209,11 @@ class Descent:
         total = 0.0
         for batch in batches:
             outputs, targets, likelihood = self._forward(batch)
-            values = likelihood.log_likelihood(outputs, targets)
-            if isinstance(likelihood, Normal):
-                values = values - likelihood.log_likelihood(targets, targets)
-            total -= float(values.mean())
+            total += float(likelihood.excess_loss(outputs, targets).mean())
         return total / len(batches)
 
     def _vector(self) -> Tensor:
         return torch.cat([weight.detach().flatten().double() for weight in self._weights])
-
-
-def _sampled_targets(likelihood: Likelihood, outputs: Tensor) -> Tensor:
-    if isinstance(likelihood, Normal):
-        return outputs + likelihood.variance.sqrt() * torch.randn_like(outputs)
-    return torch.multinomial(log_softmax(outputs).exp(), 1)[:, 0]
-
-
-def _fisher_draws(likelihood: Likelihood, outputs: Tensor, targets: Tensor) -> Tensor:
-    """Return a random vector a row, whose covariance is the likelihood's curvature there."""
-    matrix, factor = likelihood.curvature(outputs, targets, "ggn")
-    assert matrix.d is not None
-    draws = (matrix.d.T * factor).T.sqrt() * torch.randn_like(outputs)
-    if isinstance(likelihood, Normal):
-        return draws
-    if matrix.u is not None:
-        draws = draws - matrix.u * draws.sum(1, keepdim=True)
-    # A saturated softmax has no curvature, but gains some as soon as the weights move.
-    return draws + math.sqrt(_LEAST_CURVATURE / outputs.shape[1]) * torch.randn_like(outputs)
 
 
 def _rows_at(edges: np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -4,13 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sklaplace._saving.tags import saved
+
 # The Laplace step decomposes a matrix as wide as the embedding.
 _MAX_PIECES = 256
 _N_COARSE = 3
 
 
+@saved("tabular.encoding")
 class PiecewiseLinearEncoding(nn.Module):
-    """Append pieces to the input, each rising between two neighbouring knots of one column.
+    """Append pieces to the input, each rising linearly between two knots of one column.
 
     A linear layer on the result is piecewise linear in each column. The pieces are bounded and
     the columns themselves pass through, so far from the data it is linear.
@@ -40,7 +43,7 @@ class PiecewiseLinearEncoding(nn.Module):
             knots = _knots(inputs[:, j], n_pieces)
             for start, span in zip(knots[:-1], np.diff(knots), strict=True):
                 center = np.clip((inputs[:, j] - start) / span, 0, 1).mean()
-                # Equal weights on all pieces then make a random walk of the same size in any column.
+                # Equal weights on all pieces then make a random walk of one size in any column.
                 pieces.append((j, start, span, center, 2 / np.sqrt(len(knots) - 1)))
         table = torch.tensor(pieces, dtype=torch.float64, device="cpu").reshape(-1, 5).T
         self.register_buffer("column", table[0].long())

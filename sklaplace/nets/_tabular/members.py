@@ -32,7 +32,7 @@ class Members:
     parameters : Tensor of shape (n_members, p)
     n_live : int
     kind : Tensor of shape (p,)
-        ``COARSE`` or ``FINE`` for the pieces' weights, ``PLAIN`` for the others, ``BIAS``, ``GATE``.
+        ``COARSE`` or ``FINE`` for the pieces' weights, ``PLAIN`` for others, ``BIAS``, ``GATE``.
     """
 
     def __init__(

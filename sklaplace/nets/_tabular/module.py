@@ -3,15 +3,19 @@
 import torch
 from torch import Tensor, nn
 
+from sklaplace._saving.tags import saved
 from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
 
 Layer = tuple[Tensor, Tensor]  # weights (members, inputs, outputs), biases (members, 1, outputs)
 
 
+@saved("tabular.members")
 class AveragedMembers(nn.Module):
     """Members with two hidden layers, side by side under one last layer that averages them."""
 
-    def __init__(self, embedding: PiecewiseLinearEncoding, first: Layer, second: Layer, last: Layer) -> None:
+    def __init__(
+        self, embedding: PiecewiseLinearEncoding, first: Layer, second: Layer, last: Layer
+    ) -> None:
         super().__init__()
         self.embedding = embedding
         self.first = _linear(torch.cat(list(first[0]), dim=1), first[1])

@@ -13,10 +13,13 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 from skorch.history import History
 
+from sklaplace._checks import (
+    check_count_or,
+)
 from sklaplace._data.tables import take_rows
-from sklaplace._saving.state import Saved, loaded_state, saved_state
+from sklaplace._network.device import resolve_device
+from sklaplace._saving.plain import Saved
 from sklaplace._training.builtin import BuiltinNet
-from sklaplace.nets._checks import check_size, resolve_device
 from sklaplace.nets._tabular.losses import Loss
 from sklaplace.nets._tabular.options import choose_options, penalties_by_name
 from sklaplace.nets._tabular.recipe import choose_recipe
@@ -27,7 +30,7 @@ _ROWS_PER_PASS = 2048
 _SIZES = ("n_members", "width", "max_epochs")
 
 
-class TabularNet(NeuralNet, BuiltinNet):
+class TabularNet(Saved, NeuralNet, BuiltinNet):
     """A skorch net with its own training loop, and so with few of skorch's training settings."""
 
     def __init__(
@@ -57,13 +60,15 @@ class TabularNet(NeuralNet, BuiltinNet):
         self, X: Any, targets: np.ndarray, weights: np.ndarray, loss: Loss
     ) -> tuple[TabularEncoder, TrainedMembers]:
         """Train on class indices or standardised targets, and set no attribute."""
-        sizes = {name: check_size(name, getattr(self, name)) for name in _SIZES}
+        sizes = {name: check_count_or(name, getattr(self, name), "auto") for name in _SIZES}
         device = resolve_device(self.device)
         check_consistent_length(X, targets)
         encoder = TabularEncoder().fit(X, sample_weight=weights)
         rows = np.flatnonzero(weights)
         kept = X if weights.all() else take_rows(X, rows)
         inputs = encoder._encode(kept)[0]
+        if self._on_encoded is not None:
+            self._on_encoded(kept, inputs)
         weights = weights[rows] / weights.max()
         trained = train(
             inputs,
@@ -204,10 +209,3 @@ class TabularNet(NeuralNet, BuiltinNet):
     __setattr__ = object.__setattr__
     __delattr__ = object.__delattr__
     __repr__ = BaseEstimator.__repr__
-    __copy__ = Saved.__copy__
-
-    def __getstate__(self) -> dict[str, Any]:
-        return saved_state(vars(self))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(loaded_state(state))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from sklaplace._saving.tags import saved
 from sklaplace.nets._tabular.module import AveragedMembers, Layer
 
 _BOUND = 4.0
@@ -13,12 +14,14 @@ def bounded(raw: Tensor) -> Tensor:
     return _BOUND * torch.tanh(raw / _BOUND)
 
 
+@saved("tabular.noise_head")
 class NoiseHead(nn.Module):
     """Maps encoded rows to each target's log noise variance: the members' mean, plus an offset."""
 
     weight: Tensor
     bias: Tensor
     offset: Tensor
+    layer_name = "last:input"  # Where the network has its features.
 
     def __init__(self, network: AveragedMembers, head: Layer, offset: Tensor) -> None:
         super().__init__()
@@ -28,7 +31,11 @@ class NoiseHead(nn.Module):
         self.register_buffer("offset", offset)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        features = self.network.features(inputs).unflatten(1, self.weight.shape[:2])
+        return self.of_features(self.network.features(inputs))
+
+    def of_features(self, features: Tensor) -> Tensor:
+        """Return the same from what the network's last layer receives."""
+        features = features.unflatten(1, self.weight.shape[:2])
         raw = torch.baddbmm(self.bias, features.transpose(0, 1), self.weight)
         # Where the features overflow, the noise is taken to be as large as it can be.
         return bounded(raw.nan_to_num(torch.inf)).mean(dim=0) + self.offset

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from sklearn.base import is_classifier
 
-from sklaplace.nets._checks import is_auto
+from sklaplace._checks import (
+    is_auto,
+)
 from sklaplace.nets._penalties import Penalty
 from sklaplace.nets._sam import SAM, resolve_rho
 from sklaplace.nets._terms import require_finite

@@ -7,6 +7,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 
 from sklaplace._checks import check_weights
+from sklaplace._data.moments import Moments
 from sklaplace.nets._tabular.calibration import calibrate
 from sklaplace.nets._tabular.losses import GaussianLoss
 from sklaplace.nets._tabular.net import TabularNet
@@ -120,6 +121,6 @@ def _location_and_scale(targets: np.ndarray, weights: np.ndarray) -> tuple[np.nd
     # Squares are taken in units of the range, where they neither overflow nor vanish.
     reach = np.abs(shifted).max(axis=0)
     shifted /= np.where(reach > 0, reach, 1.0)
-    mean = np.average(shifted, axis=0, weights=weights)
-    scale = reach * np.sqrt(np.average((shifted - mean) ** 2, axis=0, weights=weights))
+    moments = Moments.of_arrays(shifted, weights)
+    mean, scale = moments.mean.numpy(), reach * moments.deviation.numpy()
     return targets[0] + reach * mean, np.where(scale > 0, scale, 1.0)

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates, row_hashes
+from sklaplace._data.splits import equal_folds
 from sklaplace._progress import bar, showing
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding, principal_axes
-from sklaplace.nets._tabular.folds import deal_folds
 from sklaplace.nets._tabular.losses import Loss
 from sklaplace.nets._tabular.members import Members
 from sklaplace.nets._tabular.module import AveragedMembers, Layer
 from sklaplace.nets._tabular.options import Options
 from sklaplace.nets._tabular.recipe import Recipe
-from sklaplace.nets._tabular.trainer import Extras, EmbeddedTable, Trainer
+from sklaplace.nets._tabular.trainer import EmbeddedTable, Extras, Trainer
 from sklaplace.nets._terms import Outliers
 
 _MIN_FOLDS = 5
@@ -27,7 +27,7 @@ _ROWS_PER_PASS = 4096
 
 
 class FoldOutputs(NamedTuple):
-    """EmbeddedTable, with outputs from the member that held them out and from one that trained on them.
+    """Rows, with outputs from the member that held them out and from one that trained on them.
 
     ``final`` is the latter's once more at the end of training, and ``average`` the finished
     network's.
@@ -128,7 +128,12 @@ def _extras(
 
 
 def _fit(
-    trainer: Trainer, members: Members, rows: EmbeddedTable, copies: Duplicates, recipe: Recipe, verbose: bool
+    trainer: Trainer,
+    members: Members,
+    rows: EmbeddedTable,
+    copies: Duplicates,
+    recipe: Recipe,
+    verbose: bool,
 ) -> FoldOutputs | None:
     n_folds = len(members.parameters)
     with showing(verbose), bar(recipe.n_steps, "Training", "step") as done:
@@ -140,7 +145,7 @@ def _fit(
         if len(rows.inputs) < n_folds or recipe.n_steps == 1:
             run(recipe.n_steps, 1, None)
             return None
-        folds = deal_folds(rows.targets, copies, n_folds)
+        folds = equal_folds(rows.targets, copies, n_folds)
         n_refit = math.ceil(recipe.refit_share * recipe.n_steps)
         run(recipe.n_steps - n_refit, 1, folds)
         folds = folds[:, : math.ceil(_MAX_OUT_OF_FOLD / n_folds)]

@@ -20,6 +20,7 @@ from sklaplace import (
     SVGPClassifier,
     SVGPRegressor,
 )
+from sklaplace._data.fit_data import FitData
 from sklaplace.kernels import DoubleSidedCubicSpline
 from tests.support import frozen_net, make_data, make_net, quick_builtin
 
@@ -44,7 +45,7 @@ def exact(kernel, z, residuals, new, *, tune=False):
 
 
 def hyperparameters(model):
-    return model._posterior.processes[0].prior.theta.exp().numpy()
+    return model._model.posterior.processes.processes[0].prior.theta.exp().numpy()
 
 
 def assert_latent(model, rows, mean, variance, tolerance=1e-5):
@@ -130,7 +131,10 @@ def test_inducing_points_give_the_formulas_of_titsias():
     model = ResidualGPRegressor(
         FrozenEstimator(line), kernel=kernel, residuals="training", n_inducing=12, noise=NOISE
     ).fit(X, y)
-    points, residuals = model._posterior.processes[0].prior.points.numpy(), y - line.predict(X)
+    points, residuals = (
+        model._model.posterior.processes.processes[0].prior.points.numpy(),
+        y - line.predict(X),
+    )
     kernel = np.mean(residuals**2) * kernel
     own, seen, new = kernel(points), kernel(points, scaled(X)), kernel(points, scaled(NEW))
     inverse = np.linalg.inv(own + seen @ seen.T / NOISE**2)
@@ -151,7 +155,9 @@ def test_rows_are_left_out_as_a_refit_would():
     line = FrozenEstimator(LinearRegression().fit(X, y))
     kernel = ConstantKernel(1, "fixed") * RBF(2, "fixed")
     model = ResidualGPRegressor(line, kernel=kernel, residuals="training", noise=NOISE).fit(X, y)
-    unseen = model._unseen(model._revisit(X, y, None, None, None))
+    unseen = model._model.posterior.held_out(
+        model._problem_for(FitData.checked(model, X, y)), model._model.likelihood
+    )
     row, residuals = unseen.examples.rows.index[0], y - line.predict(X)
     gp = GaussianProcessRegressor(np.mean(residuals**2) * kernel, alpha=NOISE**2, optimizer=None)
     gp.fit(np.delete(scaled(X), row, 0), np.delete(residuals, row))
@@ -188,7 +194,7 @@ def test_a_deep_kernel_is_the_exact_process_on_its_features():
 def test_joint_training_moves_a_copy_of_the_net():
     def moved(rate):
         model = DeepKernelRegressor(make_net("one_target"), max_iter=5, net_learning_rate=rate)
-        used, trained = model.fit(X, y)._adapter.network.module, model.net_.module_
+        used, trained = model.fit(X, y)._model.trained.network.module, model.net_.module_
         return float((used.first.weight - trained.first.weight.detach()).abs().max())
 
     assert moved(0) == 0

@@ -87,7 +87,7 @@ def test_full_is_the_same_in_function_space(task, subset, curvature, n, kind):
     options = {"prior_precision": 0.3} | ({} if noise is None else {"noise": noise})
     model = laplace(task, net, subset, "full", curvature, **options).fit(X, y)
     dense = DenseLaplace(net.module_, X, y, NAMES[subset], 0.3, "full", curvature, noise)
-    assert type(model._curvature.structure) is kind
+    assert type(model._model.posterior.curvature.structure) is kind
     assert_allclose(model.predict_latent(NEW).variance, diagonals(dense.latent(NEW)[1]), rtol=1e-8)
     assert_allclose(model.log_marginal_likelihood_, dense.evidence, rtol=1e-10)
 

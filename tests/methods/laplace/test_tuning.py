@@ -10,7 +10,7 @@ from skorch.dataset import ValidSplit
 from skorch.helper import predefined_split
 
 from sklaplace import ICLAClassifier, LaplaceClassifier, LaplaceRegressor
-from sklaplace._base.held_out import out_of_sample
+from sklaplace._data.fit_data import FitData
 from sklaplace._methods.laplace.leave_one_out import left_out_covariances
 from tests.reference import DenseLaplace, diagonals
 from tests.support import ALL, frozen_net, make_data, make_net, ridge_net
@@ -79,10 +79,10 @@ def test_noise_and_prior_are_tuned_together(curvature, prior, overfit_regressor)
 def test_leave_one_out_equals_refitting_a_linear_model(n):
     (X, Y), prior, noise = make_data("targets", n), 2.0, [0.5, 1.1]
     model = LaplaceRegressor(ridge_net(X, Y, prior, noise)[0], prior_precision=prior, noise=noise)
-    problem = model._fit(X, Y, None, None, None)
-    likelihood = model._likelihood.at(problem.network, problem.training.rows)
-    arguments = problem.network, model._curvature, problem.training, likelihood
-    means = out_of_sample(problem).outputs
+    problem = model._fit(FitData.checked(model, X, Y))
+    likelihood = model._model.likelihood.at(problem.network, problem.training.rows)
+    arguments = problem.network, model._model.posterior.curvature, problem.training, likelihood
+    means = problem.held_out.outputs
     ((_, _, variances),) = left_out_covariances(*arguments, [prior], "marginal")
 
     for i in range(n):
@@ -99,8 +99,13 @@ def test_a_classifiers_left_out_variance_drops_the_rows_curvature(curvature):
     X, y = make_data(n=15)
     net = frozen_net("multiclass", X, y)
     model = LaplaceClassifier(net, prior_precision=0.5, curvature=curvature)
-    problem = model._fit(X, y, None, None, None)
-    arguments = problem.network, model._curvature, problem.training, model._likelihood
+    problem = model._fit(FitData.checked(model, X, y))
+    arguments = (
+        problem.network,
+        model._model.posterior.curvature,
+        problem.training,
+        model._model.likelihood,
+    )
     ((_, _, covariances),) = left_out_covariances(*arguments, [0.5], "joint")
     dense = DenseLaplace(net.module_, X[1:], y[1:], ALL, 0.5, curvature=curvature)
     assert_allclose(covariances[0, 0], dense.latent(X[:1])[1][0], rtol=1e-4)

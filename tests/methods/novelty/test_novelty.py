@@ -641,7 +641,7 @@ class TestEcosystem:
         ("settings", "y", "message"),
         [
             ({"false_alarm_rate": 5}, None, "For 5%, pass 0.05"),
-            ({"false_alarm_rate": 0}, None, "strictly between"),
+            ({"false_alarm_rate": 0}, None, "above 0 and below 1"),
             ({"method": "lof"}, None, "method must be one of"),
             ({"max_reference_rows": 0}, None, "positive integer"),
             ({"method": "model"}, None, "needs a model"),

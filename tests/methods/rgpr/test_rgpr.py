@@ -15,7 +15,8 @@ from sklaplace import (
     RGPRRegressor,
 )
 from sklaplace._base.classifier import GaussianClassifier
-from sklaplace._base.estimator import Unseen
+from sklaplace._base.estimator import Inference
+from sklaplace._base.posterior import HeldOutPredictions, Posterior
 from sklaplace._data import rows
 from sklaplace._likelihoods.gaussian import Gaussian, narrow
 from sklaplace.datasets import uniform_noise
@@ -221,25 +222,28 @@ def test_a_frozen_base_is_used_as_it_is(trainings, one_search):
         RGPRClassifier(FrozenEstimator(base), prior_precision=1.0).fit(X, y)
 
 
+class UnitPosterior(Posterior):
+    def marginals(self, batch, view):
+        mean = batch.recording.outputs()
+        covariance = torch.eye(3, dtype=mean.dtype).expand(len(mean), 3, 3)
+        return Gaussian(mean, narrow(covariance, view), view)
+
+    def held_out(self, problem, likelihood):
+        return HeldOutPredictions(problem.training, self.latent(problem.training.rows), likelihood)
+
+
 class UnitVariance(GaussianClassifier):
     """A base that the package has never heard of."""
 
     link, n_mc_samples, ood_score, random_state, memory = "probit", 8, "confidence", 0, None
+    verbose = 0
 
     def __init__(self, estimator=None):
         self.estimator = estimator
 
     def _infer(self, problem):
-        pass
-
-    def _latents(self, rows, view):
-        mean = self._adapter.network.outputs(rows)
-        spread = narrow(torch.eye(3, dtype=mean.dtype).expand(len(mean), 3, 3), view)
-        yield slice(0, len(rows)), Gaussian(mean, spread, view)
-
-    def _unseen(self, problem):
-        ((_, latent),) = self._latents(problem.training.rows, "marginal")
-        return Unseen(problem.training, latent, self._likelihood)
+        likelihood = self._estimate_likelihood(problem).model
+        return Inference(problem, UnitPosterior(problem.network), likelihood)
 
 
 def test_a_new_base_needs_only_the_protocol():

@@ -91,8 +91,8 @@ def test_the_logits_covary_as_the_iterates_do(stored):
     net = frozen_net("multiclass", X, y)
     model = SWAGClassifier(net, covariance_scale=1, **SHORT).fit(X, y)
     _, covariance = from_iterates(net.module_, stored, 4, NEW)
-    ((_, latent),) = model._latents(model._rows(NEW), "joint")
-    assert_allclose(latent.spread, covariance, rtol=1e-7)
+    latent = model._model.posterior.latent(model._model.trained.encode(NEW), "joint")
+    assert_allclose(latent.covariance, covariance, rtol=1e-7)
 
 
 def test_the_steps_are_torchs_sgd(stored, monkeypatch):

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from sklaplace._data.duplicates import Duplicates, row_hashes
+from sklaplace._data.splits import equal_folds
 from sklaplace.nets._tabular.adam import Adam
 from sklaplace.nets._tabular.decay import WeightDecay
 from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
-from sklaplace.nets._tabular.folds import deal_folds
 from sklaplace.nets._tabular.losses import GaussianLoss
 from sklaplace.nets._tabular.members import Members
 from sklaplace.nets._tabular.module import AveragedMembers
@@ -64,7 +64,7 @@ def test_exported_module_is_the_mean_of_the_members():
 
 def test_folds_are_disjoint_and_stratified():
     labels = torch.tensor([0] * 10 + [1] * 40)
-    folds = deal_folds(
+    folds = equal_folds(
         labels, Duplicates.find(np.arange(len(labels), dtype=np.uint64), labels.numpy()), 5
     )
     assert folds.flatten().sort().values.tolist() == list(range(50))
@@ -113,7 +113,7 @@ def test_decay_finds_the_evidence_maximiser_of_a_linear_model():
 def test_a_resampled_rows_copies_share_its_fold():
     source = np.random.default_rng(0).permutation(np.repeat(np.arange(100), 3))
     labels = source % 2
-    folds = deal_folds(torch.tensor(labels), Duplicates.find(row_hashes(source), labels), 5)
+    folds = equal_folds(torch.tensor(labels), Duplicates.find(row_hashes(source), labels), 5)
     assert sorted(folds.flatten().tolist()) == list(range(300))
     assert [len(set(source[fold])) for fold in folds.numpy()] == [20] * 5
     assert [labels[fold].sum() for fold in folds.numpy()] == [30] * 5

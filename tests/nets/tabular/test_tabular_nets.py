@@ -216,7 +216,7 @@ def test_parameters_survive_fitting_and_copying(case):
 
 def test_a_net_saved_on_an_absent_gpu_loads_on_the_cpu(case, monkeypatch):
     net = fit(*case)
-    monkeypatch.setattr("sklaplace._saving.state._gpu_name", lambda device: "cuda:99")
+    monkeypatch.setattr("sklaplace._saving.plain._gpu_name", lambda device: "cuda:99")
     with pytest.warns(DeviceWarning, match="CPU"):
         loaded = pickle.loads(pickle.dumps(net))
     assert torch.equal(loaded.forward(case[1]), net.forward(case[1]))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sklaplace._data.rows import slices
 from sklaplace._methods.rgpr.spline import spline_kernel, spline_variance
+from sklaplace._saving.tags import saved
 
 Shape = Literal["rbf", "matern", "dscs"]
 
@@ -36,6 +37,7 @@ class Kernel(Protocol):
         """Return minus the log prior density of θ, up to a constant."""
 
 
+@saved("gp.part")
 @dataclass(frozen=True)
 class Part:
     """A kernel on the columns ``first:last``. Its θ is the variance, then any length scales."""
@@ -66,6 +68,7 @@ class Part:
         return (1 + r * (1 + r / 3)) * (-r).exp()
 
 
+@saved("gp.sum")
 @dataclass(frozen=True)
 class Sum:
     """A sum of parts: RBF or Matérn 5/2 with a length scale for each column, or the spline."""

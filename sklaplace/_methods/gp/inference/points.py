@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sklaplace._data.moments import Moments
 from sklaplace._data.rows import Examples, Rows
 from sklaplace._network.network import Network
+from sklaplace._saving.tags import saved
 
 _N_COMPONENTS = 16
 
 
+@saved("gp.scaling")
 @dataclass(frozen=True)
 class Scaling:
     """(values − centre) / scale."""
@@ -23,15 +26,15 @@ class Scaling:
     @classmethod
     def of(cls, values: Tensor, weights: Tensor) -> "Scaling":
         """Standardise each column, and only centre a constant one."""
-        shares = weights / weights.sum()
-        centre = values[0] + shares @ (values - values[0])
-        deviation = (shares @ (values - centre).square()).sqrt()
+        moments = Moments.of(values, weights)
+        centre, deviation = moments.mean, moments.deviation
         return cls(centre, deviation.where(deviation > 1e-12 * centre.abs(), 1.0))
 
     def __call__(self, values: Tensor) -> Tensor:
         return (values - self.centre) / self.scale
 
 
+@saved("gp.input_points")
 @dataclass(frozen=True)
 class InputPoints:
     """The prior mean is the network's output. The point is the ``numeric`` units of the row,
@@ -52,6 +55,7 @@ class InputPoints:
         return outputs, z if self.outputs is None else torch.cat([z, self.outputs(outputs)], 1)
 
 
+@saved("gp.feature_points")
 @dataclass(frozen=True)
 class FeaturePoints:
     """The prior mean is a constant. The point is a linear map of what the last ``layers`` take:

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import all_finite, slices
-from sklaplace._likelihoods.gaussian import Gaussian, View, identity
+from sklaplace._data.rows import all_finite, identity, slices
+from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._methods.gp.inference.kernels import Kernel
+from sklaplace._saving.tags import saved
 
 #: Added to the diagonal of a kernel matrix, for targets of about unit size.
 JITTER = 1e-8
@@ -16,6 +17,7 @@ JITTER = 1e-8
 _MOST_CANDIDATES = 5000
 
 
+@saved("gp.prior")
 @dataclass(frozen=True)
 class Prior:
     """A kernel at its hyperparameters, with the points that a posterior is written on."""
@@ -34,6 +36,7 @@ class Prior:
         return torch.linalg.solve_triangular(root, cross, upper=False)
 
 
+@saved("gp.process")
 @dataclass(frozen=True)
 class Process:
     """k independent functions with one prior, each f(z) = aᵀu + the rest, a = root⁻¹ K(points, z).
@@ -67,8 +70,9 @@ class Process:
         return a.T @ self.mean, rest + reducible, reducible
 
 
+@saved("gp.processes")
 @dataclass(frozen=True)
-class Posterior:
+class Processes:
     """Processes side by side, each output multiplied by its ``unit``."""
 
     processes: tuple[Process, ...]
@@ -162,13 +166,3 @@ def without_own_row(
     remaining = (1 - precision * reducible).clamp_min(1e-10)
     grown = reducible / remaining
     return Gaussian(latent.mean - grown * gradient, latent.variance - reducible + grown)
-
-
-def independent(mean: Tensor, variance: Tensor, view: View) -> Gaussian:
-    """Return a view of independent outputs."""
-    k = mean.shape[1]
-    if view == "joint":
-        return Gaussian(mean, variance.diag_embed(), view)
-    if view == "centered":
-        return Gaussian(mean, variance * (1 - 2 / k) + variance.mean(1, keepdim=True) / k, view)
-    return Gaussian(mean, variance)

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sklaplace._data.rows import slices
-from sklaplace._likelihoods.gaussian import identity
+from sklaplace._data.rows import identity, slices
 from sklaplace._likelihoods.links import log_softmax
 from sklaplace._methods.gp.inference.processes import Prior, Process
 from sklaplace._methods.gp.inference.schedule import NATURAL_RATE, Schedule

@@ -45,7 +45,7 @@ class Variational(gpytorch.models.ApproximateGP):
     """``n_outputs`` functions with one prior, whose θ stays between ``low`` and ``high``.
 
     With ``classifier`` they are logits. Otherwise there is one, observed with noise of variance
-    ``noise``, which is learnt if that is ``None``.
+    ``noise``, which is fitted if that is ``None``.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ from sklaplace._methods.laplace.structures.kernel import FunctionSpace
 from sklaplace._methods.laplace.structures.kronecker import Kronecker
 from sklaplace._network.jacobians import Layout
 
-__all__ = ["STRUCTURES", "Flat", "Kronecker", "Structure", "cheapest"]
+__all__ = ["STRUCTURES", "Flat", "Structure", "cheapest"]
 
 #: From the richest to the cheapest, each with the classes that compute it.
 STRUCTURES: dict[str, tuple[type[Structure], ...]] = {

@@ -53,6 +53,10 @@ class Structure(ABC):
     def finish(self) -> None:
         """Decompose the sum."""
 
+    def is_exact(self, proportional: bool) -> bool:
+        """Tell whether it is H itself, given whether the rows' Λ differ only by a factor."""
+        return self.exact
+
     def can_become(self, kind: type["Structure"]) -> bool:
         """Tell whether it holds all that a structure of this kind would."""
         return kind is type(self)

@@ -15,8 +15,10 @@ from sklaplace._methods.laplace.structures.base import (
 )
 from sklaplace._network.blocks import Block, OutputBlock
 from sklaplace._network.jacobians import Layout
+from sklaplace._saving.tags import saved
 
 
+@saved("structure.diagonal")
 class Diagonal(Structure):
     """The weights are independent."""
 
@@ -42,6 +44,7 @@ class Diagonal(Structure):
         return HeadForm.of(None, (vectors.square() @ variances).T, has_bias)
 
 
+@saved("structure.flat")
 class Flat(Structure):
     """H = 0: the posterior's covariance is the prior's, whatever the data."""
 

@@ -12,10 +12,12 @@ from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures.base import Structure, decompose, recompose
 from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
 from sklaplace._network.jacobians import Layout
+from sklaplace._saving.tags import saved
 
 _STRIP = 256
 
 
+@saved("structure.full")
 class Full(Structure):
     """H itself, ``(P, P)``. Only its lower triangle is summed."""
 

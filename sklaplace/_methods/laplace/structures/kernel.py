@@ -10,10 +10,12 @@ from sklaplace._data.rows import slices
 from sklaplace._methods.laplace.structures.base import Structure, decompose, prior_covariance
 from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
 from sklaplace._network.jacobians import Layout
+from sklaplace._saving.tags import saved
 
 Stored = Dense | Factored
 
 
+@saved("structure.kernel")
 class FunctionSpace(Structure):
     """H = BᵀB, where B stacks the m weighted Jacobian rows, held as B and the kernel BBᵀ.
 

@@ -16,8 +16,10 @@ from sklaplace._methods.laplace.structures.base import (
 )
 from sklaplace._network.blocks import Block, Dense, OutputBlock
 from sklaplace._network.jacobians import Layout
+from sklaplace._saving.tags import saved
 
 
+@saved("structure.kronecker")
 class Kronecker(Structure):
     """Per layer, (Σ w aaᵀ) ⊗ (the weighted mean of the output-side factor).
 
@@ -35,6 +37,9 @@ class Kronecker(Structure):
     @staticmethod
     def memory_cost(layout: Layout, n_vectors: int) -> int:
         return layout.size + sum(k.n_inputs**2 + k.n_outputs**2 for k in layout.layers)
+
+    def is_exact(self, proportional: bool) -> bool:
+        return proportional and self.layout.output_only  # Σ w (Λ ⊗ aaᵀ) is then one product.
 
     def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         terms = [weights.sum()]

@@ -1,7 +1,6 @@
 """The saved form: its version, and its independence of the GPU."""
 
 import copy
-import importlib
 import io
 import pickle
 import threading
@@ -12,15 +11,16 @@ import torch
 from numpy.testing import assert_array_equal
 from skorch import NeuralNet
 from skorch.exceptions import DeviceWarning
+from torch import nn
 
 from sklaplace import LaplaceClassifier, RGPRClassifier, RGPRRegressor, TabularEncoder
-from sklaplace._saving import state as saving
+from sklaplace._saving import plain as saving
+from sklaplace._saving.tags import TAGS
 from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
 
 
 class OnlyLater:
-    def __reduce__(self):
-        return importlib.import_module, ("sklaplace._of_a_later_release",)
+    pass
 
 
 @pytest.mark.parametrize("make", [LaplaceClassifier, TabularEncoder, lambda: quick_builtin(True)])
@@ -28,6 +28,7 @@ def test_a_newer_format_is_refused_before_its_classes_are_looked_for(make, monke
     model = make()
     model.part_ = OnlyLater()
     with monkeypatch.context() as patch:
+        patch.setitem(TAGS, OnlyLater, "of_a_later_release")
         patch.setattr(saving, "FORMAT_VERSION", saving.FORMAT_VERSION + 1)
         saved = pickle.dumps(model)
     with pytest.raises(ValueError, match="Upgrade sklaplace"):
@@ -45,7 +46,7 @@ def test_a_model_from_a_gpu_that_is_gone_predicts_on_the_cpu(task, monkeypatch):
     class Inspector(pickle.Pickler):
         def persistent_id(self, item):
             bare.extend([item] * isinstance(item, torch.Tensor | torch.device))
-            return 0 if isinstance(item, saving._Moved | NeuralNet) else None
+            return 0 if isinstance(item, nn.Module | NeuralNet) else None
 
     with monkeypatch.context() as patch:  # Every tensor passes for one on a GPU.
         patch.setattr(saving, "_gpu_name", lambda device: "cuda:99")
@@ -80,7 +81,7 @@ def test_a_model_may_be_saved_while_it_predicts(duplicate, monkeypatch):
         running = pool.submit(model.predict_proba, X)
         assert Pausing.entered.wait(30)
         twin = duplicate(model)
-    assert not any(part._forward_hooks for part in twin._adapter.network.module.modules())
+    assert not any(part._forward_hooks for part in twin._model.trained.network.module.modules())
     assert_array_equal(twin.predict_proba(X), running.result())
 
 
@@ -89,5 +90,5 @@ def test_a_model_goes_back_to_its_gpu():
     X, y = make_data()
     model = RGPRClassifier(make_net(device="cuda")).fit(X, y)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert twin._adapter.device.type == "cuda"
+        assert twin._model.trained.network.device.type == "cuda"
         assert_array_equal(everything(twin, X), everything(model, X))

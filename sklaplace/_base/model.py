@@ -1,0 +1,78 @@
+"""The fitted model: a trained network, a posterior and a likelihood, and the way through them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from sklaplace._base.posterior import Posterior
+from sklaplace._data.rows import Rows
+from sklaplace._likelihoods.base import LikelihoodModel
+from sklaplace._likelihoods.distributions import Distribution, Rescaled
+from sklaplace._likelihoods.gaussian import View
+from sklaplace._network.recording import Batch
+from sklaplace._saving.tags import saved
+from sklaplace._training.trained import TrainedNetwork
+
+T = TypeVar("T")
+
+
+@saved("model")
+@dataclass(frozen=True, eq=False)
+class Model:
+    """All that a Gaussian estimator predicts with. It never changes, so copies may share it.
+
+    Attributes
+    ----------
+    settings, n_tuned
+        For ``partial_fit``: the parameters under which rows were added, and how many training
+        rows the first call tuned on, if it had no validation rows.
+    """
+
+    trained: TrainedNetwork
+    posterior: Posterior
+    likelihood: LikelihoodModel
+    settings: dict[str, str] = field(default_factory=dict)
+    n_tuned: int | None = None
+
+    def predictive(self, rows: Rows, view: View, read: Callable[[Any], T]) -> Iterator[T]:
+        """Yield what ``read`` makes of each batch's distribution. The network runs once for it."""
+        posterior, likelihood = self.posterior, self.likelihood
+
+        def work(batch: Batch) -> T:
+            latent = posterior.marginals(batch, view)
+            return read(likelihood.of_batch(batch).predictive(latent))
+
+        names = posterior.layer_names + likelihood.layer_names
+        return posterior.network.map(work, rows, names, posterior.memory_per_row(view))
+
+    def distribution(self, X: Any) -> Distribution:
+        """Return a regressor's predictive distribution, in the targets' units."""
+        parts = list(self.predictive(self.trained.encode(X), "marginal", lambda each: each))
+        targets = self.trained.targets
+        return Rescaled(type(parts[0]).concatenate(parts), targets.offset, targets.scale)
+
+    def gather(self, X: Any, view: View, read: Callable[[Any], Sequence[Tensor]]) -> list[Any]:
+        """Reduce each batch's distribution on the device, and return arrays for all the rows."""
+        rows = self.trained.encode(X)
+        return _joined(self.predictive(rows, view, read), len(rows))
+
+    def latent(self, X: Any) -> list[np.ndarray]:
+        """Return the mean and the variance of the network's outputs."""
+        posterior, rows = self.posterior, self.trained.encode(X)
+        latents = posterior.batches(rows, "marginal")
+        return _joined(((latent.mean, latent.variance) for latent in latents), len(rows))
+
+
+def _joined(batches: Iterable[Sequence[Tensor]], n_rows: int) -> list[np.ndarray]:
+    """Write batches into arrays as they come, so that no result is held twice."""
+    results: list[np.ndarray] = []
+    start = 0
+    for parts in batches:
+        results = results or [np.empty((n_rows, *part.shape[1:])) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[start : start + len(part)] = part.cpu().numpy()
+        start += len(parts[0])
+    return results

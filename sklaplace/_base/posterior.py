@@ -1,0 +1,67 @@
+"""The contract of a method's result: a Gaussian over the network's outputs, for any rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sklaplace._data.rows import Examples, Rows
+from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
+from sklaplace._likelihoods.gaussian import Gaussian, View, concatenate
+from sklaplace._network.network import Network
+from sklaplace._network.recording import Batch
+from sklaplace._training.problem import Problem
+
+
+@dataclass(frozen=True)
+class HeldOutPredictions:
+    """What a posterior predicts for examples as if it had not seen them, with their likelihood."""
+
+    examples: Examples
+    latent: Gaussian
+    likelihood: Likelihood
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior(ABC):
+    """It never changes, and works in the units of the network's outputs.
+
+    ``marginals`` and ``held_out`` are all that a new method must write, and all that RGPR needs.
+    """
+
+    network: Network
+
+    @property
+    def layer_names(self) -> tuple[str, ...]:
+        """The activations that ``marginals`` reads from a batch's recording."""
+        return ()
+
+    def memory_per_row(self, view: View) -> int:
+        """Return how many numbers ``marginals`` holds for each row, which sizes the batches."""
+        return self.network.memory_per_row + (view == "joint") * self.network.n_outputs**2
+
+    @abstractmethod
+    def marginals(self, batch: Batch, view: View) -> Gaussian:
+        """Return each row's own Gaussian, from one pass through the network."""
+
+    @abstractmethod
+    def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
+        """Return predictions for a method on top to tune on."""
+
+    def update(self, problem: Problem) -> "Posterior":
+        """Return the posterior with a problem's training rows added, where that can be done."""
+        raise NotImplementedError(f"{type(self).__name__} cannot take in more rows.")
+
+    def means(self, rows: Rows) -> Tensor:
+        """Return the means of ``marginals``, without the cost of their variances."""
+        return self.network.outputs(rows)
+
+    def batches(self, rows: Rows, view: View) -> Iterator[Gaussian]:
+        """Yield ``marginals`` for one batch of the rows after another."""
+        names, memory = self.layer_names, self.memory_per_row(view)
+        return self.network.map(lambda batch: self.marginals(batch, view), rows, names, memory)
+
+    def latent(self, rows: Rows, view: View = "marginal") -> Gaussian:
+        """Return ``marginals`` for all the rows at once."""
+        return concatenate(self.batches(rows, view))

@@ -1,0 +1,171 @@
+"""The arguments of ``fit``, checked."""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.model_selection import check_cv
+from sklearn.utils import assert_all_finite, check_array, check_consistent_length, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from sklaplace._checks import check_weights
+from sklaplace._data.moments import Moments
+from sklaplace._data.partitions import Partitioned, computed, is_dask
+from sklaplace._data.splits import Folds, group_folds
+from sklaplace._data.tables import count_rows, is_named, take_rows
+from sklaplace._data.targets import Labels, Values
+
+
+@dataclass(frozen=True)
+class FitData:
+    """Rows, targets, weights and validation rows. The values in ``X`` are checked on encoding.
+
+    Attributes
+    ----------
+    y
+        One label a row, or float64 targets of shape ``(n, k)``.
+    weights
+        ``None`` where they are all 1.
+    classes
+        The labels that ``partial_fit`` was told of, if any.
+    """
+
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray | None = None
+    X_val: Any = None
+    y_val: Any = None
+    classes: np.ndarray | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        estimator: Any,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        classes: Any = None,
+    ) -> "FitData":
+        """Check what a classifier's or a regressor's ``fit`` was given."""
+        name, classifier = type(estimator).__name__, is_classifier(estimator)
+        if y is None:
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        if (X_val is None) != (y_val is None):
+            raise ValueError("X_val and y_val go together: pass both, or neither.")
+        if classes is not None and not classifier:
+            raise ValueError(f"classes is for classifiers; {name} takes none.")
+        check = check_labels if classifier else check_values
+        y, X_val = check(computed(y), "y"), computed(X_val)
+        if y_val is not None:
+            y_val = check(computed(y_val), "y_val")
+            if (n_rows := count_rows(X_val)) != len(y_val):
+                raise ValueError(f"X_val has {n_rows} rows, but y_val has {len(y_val)}.")
+        weights = check_weights(computed(sample_weight), len(y))
+        if (mean := weights[weights > 0].mean()) < 0.1:
+            warnings.warn(
+                f"sample_weight averages {mean:.2g}. A weight counts rows, so the model takes its "
+                f"data for {weights.sum():.2g} row(s), and its uncertainty will be wrong. If the "
+                "weights are only relative, divide them by their mean.",
+                stacklevel=3,
+            )
+        classes = None if classes is None else check(classes, "classes")
+        return cls(X, y, None if (weights == 1).all() else weights, X_val, y_val, classes)
+
+    @property
+    def classifier(self) -> bool:
+        """Whether ``y`` has labels."""
+        return self.y.ndim == 1
+
+    @cached_property
+    def kept(self) -> np.ndarray | None:
+        """The positions of the rows of positive weight, or ``None`` if that is all of them."""
+        return None if self.weights is None or self.weights.all() else np.flatnonzero(self.weights)
+
+    def loaded(self, *, lazily: bool = False) -> "FitData":
+        """Bring Dask rows into this process, or ``lazily`` leave them in their partitions."""
+        X = Partitioned.of(self.X) if lazily and is_dask(self.X) else computed(self.X)
+        if not (is_named(X) or hasattr(X, "shape") or isinstance(X, list | tuple)):
+            X = np.asarray(X) if hasattr(X, "__array__") else X
+        return self if is_named(X) else self.with_rows(X)
+
+    def with_rows(self, X: Any) -> "FitData":
+        """Put another form of the same rows in place of ``X``."""
+        check_consistent_length(X, self.y)
+        return replace(self, X=X)
+
+    def positive(self) -> "FitData":
+        """Drop the rows of weight zero."""
+        if self.kept is None or self.weights is None:
+            return self
+        X, weights = take_rows(self.X, self.kept), self.weights[self.kept]
+        weighted = (weights != 1).any()
+        return replace(self, X=X, y=self.y[self.kept], weights=weights if weighted else None)
+
+    def split(self, cv: Any, encoded: np.ndarray, seed: int) -> Folds:
+        """Return ``cv``'s training and test positions among the rows of positive weight.
+
+        An integer means shuffled folds that keep duplicates together, as ``encoded`` shows them.
+        """
+        kept = np.arange(len(self.y)) if self.kept is None else self.kept
+        if isinstance(cv, Integral):
+            table = np.column_stack([encoded, self.y])[kept]
+            groups = np.unique(table, axis=0, return_inverse=True)[1].ravel()
+            if not groups.any():
+                raise ValueError(
+                    "Out-of-sample residuals need at least two different rows; got n_samples=1 "
+                    "after merging equal ones. Pass more rows, or X_val and y_val."
+                )
+            return group_folds(groups, int(cv), seed)
+        try:
+            splits = list(check_cv(cv).split(self.X))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"cv cannot split X alone: {error} If it needs y or groups, pass "
+                "cv=list(splitter.split(X, y, groups))."
+            ) from error
+        folds = [
+            (np.flatnonzero(np.isin(kept, a)), np.flatnonzero(np.isin(kept, b))) for a, b in splits
+        ]
+        if any(np.intersect1d(train, test).size for train, test in folds):
+            raise ValueError("cv tests on rows that it trains on. Its two parts must be disjoint.")
+        if not (folds := [fold for fold in folds if all(map(len, fold))]):
+            raise ValueError("cv gives no split with rows of positive weight on both sides.")
+        return folds
+
+    def targets(self) -> Any:
+        """Return the ``Labels`` or the unscaled ``Values`` of the rows of positive weight."""
+        kept = slice(None) if self.kept is None else self.kept
+        if self.classifier:
+            return Labels(np.unique(self.y[kept] if self.classes is None else self.classes))
+        weights, k = None if self.weights is None else self.weights[kept], self.y.shape[1]
+        return Values(np.zeros(k), np.ones(k), Moments.of_arrays(self.y[kept], weights))
+
+
+def check_labels(y: Any, name: str) -> np.ndarray:
+    """Return one label a row."""
+    y = column_or_1d(y, warn=True, input_name=name)
+    if not len(y):
+        raise ValueError(f"Found {name} with 0 sample(s); at least one row is required.")
+    if y.dtype.kind == "O" and not all(isinstance(label, str | int | float) for label in y):
+        raise ValueError(f"Unknown label type: {name} has a missing or unusable label.")
+    assert_all_finite(y, input_name=name)
+    check_classification_targets(y)
+    return np.asarray(y)
+
+
+def check_values(y: Any, name: str) -> np.ndarray:
+    """Return float64 targets, ``(n, k)``."""
+    try:
+        values = check_array(y, ensure_2d=False, dtype=np.float64, input_name=name)
+    except ValueError as error:
+        if "could not convert" not in str(error):
+            raise
+        raise ValueError(f"{name} must be numeric, or use a classifier: {error}") from error
+    return np.asarray(values).reshape(len(values), -1)

@@ -1,0 +1,175 @@
+"""From the rows that a user passes to the numbers that a network takes."""
+
+import math
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import validate_data
+
+from sklaplace._data.encoding import Encoding
+from sklaplace._data.frames import check_column_order, column_labels
+from sklaplace._data.named_inputs import NamedEncoding, wrong_form
+from sklaplace._data.partitions import Partitioned, applied
+from sklaplace._data.rows import slices
+from sklaplace._data.tables import is_named
+from sklaplace._saving.tags import saved
+
+
+@saved("encoding.table")
+@dataclass(frozen=True)
+class TableEncoding(Encoding):
+    """Raw tables, through a fitted ``TabularEncoder``."""
+
+    encoder: Any
+    raw = True
+
+    def columns(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self.encoder).items() if k in _COLUMN_ATTRIBUTES}
+
+    def __call__(self, X: Any, name: str = "X") -> Any:
+        return applied(lambda table: self.encoder._encode(table)[0], X)
+
+
+def require_table(X: Any) -> None:
+    """Refuse a dict of inputs where a raw table is wanted."""
+    if is_named(X):
+        raise TypeError("X is a dict, which only a module of your own takes. Pass a data frame.")
+
+
+@saved("encoding.numeric")
+@dataclass(frozen=True)
+class NumericEncoding(Encoding):
+    """Finite numbers for a user's own net, as an array or a CSR matrix. They are only checked.
+
+    Attributes
+    ----------
+    owner
+        The estimator that messages name.
+    shape, labels, names
+        A row's shape in ``fit``, a frame's column labels, and scikit-learn's feature names.
+    """
+
+    owner: str
+    shape: tuple[int, ...]
+    labels: list[str]
+    names: np.ndarray | None
+
+    def columns(self) -> dict[str, Any]:
+        names = {} if self.names is None else {"feature_names_in_": self.names}
+        return {"n_features_in_": self.shape[0], **names}
+
+    def __call__(self, X: Any, name: str = "X") -> Any:
+        if isinstance(X, Partitioned):
+            return X.mapped(partial(self, name=name))
+        if is_named(X):
+            raise wrong_form(name, given_dict=True)
+        plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.size > 0
+        if plain and X.shape[1:] == self.shape and self.names is None:
+            _require_finite(X, [], name)  # scikit-learn's checks take longer than a prediction.
+            return X
+        checker = _checker(self.owner)()
+        vars(checker).update(self.columns())
+        rows = _numbers(checker, X, name, reset=False)
+        check_column_order(_labels(X), self.labels, name)
+        if rows.shape[1:] != self.shape:
+            raise ValueError(
+                f"{name} has rows of shape {rows.shape[1:]}, but {self.owner} was fitted on rows "
+                f"of shape {self.shape}."
+            )
+        return rows
+
+
+def encode_for_own_net(owner: str, X: Any) -> tuple[Encoding, Any]:
+    """Learn the form of the training rows, and return it with their numbers."""
+    encoding: Encoding
+    if isinstance(X, Partitioned):
+        encoding = encode_for_own_net(owner, X.head)[0]
+    elif is_named(X):
+        encoding = NamedEncoding.of(X)
+    else:
+        rows = _numbers(checker := _checker(owner)(), X, "X", reset=True)
+        names = getattr(checker, "feature_names_in_", None)
+        return NumericEncoding(owner, rows.shape[1:], _labels(X), names), rows
+    return encoding, encoding(X)
+
+
+_COLUMN_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
+
+
+@cache
+def _checker(owner: str) -> type:
+    """Return an empty estimator class for scikit-learn's checks, whose messages name the class."""
+    return type(owner, (BaseEstimator,), {})
+
+
+def _labels(X: Any) -> list[str]:
+    return list(map(str, column_labels(X) or ()))
+
+
+def _numbers(checker: BaseEstimator, X: Any, name: str, *, reset: bool) -> Any:
+    """Return finite numbers. A clean array is not copied."""
+    if isinstance(X, torch.utils.data.Dataset):
+        raise TypeError(
+            f"{name} must be an array, a data frame, a sparse matrix or a dict of arrays; got "
+            f"{type(X).__name__}."
+        )
+    if isinstance(X, torch.Tensor):
+        X = X.detach().cpu().numpy()
+    columns = column_labels(X) or []
+    for column, dtype in zip(columns, getattr(X, "dtypes", ()), strict=False):
+        if str(dtype).lower().startswith(("date", "time", "duration", "period")):
+            raise _not_numeric(name, column)
+    options = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": False}
+    try:
+        rows = validate_data(checker, X, reset=reset, dtype="numeric", **options)
+        if rows.dtype.kind == "O":
+            rows = rows.astype(np.float64)
+    except (ValueError, TypeError) as error:
+        if (column := _text_column(X, columns)) is not None:
+            raise _not_numeric(name, column) from error
+        raise
+    if rows.dtype.kind not in "fiub":
+        raise ValueError(f"{name} must hold numbers; got dtype {rows.dtype}.")
+    if rows.dtype.kind == "f":
+        _require_finite(rows, columns, name)
+    return rows
+
+
+def _not_numeric(name: str, column: Any) -> ValueError:
+    return ValueError(
+        f"Column {column!r} of {name} is not numeric, and your own net takes numbers only. Put "
+        "sklaplace.TabularEncoder before the estimator in a Pipeline, or use the built-in network."
+    )
+
+
+def _text_column(X: Any, columns: list[Any]) -> Any:
+    """Return the name or position of the first column that holds text, if any does."""
+    try:
+        table = np.asarray(X, dtype=object)
+    except (ValueError, TypeError):
+        return None
+    for position, values in enumerate(table.T if table.ndim == 2 else ()):
+        if any(isinstance(value, str | bytes) for value in values):
+            return columns[position] if columns else position
+    return None
+
+
+def _require_finite(rows: Any, columns: list[Any], name: str) -> None:
+    for part in slices(rows.shape[0], math.prod(rows.shape[1:])):
+        block = rows[part]
+        if np.isfinite(block.data if sparse.issparse(block) else block).all():
+            continue
+        block = block.toarray() if sparse.issparse(block) else block
+        place = np.argwhere(~np.isfinite(block))[0]
+        column = columns[place[1]] if columns else int(place[1])
+        raise ValueError(
+            f"Column {column!r} of {name} contains "
+            f"{'NaN' if np.isnan(block[tuple(place)]) else 'infinity'}, first in row "
+            f"{part.start + place[0]}. Your own net takes finite numbers only: impute or drop "
+            "these values before it."
+        )

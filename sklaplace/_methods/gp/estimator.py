@@ -1,0 +1,132 @@
+"""What the Gaussian process estimators share: caching the fit, and finding the noise."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sklaplace._base.estimator import GaussianEstimator, Inference
+from sklaplace._base.factor_search import best_factor
+from sklaplace._base.noise import noise_features
+from sklaplace._data.memory import TooLargeError, total_memory
+from sklaplace._data.rows import HeldOutOutputs
+from sklaplace._likelihoods.gaussian import Gaussian
+from sklaplace._likelihoods.noise import Noise
+from sklaplace._likelihoods.normal import Normal
+from sklaplace._likelihoods.varying_noise import fit_varying_noise
+from sklaplace._methods.gp.inference.points import Points
+from sklaplace._methods.gp.inference.processes import Processes
+from sklaplace._methods.gp.posterior import ProcessPosterior
+from sklaplace._methods.gp.sample import LeaveOneOut, Sample, tuning_size
+from sklaplace._training.cache import Memo
+from sklaplace._training.problem import Problem
+
+#: Parameters that a fitted process does not depend on, or only through the memo's own scope.
+_NOT_IN_KEY = frozenset(
+    [
+        "estimator",
+        "cv",
+        "device",
+        "link",
+        "n_mc_samples",
+        "ood_score",
+        "random_state",
+        "memory",
+        "verbose",
+    ]
+)
+
+
+@dataclass(frozen=True)
+class FittedGP:
+    """A fitted process. ``weights`` are the network's, if they were trained along with it."""
+
+    points: Points
+    processes: Processes
+    left_out: LeaveOneOut
+    weights: dict[str, Tensor] | None = None
+
+    def as_posterior(self, problem: Problem) -> tuple[Problem, ProcessPosterior]:
+        """Return the problem under these weights, and the posterior over its network."""
+        if self.weights:  # What is cached is true of the old weights.
+            problem = replace(
+                problem, trained=problem.trained.with_state(self.weights), memo=Memo()
+            )
+        posterior = ProcessPosterior(problem.network, self.points, self.processes, self.left_out)
+        return problem, posterior.with_surprise(problem)
+
+
+class ProcessEstimator(GaussianEstimator):
+    """Predicts with a Gaussian process. A method supplies ``_learn``."""
+
+    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[FittedGP, Sample]:
+        """Fit the process, under a noise variance if one is given, and return its left-out rows."""
+        raise NotImplementedError
+
+    def _infer(self, problem: Problem) -> Inference:
+        params = self.get_params(deep=False)
+        settings = sorted((name, params[name]) for name in params.keys() - _NOT_IN_KEY)
+        # A given noise is in the targets' own units, which the problem's rows have lost.
+        key = type(self), settings, problem.seed, problem.trained.targets
+        fitted, noise = problem.memo(key, lambda: self._fit_process(problem))
+        self.n_inducing_ = max(len(process.mean) for process in fitted.processes.processes)
+        if "max_iter" in params:
+            self.n_iter_ = int(params["max_iter"])
+        likelihood = noise or self._estimate_likelihood(problem).model
+        return Inference(*fitted.as_posterior(problem), likelihood)
+
+    def _fit_process(self, problem: Problem) -> tuple[FittedGP, Noise | None]:
+        """Fit the process, and the noise if that is not given. The result is cached."""
+        setting = getattr(self, "noise", None)
+        if not isinstance(setting, str):
+            given: Any = None if problem.classifier else self._estimate_likelihood(problem).model
+            return self._learn(problem, given and given.level)[0], None
+        fitted, sample = self._learn(problem, None)
+        (problem, posterior), latent = fitted.as_posterior(problem), fitted.left_out.latent
+        if problem.validation is not None:
+            size = tuning_size(problem.network.n_outputs)
+            sample, latent = posterior.held_out_sample(problem, size)
+        return fitted, _fit_noise(problem, sample, latent, setting)
+
+
+def _fit_noise(problem: Problem, sample: Sample, latent: Gaussian, setting: str) -> Noise:
+    """Return the noise that, added to the latent variance, best explains unseen rows' errors."""
+    examples = sample.examples
+    level = problem.mean_square(examples, latent.mean)
+    options = [(Noise(level), Normal(level.expand(len(examples), -1)))]
+    if setting != "constant":
+        errors = HeldOutOutputs(examples, latent.mean, True, sample.log_variance)
+        source, force = noise_features(problem), setting != "auto"
+        if varying := fit_varying_noise(problem.network, source, errors, level, force=force):
+            options = [varying] if force else [*options, varying]
+
+    def loss(normal: Normal, j: int, factor: float) -> Tensor:
+        column = Gaussian(latent.mean[:, j, None], latent.variance[:, j, None])
+        scaled = Normal(factor * normal.variance[:, j, None])
+        return examples.average(scaled.loss(column, examples.targets[:, j, None]))
+
+    def sized(noise: Noise, normal: Normal) -> tuple[float, Noise]:
+        factors = [best_factor(partial(loss, normal, j), 1e-3, 10) for j in range(len(level))]
+        total = sum(float(loss(normal, j, factor)) for j, factor in enumerate(factors))
+        return total, noise.scaled(level.new_tensor(factors))
+
+    return min((sized(*option) for option in options), key=lambda pair: pair[0])[1]
+
+
+def require_room(device: torch.device, numbers: int, what: str, remedy: str) -> None:
+    """Refuse work that holds more float64 numbers than half of a device's memory."""
+    if 8 * numbers > (available := total_memory(device)) / 2:
+        raise TooLargeError(
+            f"{what} needs about {8 * numbers / 1e9:,.1f} GB, more than half of this device's "
+            f"{available / 1e9:,.1f} GB. {remedy}."
+        )
+
+
+def require_points(device: torch.device, count: int, copies: int) -> None:
+    """Refuse more inducing points than fit, given how many square matrices of them are held."""
+    most = int(math.sqrt(total_memory(device) / (16 * copies)))
+    what = f"A Gaussian process on {count:,} points"
+    require_room(device, copies * count**2, what, f"Use n_inducing={most} or fewer")

@@ -1,0 +1,67 @@
+"""The ratios between several targets' noise that maximise the evidence."""
+
+import torch
+
+from sklaplace._base.noise import training_noise
+from sklaplace._data.rows import Examples
+from sklaplace._likelihoods.noise import Noise
+from sklaplace._methods.laplace.approximation import Approximation
+from sklaplace._methods.laplace.curvature import Curvature
+from sklaplace._methods.laplace.evidence import (
+    Hyperparameters,
+    effective_weights,
+    log_evidence,
+    maximize_evidence,
+)
+from sklaplace._methods.laplace.variances import covariances
+from sklaplace._training.problem import Problem
+
+
+def evidence_noise(problem: Problem, approximation: Approximation) -> Noise:
+    """Return constant noise whose ratios between the targets maximise the evidence.
+
+    The ratios change the curvature's eigenvectors, so each step is a pass over the data. It is an
+    EM step: exact for the full and the diagonal structure, and kept only if the evidence rises.
+    """
+    noise = training_noise(problem)
+    if len(noise.level) == 1:
+        return noise
+
+    def climb() -> Noise:
+        best, value, candidate = noise, -torch.inf, noise
+        for _ in range(30):
+            curvature = approximation.compute(problem, candidate)
+            at = maximize_evidence(curvature, fit_noise=True)
+            gain = log_evidence(curvature, at) - value
+            if gain > 0:
+                best, value = candidate, log_evidence(curvature, at)
+            if gain < 1e-6:
+                break
+            candidate = _em_step(problem, curvature, candidate, at)
+        return best
+
+    return problem.memo(("evidence noise", approximation), climb)
+
+
+def _em_step(problem: Problem, curvature: Curvature, noise: Noise, at: Hyperparameters) -> Noise:
+    """Charge each target its share of the effective number of weights, γ."""
+    network, scale = problem.network, at.scale(curvature)
+
+    def leverages(examples: Examples) -> torch.Tensor:
+        likelihood = noise.scaled(at.noise).at(network, examples.rows)
+        total = torch.zeros_like(noise.level)
+        rows, priors = examples.rows, [at.prior * scale]
+        for part, outputs, V in covariances(network, curvature.structure, rows, priors, "joint"):
+            matrix, factor = likelihood[part].curvature(
+                outputs, examples.targets[part], curvature.kind
+            )
+            S = matrix.vectors()
+            total += (examples.weights[part] * factor) @ (S * (S @ (scale * V[0]))).sum(1)
+        return total
+
+    shares = problem.training.reduce(leverages, torch.add)
+    gamma = effective_weights(curvature.structure.eigenvalues, at.prior * scale)
+    shares = (shares * gamma / shares.sum()).nan_to_num(0.0).clamp_min(0)
+    misfit = shares.new_tensor(curvature.misfit) / at.noise
+    factors = (misfit + curvature.power * shares) / curvature.count
+    return noise.scaled(at.noise * factors.clamp_min(1e-3))

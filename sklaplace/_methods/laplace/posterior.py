@@ -1,0 +1,173 @@
+"""A Gaussian over the weights, seen through the linearised network: Laplace, ICLA and SWAG."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from sklaplace._base.posterior import HeldOutPredictions, Posterior
+from sklaplace._base.surprise import Surprise
+from sklaplace._data.moments import Moments
+from sklaplace._data.rows import HeldOutOutputs
+from sklaplace._data.splits import subsample
+from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
+from sklaplace._likelihoods.gaussian import Gaussian, View
+from sklaplace._methods.laplace.approximation import Approximation
+from sklaplace._methods.laplace.curvature import Curvature
+from sklaplace._methods.laplace.evidence import Hyperparameters
+from sklaplace._methods.laplace.tuning import VariancePath, tune, variance_path
+from sklaplace._methods.laplace.variances import (
+    Forms,
+    batch_covariances,
+    head_forms,
+    head_variances,
+    jacobian_memory,
+)
+from sklaplace._network.recording import Batch
+from sklaplace._saving.tags import saved
+from sklaplace._training.fingerprint import digest
+from sklaplace._training.problem import Problem
+
+DIAGONAL_FISHER = Approximation("last_layer", "diag", "ef")
+_MOST_SAMPLED_CLASSES = 32
+
+
+def cache_key(method: object, likelihood: LikelihoodModel) -> str:
+    """Return what identifies a method's curvature under a likelihood, given network and rows."""
+    return digest([method, likelihood if likelihood.affects_curvature else None])
+
+
+@saved("posterior.linearized")
+@dataclass(frozen=True, eq=False)
+class LinearizedPosterior(Posterior):
+    """The weights are N(θ, (H + λI)⁻¹), so the outputs are N(f(x), J (H + λI)⁻¹ Jᵀ).
+
+    Attributes
+    ----------
+    curvature, likelihood, key
+        H, the likelihood that it was taken under, and their ``cache_key``.
+    at
+        λ, and the multiple of that likelihood's noise that is in use.
+    outputs
+        The moments of the network's outputs on the training rows, which size ``surprise``.
+    """
+
+    curvature: Curvature
+    likelihood: LikelihoodModel
+    key: str
+    at: Hyperparameters = field(default=Hyperparameters(1.0), kw_only=True)
+    surprise: Surprise = field(default=Surprise(), kw_only=True)
+    outputs: Moments | None = field(default=None, kw_only=True)
+
+    def memory_per_row(self, view: View) -> int:
+        if forms := self._forms(view):
+            return self.network.memory_per_row + forms[0].memory_per_row
+        return jacobian_memory(self.network, self.curvature.structure, 1, view)
+
+    def marginals(self, batch: Batch, view: View) -> Gaussian:
+        network, structure = self.network, self.curvature.structure
+        scale = self.at.scale(self.curvature)
+        if forms := self._forms(view):
+            mean, covariance = head_variances(
+                network, structure.layout.layers[0].name, forms, batch
+            )
+        else:
+            priors = [self.at.prior * scale]
+            mean, (covariance,) = batch_covariances(network, structure, batch, priors, view)
+        latent = Gaussian(mean, covariance if scale == 1 else scale * covariance, view)
+        return self.surprise.widen(latent, batch)
+
+    def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
+        held_out, path, local = self._variance_path(problem)
+        latent = path.latent(held_out.outputs, self.curvature, self.at)
+        return HeldOutPredictions(held_out.examples, latent, local.scaled(self.at.noise))
+
+    def tune(
+        self, problem: Problem, cross_validated: Likelihood | None = None, **options: Any
+    ) -> Hyperparameters:
+        """Minimise the held-out loss. ``options`` are those of ``tuning.tune``."""
+
+        def search() -> Hyperparameters:
+            held_out, path, local = self._variance_path(problem)
+            return tune(self.curvature, path, held_out, cross_validated or local, **options)
+
+        link = None if self.likelihood.affects_curvature else self.likelihood  # Else in the key.
+        return problem.memo(("tuned", self.key, link, options), search)
+
+    def with_hyperparameters(self, at: Hyperparameters, problem: Problem) -> Self:
+        """Set the hyperparameters, and size the variance for unseen values to match them."""
+        plain, encoding = replace(self, at=at, surprise=Surprise()), problem.trained.encoding
+        if not encoding.raw:
+            return plain
+        training = problem.training
+        few = training.take(np.unique(np.linspace(0, len(training) - 1, 64).astype(int)))
+        latent = problem.memo(("typical", self.key, at), lambda: plain.latent(few.rows))
+        outputs = Moments.of(latent.mean, few.weights * training.weights.sum() / few.weights.sum())
+        outputs = outputs if self.outputs is None else self.outputs.joined(outputs)
+        surprise = Surprise.of(latent, few.weights, encoding.n_features, outputs)
+        return replace(plain, surprise=surprise, outputs=outputs)
+
+    def _variance_path(self, problem: Problem) -> tuple[HeldOutOutputs, VariancePath, Likelihood]:
+        """Return the held-out rows, their covariances under every prior, and their likelihood."""
+        held_out, model, k = problem.held_out, self.likelihood, self.network.n_outputs
+        if k > _MOST_SAMPLED_CLASSES:
+            model = model.without_sampling()
+        if model.view == "joint":
+            held_out = held_out.take(subsample(len(held_out.examples), k * k, 1000))
+        local = model.at(self.network, held_out.examples.rows)
+        path = problem.memo(
+            ("path", self.key, model.view),
+            lambda: variance_path(self.network, self.curvature, held_out, local, model.view),
+        )
+        return held_out, path, local
+
+    def _forms(self, view: View) -> Forms | None:
+        if view not in self._known_forms:
+            prior = self.at.prior * self.at.scale(self.curvature)
+            forms = head_forms(self.network, self.curvature.structure, prior, view)
+            self._known_forms[view] = forms
+        return self._known_forms[view]
+
+    @cached_property
+    def _known_forms(self) -> dict[View, Forms | None]:
+        return {}
+
+
+@saved("posterior.laplace")
+@dataclass(frozen=True, eq=False)
+class LaplacePosterior(LinearizedPosterior):
+    """Its curvature is a sum over ``n_rows`` rows, to which more can be added.
+
+    Attributes
+    ----------
+    auto_structure, fit_noise
+        Whether the structure, and the size of the noise, are ours to choose again then.
+    """
+
+    approximation: Approximation
+    n_rows: int
+    auto_structure: bool
+    fit_noise: bool
+
+    def update(self, problem: Problem) -> "LaplacePosterior":
+        n_rows = self.n_rows + len(problem.training)
+        approximation, curvature = self.approximation.extend(
+            problem, self.likelihood, self.curvature, n_rows, self.auto_structure
+        )
+        return replace(self, approximation=approximation, curvature=curvature, n_rows=n_rows)
+
+
+@saved("posterior.icla")
+@dataclass(frozen=True, eq=False)
+class IdentityPosterior(LinearizedPosterior):
+    """ICLA's: H is zero. ``fisher`` stands in for it in the evidence, unless the identity does."""
+
+    fisher: Curvature | None
+
+    def update(self, problem: Problem) -> "IdentityPosterior":
+        if self.fisher is None:
+            return self
+        return replace(
+            self, fisher=DIAGONAL_FISHER.extend(problem, self.likelihood, self.fisher)[1]
+        )

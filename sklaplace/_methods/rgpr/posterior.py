@@ -1,0 +1,86 @@
+"""RGPR's posterior: any other one, with the spline kernel's variance added to every output."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from sklaplace._base.posterior import HeldOutPredictions, Posterior
+from sklaplace._data.rows import Rows
+from sklaplace._likelihoods.base import LikelihoodModel
+from sklaplace._likelihoods.gaussian import Gaussian, View
+from sklaplace._methods.rgpr.spline import SplineFeatures
+from sklaplace._methods.rgpr.tuning import Term, tune_kernel_variance
+from sklaplace._network.recording import Batch
+from sklaplace._saving.tags import saved
+from sklaplace._training.problem import Problem
+
+_OUTLIER_WEIGHT = 0.5
+_MOST_OUTLIERS = 5000
+
+
+@saved("posterior.rgpr")
+@dataclass(frozen=True, eq=False)
+class RGPRPosterior(Posterior):
+    """``kernel_variance`` has one σ² for the input, and one for each layer of ``features``."""
+
+    base: Posterior
+    features: SplineFeatures
+    kernel_variance: np.ndarray
+
+    @property
+    def layer_names(self) -> tuple[str, ...]:
+        return self.base.layer_names + self.features.layer_names
+
+    def memory_per_row(self, view: View) -> int:
+        return self.base.memory_per_row(view) + self.network.memory_per_row
+
+    def marginals(self, batch: Batch, view: View) -> Gaussian:
+        of_input = self.features.of_input(batch.x)
+        latent = self.base.marginals(batch, view)
+        added = self._added(self.features.of_batch(batch, of_input))
+        return latent.widened(batch.require_finite(added))
+
+    def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
+        found = self.base.held_out(problem, likelihood)
+        added = self._added(self.features.variances(self.network, found.examples.rows))
+        return replace(found, latent=found.latent.widened(added))
+
+    def means(self, rows: Rows) -> Tensor:
+        return self.base.means(rows)
+
+    def _added(self, variances: Tensor) -> Tensor:
+        return variances @ variances.new_tensor(self.kernel_variance)
+
+
+def best_kernel_variance(
+    base: Posterior,
+    likelihood: LikelihoodModel,
+    features: SplineFeatures,
+    problem: Problem,
+    outliers: Rows | None,
+) -> np.ndarray:
+    """Minimise the held-out loss, plus a reward for uncertainty on any ``outliers``."""
+    network, near = base.network, base.held_out(problem, likelihood)
+    examples, view = near.examples, near.latent.view
+    terms = [
+        Term(
+            near.latent,
+            features.variances(network, examples.rows),
+            examples.weights / examples.weights.sum(),
+            lambda latent: near.likelihood.loss(latent, examples.targets),
+        )
+    ]
+    if outliers is not None:
+        rows = outliers.take(np.random.default_rng(0).permutation(len(outliers))[:_MOST_OUTLIERS])
+        model = likelihood if likelihood.view == view else likelihood.without_sampling()
+        far = model.at(network, rows)
+        terms.append(
+            Term(
+                base.latent(rows, view),
+                features.variances(network, rows),
+                examples.weights.new_full((len(rows),), _OUTLIER_WEIGHT / len(rows)),
+                lambda latent: far.outlier_loss(latent, problem.training),
+            )
+        )
+    return tune_kernel_variance(terms, near.likelihood.unit_variance(near.latent, examples.weights))

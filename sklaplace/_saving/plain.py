@@ -1,0 +1,239 @@
+"""Format 2: a fitted object as arrays, numbers, strings and containers, and the way back.
+
+Whatever is not plain becomes a dict with its tag under ``"__sklaplace__"``. An object that is held
+twice becomes one dict that is held twice, so it is stored once. Other libraries' objects, and so a
+user's own net, are passed on for the serialiser to handle.
+"""
+
+import copy
+import dataclasses
+import functools
+import types
+import warnings
+from itertools import chain
+from typing import Any, Self
+
+import torch
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer
+from skorch import NeuralNet
+from skorch.exceptions import DeviceWarning
+from torch import Tensor, nn
+
+from sklaplace._network.network import graph_free_memo
+from sklaplace._saving import format1
+from sklaplace._saving.tags import BY_TAG, TAGS, saved
+
+#: Raise it, and migrate in ``Saved.__setstate__``, when a released tag or attribute changes.
+FORMAT_VERSION = 2
+_TAG = "__sklaplace__"
+
+# Other libraries' classes that are taken apart too, since ours are made of them or sit in them.
+for _kind in (FrozenEstimator, FunctionTransformer, Pipeline):
+    saved(f"sklearn.{_kind.__name__}")(_kind)
+for _kind in (nn.Linear, nn.ModuleList, nn.Sequential, nn.SiLU):
+    saved(f"torch.{_kind.__name__}")(_kind)
+
+
+class Saved:
+    """A mixin for scikit-learn estimators, which pickles them so. List it before their base."""
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_format_version": FORMAT_VERSION, **_Writer().values(vars(self))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if (version := state.pop("_format_version")) > FORMAT_VERSION:
+            raise ValueError(
+                f"This model was saved in format {version}, but this release of sklaplace reads "
+                f"formats up to {FORMAT_VERSION}. Upgrade sklaplace."
+            )
+        vars(self).update(format1.migrated(self, state) if version == 1 else _Reader()(state))
+
+
+def _gpu_name(device: torch.device) -> str | None:
+    return str(device) if device.type == "cuda" else None
+
+
+def _is_ours(value: Any) -> bool:
+    return type(value) in TAGS and type(value).__module__.startswith("sklaplace")
+
+
+class _Writer:
+    """Turns one object graph into plain data."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Any, Any]] = {}  # Holds each object, so its id stays its own.
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str | int | float | None):
+            return value
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, value  # A cycle is left to the serialiser.
+            self._seen[id(value)] = value, self._plain(value)
+        return self._seen[id(value)][1]
+
+    def values(self, mapping: dict[Any, Any]) -> dict[Any, Any]:
+        return {name: self(item) for name, item in mapping.items()}
+
+    def _tagged(self, tag: str, /, **parts: Any) -> dict[str, Any]:
+        return {_TAG: tag, **self.values(parts)}
+
+    def _plain(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is dict:
+            return self.values(value)
+        if kind in (list, tuple):
+            return kind(map(self, value))
+        if kind in (Tensor, nn.Parameter) and value.layout == torch.strided:
+            order = value.dim_order()  # Rounding depends on how the axes lie in memory.
+            data = value.detach().permute(order).contiguous().cpu()
+            return {
+                _TAG: "tensor",
+                "data": (data.float() if data.dtype == torch.bfloat16 else data).numpy(),
+                "axes": [order.index(axis) for axis in range(len(order))],
+                **self.values({"dtype": value.dtype, "device": value.device}),
+                "trainable": value.requires_grad if kind is nn.Parameter else None,
+            }
+        if kind is torch.device:
+            return self._tagged("device", name=_gpu_name(value) or str(value))
+        if kind is torch.dtype:
+            return self._tagged("dtype", name=str(value).removeprefix("torch."))
+        if kind is slice:
+            return self._tagged("slice", bounds=(value.start, value.stop, value.step))
+        if kind is functools.partial:
+            return self._tagged("partial", function=value.func, args=value.args, kw=value.keywords)
+        if kind is types.MethodType and _is_ours(value.__self__):
+            return self._tagged("method", owner=value.__self__, name=value.__name__)
+        if isinstance(value, type | types.FunctionType) and value in TAGS:
+            return self._tagged("reference", to=TAGS[value])
+        if isinstance(value, nn.Module):
+            return self._module(value)
+        if kind in TAGS:
+            return self._tagged(TAGS[kind], state=_attributes(value))
+        return self._net(value) if isinstance(value, NeuralNet) else value
+
+    def _module(self, module: nn.Module) -> Any:
+        if _is_ours(module) or all(type(part) in TAGS for part in module.modules()):
+            empty = [k for k, v in vars(module).items() if isinstance(v, dict | set) and not v]
+            state = {name: item for name, item in vars(module).items() if name not in empty}
+            return self._tagged(TAGS[type(module)], state=state)
+        first = next(chain(module.parameters(), module.buffers()), None)
+        if first is None or not _gpu_name(first.device):
+            return module
+        on_cpu = copy.deepcopy(module, graph_free_memo(module)).cpu()
+        return {**self._tagged("moved", device=first.device), "module": on_cpu}
+
+    def _net(self, net: NeuralNet) -> Any:
+        """Take a user's kind of net apart only if our code builds its module."""
+        build = getattr(getattr(net, "module", None), "func", None)
+        if not (
+            _is_ours(getattr(build, "__self__", None)) or build is BY_TAG["ensemble.restarted"]
+        ):
+            return net
+        if not _is_ours(getattr(net, "module_", None)):
+            return self._tagged("net", kind=type(net), state=net.__getstate__())
+        # skorch's own pickle hides the module in bytes, and cuts the optimizer off from it.
+        state = {k: v for k, v in vars(net).items() if k not in ("optimizer_", "callbacks_")}
+        state["callbacks"] = clone(net.callbacks, safe=False)
+        return self._tagged("net_around_our_module", kind=type(net), state=state)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(value):  # Without whatever it has cached.
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return vars(value) if isinstance(value, Saved) else value.__getstate__() or {}
+
+
+class _Reader:
+    """Undoes a ``_Writer``."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Any, Any]] = {}
+        self._devices: dict[str, torch.device] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) not in (dict, list, tuple):
+            return value
+        if id(value) not in self._seen:
+            if type(value) is dict:
+                parts = {name: self(item) for name, item in value.items()}
+                found = self._build(parts.pop(_TAG), **parts) if _TAG in parts else parts
+            else:
+                found = type(value)(map(self, value))
+            self._seen[id(value)] = value, found
+        return self._seen[id(value)][1]
+
+    def _build(self, tag: str, /, **parts: Any) -> Any:
+        if tag == "device":
+            if parts["name"] not in self._devices:
+                self._devices[parts["name"]] = _available(parts["name"])
+            return self._devices[parts["name"]]
+        return _BUILDERS[tag](**parts) if tag in _BUILDERS else _object(BY_TAG[tag], **parts)
+
+
+def _available(name: str) -> torch.device:
+    """Return the named device, or the CPU in place of a GPU that is gone."""
+    device = torch.device(name)
+    if device.type != "cuda" or (device.index or 0) < torch.cuda.device_count():
+        return device
+    message = f"The model was fitted on {name}, which is not here. It will use the CPU."
+    warnings.warn(message, DeviceWarning, stacklevel=2)
+    return torch.device("cpu")
+
+
+def _tensor(
+    data: Any, axes: list[int], dtype: torch.dtype, device: torch.device, trainable: bool | None
+) -> Tensor:
+    with torch.inference_mode(False):
+        tensor = torch.tensor(data, dtype=dtype, device=device).permute(axes)
+        return tensor if trainable is None else nn.Parameter(tensor, trainable)
+
+
+def _object(kind: type, state: dict[str, Any]) -> Any:
+    value: Any = object.__new__(kind)
+    if isinstance(value, nn.Module):
+        nn.Module.__init__(value)
+    if hasattr(kind, "__setstate__") and not isinstance(value, Saved | nn.Module):
+        value.__setstate__(state)
+    else:
+        vars(value).update(state)
+    return value
+
+
+def _net_around_our_module(kind: type, state: dict[str, Any]) -> NeuralNet:
+    net: NeuralNet = object.__new__(kind)
+    vars(net).update(state)
+    if not torch.cuda.is_available():
+        net.device = "cpu"
+    return net.initialize_callbacks().initialize_optimizer()
+
+
+_BUILDERS: dict[str, Any] = {
+    "tensor": _tensor,
+    "dtype": lambda name: getattr(torch, name),
+    "slice": lambda bounds: slice(*bounds),
+    "partial": lambda function, args, kw: functools.partial(function, *args, **kw),
+    "method": lambda owner, name: getattr(owner, name),
+    "reference": lambda to: BY_TAG[to],
+    "moved": lambda module, device: module.to(device),
+    "net": _object,
+    "net_around_our_module": _net_around_our_module,
+}
+
+
+@saved("format1.restore")
+def _restore(value: Tensor | nn.Module | None, name: str) -> Any:
+    """Put a value of format 1 back on its GPU. ``None`` asks for the device."""
+    with warnings.catch_warnings():
+        if isinstance(value, Tensor):  # The module or the device beside it warns.
+            warnings.simplefilter("ignore", DeviceWarning)
+        device = _available(name)
+    return device if value is None else value.to(device)

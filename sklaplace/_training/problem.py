@@ -1,0 +1,101 @@
+"""What a method is given to fit: a trained network and its encoded rows."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._data.encoding import warn_if_rescaled
+from sklaplace._data.rows import Examples, HeldOutOutputs
+from sklaplace._network.layout import Layout, Subset
+from sklaplace._network.network import Network
+from sklaplace._training.cache import Memo
+from sklaplace._training.held_out import cached_layout
+from sklaplace._training.trained import TrainedNetwork
+
+
+@dataclass(frozen=True)
+class Problem:
+    """It lives for one ``fit``, so that a fitted estimator need not keep the rows.
+
+    Attributes
+    ----------
+    training
+        The rows that the network trained on.
+    validation
+        Rows that it did not train on: ``X_val``, or else those its ``train_split`` kept back.
+    memo
+        Results that later fits on the same network and rows can reuse.
+    """
+
+    trained: TrainedNetwork
+    training: Examples
+    validation: Examples | None = None
+    memo: Memo = field(default_factory=Memo)
+    seed: int = 0
+
+    @classmethod
+    def of(cls, trained: TrainedNetwork, data: Any, split: Any = None) -> "Problem":
+        """Take ``FitData`` whose ``X`` is already encoded, and the ``Split`` that training made."""
+        training = examples = _examples(trained, data.X, data.y, data.weights, "y", data.kept)
+        validation = None
+        if split is not None and split.train is not None:
+            training = examples.take(split.train)
+        if data.X_val is not None:
+            numbers = trained.encoding(data.X_val, "X_val")
+            validation = _examples(trained, numbers, data.y_val, None, "y_val", None)
+            warn_if_rescaled(training.rows, validation.rows)
+        elif split is not None and split.held_out is not None:
+            validation = examples.take(split.held_out)
+        return cls(trained, training, validation)
+
+    @property
+    def network(self) -> Network:
+        return self.trained.network
+
+    @property
+    def classifier(self) -> bool:
+        return self.training.classifier
+
+    @cached_property
+    def sample(self) -> Tensor:
+        """A few training rows."""
+        return self.training.rows.sample()
+
+    @cached_property
+    def held_out(self) -> HeldOutOutputs:
+        """The rows that tuning is done on, with the outputs of a network that has not seen them."""
+        return self.trained.held_out(self.training, self.validation, self.memo)
+
+    @property
+    def own_columns(self) -> Tensor | None:
+        """Marks the columns that are the data's own, where the encoding has put others first."""
+        n_leading, rows = self.trained.encoding.n_leading, self.training.rows
+        if not n_leading:
+            return None
+        return torch.arange(rows.data.shape[1], device=rows.device) >= n_leading
+
+    def layout(self, subset: Subset) -> Layout:
+        """Return the layout of the last layer's weights, or of all of them."""
+        return cached_layout(self.network, subset, self.training, self.memo)
+
+    def mean_square(self, examples: Examples, outputs: Tensor) -> Tensor:
+        """Return each target's mean squared error, kept above the outputs' rounding error."""
+        dtype = next(self.network.module.parameters()).dtype
+        size = examples.average(examples.targets.square())
+        floor = max(torch.finfo(dtype).eps, 1e-8) ** 2 * size.where(size > 0, 1.0)
+        return examples.average((examples.targets - outputs).square()).maximum(floor)
+
+
+def _examples(
+    trained: TrainedNetwork, numbers: Any, y: np.ndarray, weights: Any, name: str, kept: Any
+) -> Examples:
+    """Return the examples at ``kept``, or all. The rows keep their positions, for messages."""
+    rows, weights = trained.network.rows(numbers), np.ones(len(y)) if weights is None else weights
+    if kept is not None:
+        rows, y, weights = rows.take(kept), y[kept], weights[kept]
+    arrays = map(np.ascontiguousarray, (trained.targets.encode(y, name), weights))
+    return Examples(rows, *(torch.tensor(array, device=rows.device) for array in arrays))

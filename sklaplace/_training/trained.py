@@ -1,0 +1,55 @@
+"""A trained network, as every method sees it. A user's net and a built-in one both give this."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sklaplace._data.encoding import Encoding
+from sklaplace._data.rows import Examples, HeldOutOutputs, Rows
+from sklaplace._data.splits import subsample
+from sklaplace._likelihoods.noise import NoiseFeatures
+from sklaplace._network.network import Network
+from sklaplace._saving.tags import saved
+from sklaplace._training.cache import Memo
+from sklaplace._training.held_out import OutOfFold, leave_one_out, out_of_fold
+
+
+@saved("trained_network")
+@dataclass(frozen=True)
+class TrainedNetwork:
+    """A user's rows go through ``encoding`` and ``network``, to outputs that stand for ``targets``.
+
+    Attributes
+    ----------
+    targets : Labels or Values
+    folds, noise_features
+        What training found out about the network's errors, if anything. Only ``fit`` has these.
+    """
+
+    encoding: Encoding
+    network: Network
+    targets: Any
+    folds: OutOfFold | None = None
+    noise_features: NoiseFeatures | None = None
+
+    def encode(self, X: Any, name: str = "X") -> Rows:
+        """Check rows against those of ``fit``, and return them as the network takes them."""
+        return self.network.rows(self.encoding(X, name))
+
+    def held_out(
+        self, training: Examples, validation: Examples | None, memo: Memo
+    ) -> HeldOutOutputs:
+        """Return outputs for validation rows, else out-of-fold ones, else leave-one-out estimates.
+
+        They belong to the network, and depend on no parameter of a posterior.
+        """
+        if validation is not None:
+            examples = validation.take(subsample(len(validation), self.network.n_outputs))
+            return HeldOutOutputs(examples, self.network.outputs(examples.rows), trained_on=False)
+        if self.folds is not None:
+            return out_of_fold(self.folds, training)
+        return leave_one_out(self.network, training, memo)
+
+    def with_state(self, state: Any) -> "TrainedNetwork":
+        """Give the network other weights. A noise head keeps those that it was trained on."""
+        noise = self.noise_features and NoiseFeatures(head=self.noise_features.head)
+        return replace(self, network=self.network.with_state(state), noise_features=noise)
