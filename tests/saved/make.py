@@ -464,11 +464,15 @@ def write(stem, case):
         record.write_text(json.dumps(parts) + "\n")
 
 
+#: Predictions are no model, and only format 1 has a reader that keeps their classes' paths.
+FORMAT_1_ONLY = {"results"}
+
+
 def main():
     folder = Path(__file__).parent / f"format{FORMAT_VERSION}"
     folder.mkdir(exist_ok=True)
-    for name, case in CASES.items():
-        write(folder / name, case)
+    for name in CASES.keys() - FORMAT_1_ONLY:
+        write(folder / name, CASES[name])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -79,8 +80,13 @@ def test_a_clone_of_a_saved_model_fits(name):
     assert np.isfinite(case.answer(case.fit(clone(load(name)), case))).all()
 
 
+@pytest.mark.parametrize("name", [name for name in SAVED if name != "format1/results"])
+def test_a_pickle_names_no_private_module(name):
+    assert not re.findall(rb"sklaplace[.\w]*\._[.\w]+", pickle.dumps(load(name)))
+
+
 def test_the_present_format_has_every_case_and_estimator():
-    names = [f"format{FORMAT_VERSION}/{name}" for name in make.CASES]
+    names = [f"format{FORMAT_VERSION}/{name}" for name in make.CASES.keys() - make.FORMAT_1_ONLY]
     assert not set(names) - set(SAVED), "Run python -m tests.saved.make."
     saved = {record(name)["description"].get("model") for name in names}
     assert saved >= {name for name in sklaplace.__all__ if hasattr(getattr(sklaplace, name), "fit")}

@@ -6,6 +6,8 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_array_equal
@@ -13,10 +15,17 @@ from skorch import NeuralNet
 from skorch.exceptions import DeviceWarning
 from torch import nn
 
-from sklaplace import LaplaceClassifier, RGPRClassifier, RGPRRegressor, TabularEncoder
+from sklaplace import (
+    LaplaceClassifier,
+    NoveltyDetector,
+    RGPRClassifier,
+    RGPRRegressor,
+    TabularEncoder,
+)
 from sklaplace._saving import plain as saving
 from sklaplace._saving.tags import TAGS
 from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
+from tests.test_every_estimator import KINDS, make, task_of
 
 
 class OnlyLater:
@@ -57,6 +66,45 @@ def test_a_model_from_a_gpu_that_is_gone_predicts_on_the_cpu(task, monkeypatch):
         loaded = pickle.loads(saved)
     assert_array_equal(everything(loaded, X), expected)
     assert_array_equal(everything(model, X), expected)
+
+
+@pytest.mark.parametrize("name", [*KINDS, "NoveltyDetector"])
+def test_a_builtin_model_survives_skops(name):
+    skops = pytest.importorskip("skops.io")
+    X, y = make_data(task_of(name) if name in KINDS else "multiclass")
+    table = pd.DataFrame(X).assign(kind=np.where(X[:, 0] > 0, "a", "b")).rename(columns=str)
+    model = make(name, True) if name in KINDS else NoveltyDetector(false_alarm_rate=0.2)
+    saved = skops.dumps(model.fit(table, y))
+    types = skops.get_untrusted_types(data=saved)
+    assert [kind for kind in types if not kind.startswith(("skorch.", "torch."))] == [
+        f"sklaplace.{name}"
+    ]
+    assert len(types) == 1 or name == "DUQClassifier"
+    assert_array_equal(everything(skops.loads(saved, types), table), everything(model, table))
+
+
+def test_a_posterior_that_is_held_twice_is_stored_once():
+    model = RGPRRegressor().fit(*make_data("one_target", 300))
+    assert len(pickle.dumps(model)) < 1.05 * len(pickle.dumps(model.estimator_))
+    loaded = pickle.loads(pickle.dumps(model))
+    assert loaded._model.posterior.base is loaded.estimator_._model.posterior
+    assert loaded.net_ is loaded.estimator_.net_
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int64, torch.bool])
+def test_a_tensor_keeps_its_values_its_type_and_its_layout(dtype):
+    holder = TabularEncoder()
+    holder.part_ = torch.arange(24).reshape(2, 3, 4).to(dtype).permute(1, 2, 0)
+    found = pickle.loads(pickle.dumps(holder)).part_
+    torch.testing.assert_close(found, holder.part_, rtol=0, atol=0, check_stride=True)
+
+
+def test_duqs_net_trains_on_after_loading():
+    X, y = make_data()
+    net = pickle.loads(pickle.dumps(make("DUQClassifier").fit(X, y))).net_
+    before = net.module_.projection.weight.clone()
+    assert len(net.partial_fit(X, y).history) == 6
+    assert not torch.equal(net.module_.projection.weight, before)
 
 
 class Pausing(MLP):

@@ -131,6 +131,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         Seeds training and sampling. Without an integer, training is not cached.
     memory : "auto", path, joblib.Memory or None, default="auto"
         Where trained networks and their curvature are cached: in this process, on disk, or nowhere.
+        ``"auto"`` reuses a net that has code of your own only within one search.
     verbose : int, default=0
         Whether long work shows progress bars: training, the curvature and large predictions.
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import solve_discrete_lyapunov
+from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from torch import nn
 
@@ -23,6 +24,7 @@ from tests.support import (
     is_regression,
     make_data,
     make_net,
+    quick_builtin,
     ridge_net,
 )
 
@@ -241,3 +243,12 @@ def test_too_high_a_rank_is_refused_before_training(trainings, monkeypatch):
 def test_bad_parameters_are_named(name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
         SWAGClassifier(**{name: value}).fit(X, y)
+
+
+def test_the_cached_scale_follows_the_noise():
+    X, y = make_data("one_target")
+    model = SWAGRegressor(quick_builtin(False), n_iterates=3)
+    for noise in (0.1, 1.0, "constant", "heteroscedastic"):
+        cached = clone(model).set_params(noise=noise).fit(X, y)
+        fresh = clone(model).set_params(noise=noise, memory=None).fit(X, y)
+        assert cached.covariance_scale_ == fresh.covariance_scale_
