@@ -1,5 +1,6 @@
 """A regressor's mean and intervals along one column."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from sklaplace.plots._canvas import INK, draw_band, draw_line, finish, has_label
 from sklaplace.plots._inputs import name_of, one_target, vector
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class BandDisplay:
     """A regressor's mean along one column, inside the interval where it expects new targets.
 
@@ -48,30 +50,16 @@ class BandDisplay:
            [2.08, 9.92]])
     """
 
-    def __init__(
-        self,
-        *,
-        grid: np.ndarray,
-        mean: np.ndarray,
-        interval: np.ndarray,
-        coverage: float,
-        latent_interval: np.ndarray | None = None,
-        data_x: np.ndarray | None = None,
-        data_y: np.ndarray | None = None,
-        xlabel: str = "x",
-        ylabel: str = "Target",
-        name: str | None = None,
-    ) -> None:
-        self.grid = grid
-        self.mean = mean
-        self.interval = interval
-        self.coverage = coverage
-        self.latent_interval = latent_interval
-        self.data_x = data_x
-        self.data_y = data_y
-        self.xlabel = xlabel
-        self.ylabel = ylabel
-        self.name = name
+    grid: np.ndarray
+    mean: np.ndarray
+    interval: np.ndarray
+    coverage: float
+    latent_interval: np.ndarray | None = None
+    data_x: np.ndarray | None = None
+    data_y: np.ndarray | None = None
+    xlabel: str = "x"
+    ylabel: str = "Target"
+    name: str | None = None
 
     @classmethod
     def from_estimator(

@@ -1,5 +1,6 @@
 """The nominal coverage of a regressor's intervals, against their empirical coverage."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from sklaplace.plots._canvas import (
 from sklaplace.plots._inputs import name_of, one_target, vector
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class CoverageDisplay:
     """The share of targets inside central Gaussian intervals, against the share promised.
 
@@ -45,18 +47,10 @@ class CoverageDisplay:
     array([0.5, 1. ])
     """
 
-    def __init__(
-        self,
-        *,
-        promised: np.ndarray,
-        observed: np.ndarray,
-        calibration_error: float,
-        name: str | None = None,
-    ) -> None:
-        self.promised = promised
-        self.observed = observed
-        self.calibration_error = calibration_error
-        self.name = name
+    promised: np.ndarray
+    observed: np.ndarray
+    calibration_error: float
+    name: str | None = None
 
     @classmethod
     def from_estimator(

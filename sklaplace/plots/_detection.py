@@ -1,5 +1,6 @@
 """The scores of inliers and outliers, and the ROC curve that they make."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ _N_BINS = 25
 _SAMPLE = "_sklaplace_sample"
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class DetectionDisplay:
     """Histograms of the scores of inliers (upwards) and outliers (downwards), and the ROC curve.
 
@@ -48,26 +50,14 @@ class DetectionDisplay:
     0.25
     """
 
-    def __init__(
-        self,
-        *,
-        inlier_scores: np.ndarray,
-        outlier_scores: np.ndarray,
-        fpr: np.ndarray,
-        tpr: np.ndarray,
-        auroc: float,
-        fpr95: float,
-        inlier_weight: np.ndarray | None = None,
-        name: str | None = None,
-    ) -> None:
-        self.inlier_scores = inlier_scores
-        self.outlier_scores = outlier_scores
-        self.fpr = fpr
-        self.tpr = tpr
-        self.auroc = auroc
-        self.fpr95 = fpr95
-        self.inlier_weight = inlier_weight
-        self.name = name
+    inlier_scores: np.ndarray
+    outlier_scores: np.ndarray
+    fpr: np.ndarray
+    tpr: np.ndarray
+    auroc: float
+    fpr95: float
+    inlier_weight: np.ndarray | None = None
+    name: str | None = None
 
     @classmethod
     def from_estimator(

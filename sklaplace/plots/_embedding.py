@@ -1,5 +1,6 @@
 """A network's features, projected on a plane."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ _MOST_IN_LEGEND = 20
 _CLASS_COLORS = (*COLORS[:-1], "#882255", "#999933", "#332288")
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class EmbeddingDisplay:
     """Rows as a network's last layer sees them, projected on a plane.
 
@@ -50,22 +52,12 @@ class EmbeddingDisplay:
     array([-5.,  0.,  5.])
     """
 
-    def __init__(
-        self,
-        *,
-        points: np.ndarray,
-        labels: Any = None,
-        values: np.ndarray | None = None,
-        outlier_points: np.ndarray | None = None,
-        axis_labels: tuple[str, ...] = ("Dimension 1", "Dimension 2"),
-        value_label: str = "Value",
-    ) -> None:
-        self.points = points
-        self.labels = labels
-        self.values = values
-        self.outlier_points = outlier_points
-        self.axis_labels = axis_labels
-        self.value_label = value_label
+    points: np.ndarray
+    labels: Any = None
+    values: np.ndarray | None = None
+    outlier_points: np.ndarray | None = None
+    axis_labels: tuple[str, ...] = ("Dimension 1", "Dimension 2")
+    value_label: str = "Value"
 
     @classmethod
     def from_estimator(

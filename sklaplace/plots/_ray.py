@@ -1,5 +1,6 @@
 """Uncertainty as rows move away from the data along straight lines."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ _QUANTITIES = {
 }
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class RayDisplay:
     """Confidence, or a regressor's deviation, as rows move away from the data.
 
@@ -54,20 +56,11 @@ class RayDisplay:
            [1. , 1. ]])
     """
 
-    def __init__(
-        self,
-        *,
-        scales: np.ndarray,
-        values: np.ndarray,
-        quantity: str,
-        n_classes: int | None = None,
-        name: str | None = None,
-    ) -> None:
-        self.scales = scales
-        self.values = values
-        self.quantity = quantity
-        self.n_classes = n_classes
-        self.name = name
+    scales: np.ndarray
+    values: np.ndarray
+    quantity: str
+    n_classes: int | None = None
+    name: str | None = None
 
     @classmethod
     def from_estimator(

@@ -1,5 +1,6 @@
 """The error that is left when the least certain rows are rejected."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ _METRICS = {"error_rate": "Error rate", "rmse": "RMSE", "mae": "Mean absolute er
 _MOST_REJECTED = 0.95
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class RejectionDisplay:
     """The error on the rows kept, against the share of rows rejected, least certain first.
 
@@ -53,20 +55,11 @@ class RejectionDisplay:
     (array([0.  , 0.25, 0.5 , 0.75]), array([0.25, 0.  , 0.  , 0.  ]))
     """
 
-    def __init__(
-        self,
-        *,
-        rejected: np.ndarray,
-        error: np.ndarray,
-        best_error: np.ndarray,
-        metric: str,
-        name: str | None = None,
-    ) -> None:
-        self.rejected = rejected
-        self.error = error
-        self.best_error = best_error
-        self.metric = metric
-        self.name = name
+    rejected: np.ndarray
+    error: np.ndarray
+    best_error: np.ndarray
+    metric: str
+    name: str | None = None
 
     @classmethod
     def from_estimator(

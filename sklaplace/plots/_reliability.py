@@ -1,5 +1,6 @@
 """The reliability diagram."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +24,7 @@ from sklaplace.plots._inputs import name_of
 _Z95 = 1.959963984540054
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class ReliabilityDisplay:
     """Accuracy against confidence, in the bins of the calibration error, over the bins' counts.
 
@@ -53,22 +55,12 @@ class ReliabilityDisplay:
     (array([0.6, 0.9]), array([0.5, 1. ]), array([2., 2.]))
     """
 
-    def __init__(
-        self,
-        *,
-        confidence: np.ndarray,
-        accuracy: np.ndarray,
-        counts: np.ndarray,
-        accuracy_interval: np.ndarray,
-        ece: float,
-        name: str | None = None,
-    ) -> None:
-        self.confidence = confidence
-        self.accuracy = accuracy
-        self.counts = counts
-        self.accuracy_interval = accuracy_interval
-        self.ece = ece
-        self.name = name
+    confidence: np.ndarray
+    accuracy: np.ndarray
+    counts: np.ndarray
+    accuracy_interval: np.ndarray
+    ece: float
+    name: str | None = None
 
     @classmethod
     def from_estimator(

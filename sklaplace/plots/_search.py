@@ -1,5 +1,6 @@
 """A search's scores over two of its parameters."""
 
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ _MOST_ANNOTATED = 10
 _MOST_LETTERS = 24
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class SearchDisplay:
     """A heat map of a search's mean test score over two parameters, with the best cell outlined.
 
@@ -44,22 +46,12 @@ class SearchDisplay:
            [ 0.5,  0.5,  0.3]])
     """
 
-    def __init__(
-        self,
-        *,
-        scores: np.ndarray,
-        x_values: list[Any],
-        y_values: list[Any],
-        xlabel: str,
-        ylabel: str,
-        score_label: str,
-    ) -> None:
-        self.scores = scores
-        self.x_values = x_values
-        self.y_values = y_values
-        self.xlabel = xlabel
-        self.ylabel = ylabel
-        self.score_label = score_label
+    scores: np.ndarray
+    x_values: list[Any]
+    y_values: list[Any]
+    xlabel: str
+    ylabel: str
+    score_label: str
 
     @classmethod
     def from_estimator(
