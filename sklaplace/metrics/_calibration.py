@@ -65,21 +65,18 @@ def expected_calibration_error(
         forecasts = [(p, columns == column) for column, p in enumerate(proba.T)]
     errors = []
     for p, happened in forecasts:
-        if strategy == "uniform":
-            bins = _equal_width_bins(p, n_bins, precision)
-        else:
-            bins = _equal_mass_bins(p, n_bins, weights)
+        bins = assign_bins(p, weights, n_bins, strategy, precision)
         errors.append(np.abs(np.bincount(bins, weights * (p - happened))).sum() / weights.sum())
     return float(np.mean(errors))
 
 
-def _equal_width_bins(p: np.ndarray, n_bins: int, precision: float) -> np.ndarray:
-    """Return each value's bin. One within rounding of an edge (1 − 0.7 of 0.3) is on it."""
-    return np.searchsorted(np.arange(1, n_bins) / n_bins + precision, p, side="left")
-
-
-def _equal_mass_bins(p: np.ndarray, n_bins: int, weights: np.ndarray) -> np.ndarray:
-    """Return each value's bin. Ties share the bin that holds the middle of their total weight."""
+def assign_bins(
+    p: np.ndarray, weights: np.ndarray, n_bins: int, strategy: str, precision: float
+) -> np.ndarray:
+    """Return each probability's bin. ``precision`` is the machine epsilon of its original dtype."""
+    if strategy == "uniform":  # A value within rounding of an edge, as 1 − 0.7 is of 0.3, is on it.
+        return np.searchsorted(np.arange(1, n_bins) / n_bins + precision, p, side="left")
+    # Equal values share the bin that holds the middle of their total weight.
     _, group = np.unique(p, return_inverse=True)
     mass = np.bincount(group, weights)
     middle = (np.cumsum(mass) - mass / 2) / mass.sum()

@@ -7,7 +7,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from sklaplace._checks import check_fraction
 
-from ._validation import as_floats, as_vector, relative_weights
+from ._validation import float_vector, relative_weights
 
 
 def ood_auroc_score(inlier_scores: Any, outlier_scores: Any, *, inlier_weight: Any = None) -> float:
@@ -94,10 +94,8 @@ def fpr_at_tpr(
 
 def _pool(inliers: Any, outliers: Any, weight: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return labels, ranks and weights. Ranks let infinite scores through scikit-learn."""
-    inliers, outliers = (
-        as_vector(as_floats(scores, name, allow_infinity=True), name)
-        for scores, name in [(inliers, "inlier_scores"), (outliers, "outlier_scores")]
-    )
+    inliers = float_vector(inliers, "inlier_scores", infinite=True)
+    outliers = float_vector(outliers, "outlier_scores", infinite=True)
     _, ranks = np.unique(np.concatenate([inliers, outliers]), return_inverse=True)
     weights = np.ones(len(ranks))
     weights[: len(inliers)] = relative_weights(weight, len(inliers), "inlier_weight")

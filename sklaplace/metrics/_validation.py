@@ -35,11 +35,21 @@ def as_vector(array: np.ndarray, name: str) -> np.ndarray:
     return array.reshape(-1)
 
 
+def float_vector(
+    values: Any, name: str, size: int | None = None, *, infinite: bool = False
+) -> np.ndarray:
+    """Return one float per row, and require ``size`` rows if that is given."""
+    result = as_vector(as_floats(values, name, allow_infinity=infinite), name)
+    if size is not None and len(result) != size:
+        raise ValueError(f"{name} has {len(result)} values for {size} rows.")
+    return result
+
+
 def relative_weights(weights: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:
     """Return one weight a row, scaled so that the positive ones average 1."""
     if weights is None:
         return np.ones(n_rows)
-    array = check_weights(as_vector(as_floats(weights, name), name), n_rows, name)
+    array = check_weights(float_vector(weights, name), n_rows, name)
     array = array / array.max()
     return array / array[array > 0].mean()
 

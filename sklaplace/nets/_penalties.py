@@ -10,10 +10,7 @@ from skorch.dataset import get_len
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sklaplace._checks import (
-    check_count,
-    check_positive,
-)
+from sklaplace._checks import check_count, check_positive
 from sklaplace.datasets import uniform_noise
 from sklaplace.nets import _terms
 from sklaplace.nets._attachment import Attachment, as_matrix, classifies, training_rows

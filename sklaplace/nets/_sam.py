@@ -9,10 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, SGD, Optimizer
 
-from sklaplace._checks import (
-    check_positive,
-    is_auto,
-)
+from sklaplace._checks import check_positive, is_auto
 from sklaplace.nets._buffers import finding_layers, keeping_buffers
 
 

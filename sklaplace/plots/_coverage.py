@@ -8,16 +8,9 @@ import numpy as np
 from sklaplace import metrics
 from sklaplace._predictions import mean_and_std
 from sklaplace._unwrap import unwrap
-from sklaplace.plots._canvas import (
-    as_percent,
-    captioned,
-    draw_guide,
-    draw_line,
-    draw_note,
-    finish,
-    one_panel,
-)
-from sklaplace.plots._inputs import name_of, one_target, vector
+from sklaplace.metrics._validation import float_vector
+from sklaplace.plots import _canvas as canvas
+from sklaplace.plots._inputs import name_of, one_target
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -118,7 +111,7 @@ class CoverageDisplay:
         """
         mean, std, truth = one_target(target, y_mean=y_mean, y_std=y_std, y_true=y_true)
         levels = np.arange(1, 20) / 20 if coverage is None else np.ravel(coverage)
-        levels = np.sort(vector(levels, "coverage"))
+        levels = np.sort(float_vector(levels, "coverage"))
         intervals = (metrics.gaussian_interval(mean, std, coverage=level) for level in levels)
         observed = np.array(
             [metrics.interval_coverage(truth, i, sample_weight=sample_weight) for i in intervals]
@@ -131,13 +124,13 @@ class CoverageDisplay:
 
     def plot(self, ax: Any = None, **style: Any) -> Self:
         """Draw the display on ``ax``, or on a new figure. ``style`` goes to the curve."""
-        self.ax_ = ax = one_panel(ax, (5.2, 4.8))
+        self.ax_ = ax = canvas.one_panel(ax, (5.2, 4.8))
         self.figure_ = ax.figure
-        label = captioned(self.name, f"mean gap {self.calibration_error:.1%}")
-        self.line_ = draw_line(ax, self.promised, self.observed, label, style, marked=True)
-        draw_note(ax, "Below the diagonal: too narrow")
-        draw_guide(ax, [0, 1], [0, 1], "Calibrated")
+        label = canvas.captioned(self.name, f"mean gap {self.calibration_error:.1%}")
+        self.line_ = canvas.draw_line(ax, self.promised, self.observed, label, style, marked=True)
+        canvas.draw_note(ax, "Below the diagonal: too narrow")
+        canvas.draw_guide(ax, [0, 1], [0, 1], "Calibrated")
         ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-        as_percent(ax.xaxis, ax.yaxis)
-        finish(ax, "Coverage promised", "Targets inside their intervals", "upper left")
+        canvas.as_percent(ax.xaxis, ax.yaxis)
+        canvas.finish(ax, "Coverage promised", "Targets inside their intervals", "upper left")
         return self

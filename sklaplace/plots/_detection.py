@@ -10,9 +10,9 @@ from sklaplace import metrics
 from sklaplace._predictions import row_scores
 from sklaplace._unwrap import unwrap
 from sklaplace.metrics._detection import _pool
-from sklaplace.metrics._validation import relative_weights
+from sklaplace.metrics._validation import float_vector, relative_weights
 from sklaplace.plots import _canvas as canvas
-from sklaplace.plots._inputs import given_outliers, name_of, vector
+from sklaplace.plots._inputs import given_outliers, name_of
 
 _N_BINS = 25
 _SAMPLE = "_sklaplace_sample"
@@ -117,8 +117,8 @@ class DetectionDisplay:
         ax, **style
             As for :meth:`plot`.
         """
-        inliers = vector(inlier_scores, "inlier_scores", infinite=True)
-        outliers = vector(outlier_scores, "outlier_scores", infinite=True)
+        inliers = float_vector(inlier_scores, "inlier_scores", infinite=True)
+        outliers = float_vector(outlier_scores, "outlier_scores", infinite=True)
         is_inlier, ranks, weights = _pool(inliers, outliers, inlier_weight)
         fpr, tpr, _ = roc_curve(is_inlier, ranks, sample_weight=weights)
         return cls(

@@ -10,10 +10,10 @@ from sklearn.decomposition import PCA
 from sklaplace._checks import check_option
 from sklaplace._predictions import row_scores
 from sklaplace._unwrap import unwrap
-from sklaplace.metrics._validation import as_floats, check_labels
+from sklaplace.metrics._validation import as_floats, check_labels, float_vector
 from sklaplace.plots._canvas import COLORS, MARKERS, one_panel
 from sklaplace.plots._features import features
-from sklaplace.plots._inputs import given_outliers, one_target, vector
+from sklaplace.plots._inputs import given_outliers, one_target
 
 _MOST_IN_LEGEND = 20
 #: Black is the outliers'. The further colours are Paul Tol's, also safe for the colour-blind.
@@ -96,9 +96,8 @@ class EmbeddingDisplay:
         """
         check_option("color_by", color_by, ("y", "score"))
         if outliers is not None:
-            outliers = features(
-                *unwrap(estimator, given_outliers(outliers, X, cls.__name__)), layer
-            )
+            rows = given_outliers(outliers, X, cls.__name__)
+            outliers = features(*unwrap(estimator, rows), layer)
         final, X = unwrap(estimator, X)
         inliers = features(final, X, layer)
         colors: dict[str, Any] = {"labels": y}
@@ -159,7 +158,7 @@ class EmbeddingDisplay:
         return cls(
             points=points[: len(inliers)],
             labels=labels,
-            values=None if values is None else vector(values, "values", len(inliers)),
+            values=None if values is None else float_vector(values, "values", len(inliers)),
             outlier_points=points[len(inliers) :] if len(outliers) else None,
             axis_labels=axis_labels,
             value_label=value_label,

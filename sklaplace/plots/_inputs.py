@@ -8,20 +8,11 @@ from sklaplace._checks import is_integer
 from sklaplace._data.tables import count_rows
 from sklaplace._predictions import outlier_rows
 from sklaplace.metrics._regression import _as_targets, _check_same_shape, _check_std
-from sklaplace.metrics._validation import as_floats, as_vector
 
 
 def name_of(estimator: Any, name: str | None) -> str:
     """Return the name that was given, or else that of the estimator's class."""
     return type(estimator).__name__ if name is None else name
-
-
-def vector(values: Any, name: str, size: int | None = None, *, infinite: bool = False) -> Any:
-    """Return one float a row, for ``size`` rows if that is given."""
-    result = as_vector(as_floats(values, name, allow_infinity=infinite), name)
-    if size is not None and len(result) != size:
-        raise ValueError(f"{name} has {len(result)} values for {size} rows.")
-    return result
 
 
 def one_target(target: Any, **arrays: Any) -> list[np.ndarray]:

@@ -8,17 +8,9 @@ import numpy as np
 from sklaplace._predictions import aligned_probabilities, gives_probabilities
 from sklaplace._unwrap import unwrap
 from sklaplace.metrics import expected_calibration_error
-from sklaplace.metrics._calibration import _equal_mass_bins, _equal_width_bins
+from sklaplace.metrics._calibration import assign_bins
 from sklaplace.metrics._validation import check_classification, precision_of, relative_weights
-from sklaplace.plots._canvas import (
-    as_percent,
-    captioned,
-    draw_guide,
-    draw_line,
-    draw_note,
-    finish,
-    two_panels,
-)
+from sklaplace.plots import _canvas as canvas
 from sklaplace.plots._inputs import name_of
 
 _Z95 = 1.959963984540054
@@ -142,10 +134,7 @@ class ReliabilityDisplay:
         )
         columns, proba = check_classification(y_true, y_proba, labels)
         weights, top = relative_weights(sample_weight, len(proba)), proba.max(axis=1)
-        if strategy == "uniform":
-            bins = _equal_width_bins(top, n_bins, precision_of(y_proba))
-        else:
-            bins = _equal_mass_bins(top, n_bins, weights)
+        bins = assign_bins(top, weights, n_bins, strategy, precision_of(y_proba))
         terms = (1, top, proba.argmax(axis=1) == columns, weights)
         sums = np.array([np.bincount(bins, weights * term) for term in terms])
         counts, confident, right, squares = sums[:, sums[0] > 0]
@@ -168,16 +157,16 @@ class ReliabilityDisplay:
         **style
             Properties of the curve, such as ``color``.
         """
-        ax, below = two_panels(ax, stacked=True)
+        ax, below = canvas.two_panels(ax, stacked=True)
         self.ax_, self.counts_ax_, self.figure_ = ax, below, ax.figure
-        label = captioned(self.name, f"ECE {self.ece:.3f}")
-        self.line_ = draw_line(ax, self.confidence, self.accuracy, label, style, marked=True)
+        label = canvas.captioned(self.name, f"ECE {self.ece:.3f}")
+        self.line_ = canvas.draw_line(ax, self.confidence, self.accuracy, label, style, marked=True)
         color = self.line_.get_color()
         ax.vlines(self.confidence, *self.accuracy_interval.T, color=color, alpha=0.4, linewidth=1)
-        draw_guide(ax, [0, 1], [0, 1], "Calibrated")
-        draw_note(ax, "Below the diagonal:\noverconfident")
+        canvas.draw_guide(ax, [0, 1], [0, 1], "Calibrated")
+        canvas.draw_note(ax, "Below the diagonal:\noverconfident")
         ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-        finish(ax, "", "Accuracy, with 95% interval", "upper left")
+        canvas.finish(ax, "", "Accuracy, with 95% interval", "upper left")
 
         below.vlines(self.confidence, 0.5, self.counts, color=color, alpha=0.6)
         below.plot(self.confidence, self.counts, color=color, linestyle="none", markersize=3.5)
@@ -188,7 +177,7 @@ class ReliabilityDisplay:
         below.set_yticks(10.0 ** np.arange(0, np.log10(below.get_ylim()[1]), 1 + (most > 3e3)))
         below.yaxis.set_major_formatter("{x:,.0f}")
         below.tick_params(axis="y", which="minor", left=False, labelleft=False)
-        as_percent(ax.xaxis, ax.yaxis, below.xaxis)
+        canvas.as_percent(ax.xaxis, ax.yaxis, below.xaxis)
         return self
 
 
