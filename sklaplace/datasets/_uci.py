@@ -29,50 +29,27 @@ class _Source(NamedTuple):
     n_splits: int = 20
 
 
+_SHA256 = {
+    "boston": "baadf72995725d76efe787b664e1f083388c79ba21ef9a7990d87f774184735a",
+    "concrete": "43d290fd2c2a399ad7e62c45cab5337ba94ece69ebdcf5875aa668cb886243de",
+    "energy": "7f8bf024cea437267d56be99b7af7bb3faebec8a7bccfbb20d06d52d9372a950",
+    "kin8nm": "a694ce0c7a21390f2bd2a205c36f2482cd974637a207038696716e22f3bbe810",
+    "naval": "de0ea69da1efaab8b9655ffed828547d10dd68c1fb8c6e0163e6a988def393a6",
+    "power": "daebd20c408dfc5c4979604f240e891be162c3a5d00d662380aa669044a1fb31",
+    "protein": "d35f332707e8a73f21e021039250a1e7b26e14f7dd826a0337ffa8e8e48b9727",
+    "wine": "3ba41eaf4ab562088cf47b5c9dca2b4de2a330c3ee38a7920b4527a09574d5c1",
+    "yacht": "00dfecc0fc01ddd4c90b558a3ac11b246df8ebcfea130724223475a9a67f0ea1",
+}
 _SOURCES = {
-    "boston": _Source(
-        "bostonHousing",
-        13,
-        49_082,
-        "baadf72995725d76efe787b664e1f083388c79ba21ef9a7990d87f774184735a",
-    ),
-    "concrete": _Source(
-        "concrete", 8, 57_858, "43d290fd2c2a399ad7e62c45cab5337ba94ece69ebdcf5875aa668cb886243de"
-    ),
-    "energy": _Source(
-        "energy", 8, 35_309, "7f8bf024cea437267d56be99b7af7bb3faebec8a7bccfbb20d06d52d9372a950"
-    ),
-    "kin8nm": _Source(
-        "kin8nm", 8, 1_187_840, "a694ce0c7a21390f2bd2a205c36f2482cd974637a207038696716e22f3bbe810"
-    ),
-    "naval": _Source(
-        "naval-propulsion-plant",
-        16,
-        3_448_926,
-        "de0ea69da1efaab8b9655ffed828547d10dd68c1fb8c6e0163e6a988def393a6",
-    ),
-    "power": _Source(
-        "power-plant",
-        4,
-        308_680,
-        "daebd20c408dfc5c4979604f240e891be162c3a5d00d662380aa669044a1fb31",
-    ),
-    "protein": _Source(
-        "protein-tertiary-structure",
-        9,
-        3_528_658,
-        "d35f332707e8a73f21e021039250a1e7b26e14f7dd826a0337ffa8e8e48b9727",
-        n_splits=5,
-    ),
-    "wine": _Source(
-        "wine-quality-red",
-        11,
-        84_027,
-        "3ba41eaf4ab562088cf47b5c9dca2b4de2a330c3ee38a7920b4527a09574d5c1",
-    ),
-    "yacht": _Source(
-        "yacht", 6, 11_487, "00dfecc0fc01ddd4c90b558a3ac11b246df8ebcfea130724223475a9a67f0ea1"
-    ),
+    "boston": _Source("bostonHousing", 13, 49_082, _SHA256["boston"]),
+    "concrete": _Source("concrete", 8, 57_858, _SHA256["concrete"]),
+    "energy": _Source("energy", 8, 35_309, _SHA256["energy"]),
+    "kin8nm": _Source("kin8nm", 8, 1_187_840, _SHA256["kin8nm"]),
+    "naval": _Source("naval-propulsion-plant", 16, 3_448_926, _SHA256["naval"]),
+    "power": _Source("power-plant", 4, 308_680, _SHA256["power"]),
+    "protein": _Source("protein-tertiary-structure", 9, 3_528_658, _SHA256["protein"], n_splits=5),
+    "wine": _Source("wine-quality-red", 11, 84_027, _SHA256["wine"]),
+    "yacht": _Source("yacht", 6, 11_487, _SHA256["yacht"]),
 }
 
 UCI_NAMES = tuple(_SOURCES)
