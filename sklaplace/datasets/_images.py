@@ -38,10 +38,8 @@ def smoothed_noise(
         Whether an image is (height, width, channels).
     sigma : float or (low, high), default=(1, 2.5)
         The filter's width in pixels, or the range from which each image's is drawn.
-    n_samples : int, default=None
-        How many images to make. By default, as many as ``X`` has.
-    random_state : int, Generator, RandomState or None, default=0
-        Seeds the draws.
+    n_samples, random_state
+        As for :func:`far_away`.
 
     Returns
     -------

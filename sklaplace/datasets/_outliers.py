@@ -71,17 +71,11 @@ def uniform_noise(
 
     Parameters
     ----------
-    X : array-like or data frame of shape (n, ...)
-        Ordinary rows.
+    X, columns, n_samples, random_state
+        As for :func:`far_away`.
     bounds : (low, high), default=None
         One range for all columns, such as ``(0, 255)`` for pixels. By default, each column's
         own least and greatest finite values.
-    columns : list of names or positions, default=None
-        The columns to change. By default, every numeric one.
-    n_samples : int, default=None
-        How many rows to make. By default, as many as ``X`` has.
-    random_state : int, Generator, RandomState or None, default=0
-        Seeds the draws.
 
     Returns
     -------
@@ -123,16 +117,14 @@ def scaled_columns(
 
     Parameters
     ----------
-    X : array-like or data frame of shape (n, ...)
-        Ordinary rows.
+    X, random_state
+        As for :func:`far_away`.
     factor : float, default=100
         The multiplier: positive, and not 1.
     columns : list of names or positions, default=None
         The columns to choose among. By default, every numeric one.
     n_samples : int, default=None
         How many rows to make. By default, one from each usable row, in order.
-    random_state : int, Generator, RandomState or None, default=0
-        Seeds the draws.
 
     Returns
     -------
@@ -171,14 +163,10 @@ def permuted_columns(
 
     Parameters
     ----------
-    X : array-like or data frame of shape (n, ...)
-        Ordinary rows: at least two, of at least two columns.
+    X, n_samples, random_state
+        As for :func:`far_away`. ``X`` needs at least two rows and two columns.
     columns : list of names or positions, default=None
         The columns to shuffle; the others stay together. By default, all.
-    n_samples : int, default=None
-        How many rows to make. By default, as many as ``X`` has.
-    random_state : int, Generator, RandomState or None, default=0
-        Seeds the draws.
 
     Returns
     -------

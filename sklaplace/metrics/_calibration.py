@@ -26,22 +26,16 @@ def expected_calibration_error(
 
     Parameters
     ----------
-    y_true : array-like of shape (n,)
-        True labels.
-    y_proba : array-like of shape (n, n_classes) or (n,)
-        Probabilities of every class, or of the second of two.
+    y_true, y_proba, labels, sample_weight
+        As for :func:`negative_log_likelihood`.
     n_bins : int, default=15
         The number of bins, T.
-    labels : array-like of shape (n_classes,), default=None
-        The class of each column. By default, the sorted values of ``y_true``.
     kind : {"top_label", "classwise"}, default="top_label"
         Compare the top probability with the accuracy; or compare each class's probability with
         its frequency, and average over the classes.
     strategy : {"uniform", "quantile"}, default="uniform"
         Bins of equal width, (t − 1)/T < p ≤ t/T, with 0 in the first; or bins of equal mass.
         Equal probabilities always share a bin, so the order of the rows has no effect.
-    sample_weight : array-like of shape (n,), default=None
-        Weights of the rows.
 
     Returns
     -------

@@ -49,14 +49,8 @@ def brier_score(
 
     Parameters
     ----------
-    y_true : array-like of shape (n,)
-        True labels.
-    y_proba : array-like of shape (n, n_classes) or (n,)
-        Probabilities of every class, or of the second of two.
-    labels : array-like of shape (n_classes,), default=None
-        The class of each column. By default, the sorted values of ``y_true``.
-    sample_weight : array-like of shape (n,), default=None
-        Weights of the rows.
+    y_true, y_proba, labels, sample_weight
+        As for :func:`negative_log_likelihood`.
 
     Returns
     -------
@@ -75,10 +69,8 @@ def mean_confidence(y_proba: Any, *, sample_weight: Any = None) -> float:
 
     Parameters
     ----------
-    y_proba : array-like of shape (n, n_classes) or (n,)
-        Probabilities of every class, or of the second of two.
-    sample_weight : array-like of shape (n,), default=None
-        Weights of the rows.
+    y_proba, sample_weight
+        As for :func:`negative_log_likelihood`.
 
     Returns
     -------

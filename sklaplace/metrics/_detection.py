@@ -70,12 +70,10 @@ def fpr_at_tpr(
 
     Parameters
     ----------
-    inlier_scores, outlier_scores : array-like of shape (n_inliers,) and (n_outliers,)
-        Scores on any scale; higher is more like the training data.
+    inlier_scores, outlier_scores, inlier_weight
+        As for :func:`ood_auroc_score`.
     tpr : float, default=0.95
         The share of inliers to accept.
-    inlier_weight : array-like of shape (n_inliers,), default=None
-        Relative weights of the inliers.
 
     Returns
     -------

@@ -66,14 +66,8 @@ def gaussian_crps(
 
     Parameters
     ----------
-    y_true, y_mean : array-like of shape (n,) or (n, k)
-        True targets and predictive means.
-    y_std : array-like of the same shape, or float
-        Predictive standard deviations, noise included.
-    sample_weight : array-like of shape (n,), default=None
-        Weights of the rows.
-    multioutput : {"uniform_average", "raw_values"}, default="uniform_average"
-        Average over the targets, or return one value for each.
+    y_true, y_mean, y_std, sample_weight, multioutput
+        As for :func:`gaussian_nll`, but ``y_std`` may be zero.
 
     Returns
     -------
@@ -106,16 +100,10 @@ def regression_calibration_error(
 
     Parameters
     ----------
-    y_true, y_mean : array-like of shape (n,) or (n, k)
-        True targets and predictive means.
-    y_std : array-like of the same shape, or float
-        Predictive standard deviations, noise included.
+    y_true, y_mean, y_std, sample_weight, multioutput
+        As for :func:`gaussian_nll`, but ``y_std`` may be zero.
     coverage : float or array-like, default=None
-        The promised coverages to check. By default 0.05, 0.10, ..., 0.95.
-    sample_weight : array-like of shape (n,), default=None
-        Weights of the rows.
-    multioutput : {"uniform_average", "raw_values"}, default="uniform_average"
-        Average over the targets, or return one value for each.
+        The nominal coverages to check. By default 0.05, 0.10, ..., 0.95.
 
     Returns
     -------
@@ -169,14 +157,10 @@ def interval_coverage(
 
     Parameters
     ----------
-    y_true : array-like of shape (n,) or (n, k)
-        True targets.
+    y_true, sample_weight, multioutput
+        As for :func:`gaussian_nll`.
     y_interval : array-like of shape (n, 2) or (n, k, 2)
         Lower and upper ends, from ``predict_interval`` or :func:`gaussian_interval`.
-    sample_weight : array-like of shape (n,), default=None
-        Weights of the rows.
-    multioutput : {"uniform_average", "raw_values"}, default="uniform_average"
-        Average over the targets, or return one value for each.
 
     Returns
     -------
@@ -201,12 +185,8 @@ def interval_width(
 
     Parameters
     ----------
-    y_interval : array-like of shape (n, 2) or (n, k, 2)
-        Lower and upper ends, from ``predict_interval`` or :func:`gaussian_interval`.
-    sample_weight : array-like of shape (n,), default=None
-        Weights of the rows.
-    multioutput : {"uniform_average", "raw_values"}, default="uniform_average"
-        Average over the targets, or return one value for each.
+    y_interval, sample_weight, multioutput
+        As for :func:`interval_coverage`.
 
     Returns
     -------

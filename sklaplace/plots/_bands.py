@@ -150,10 +150,8 @@ class BandDisplay:
             The standard deviations without the noise.
         target : int, default=None
             The position of the target to show, if there are several.
-        name : str, default=None
-            The model's name in the legend.
-        ax, **style
-            As for :meth:`plot`.
+        name, ax, **style
+            As for the class and :meth:`plot`.
         """
         bands = _bands(grid, y_mean, y_std, latent_std, coverage, target)
         return cls(**bands, name=name).plot(ax, **style)

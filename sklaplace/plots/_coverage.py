@@ -104,10 +104,8 @@ class CoverageDisplay:
             As for :func:`~sklaplace.metrics.regression_calibration_error`.
         target : int, default=None
             The position of the target to show, if there are several.
-        name : str, default=None
-            The model's name in the legend.
-        ax, **style
-            As for :meth:`plot`.
+        name, ax, **style
+            As for the class and :meth:`plot`.
         """
         mean, std, truth = one_target(target, y_mean=y_mean, y_std=y_std, y_true=y_true)
         levels = np.arange(1, 20) / 20 if coverage is None else np.ravel(coverage)

@@ -112,10 +112,8 @@ class DetectionDisplay:
         ----------
         inlier_scores, outlier_scores, inlier_weight
             As for :func:`~sklaplace.metrics.ood_auroc_score`.
-        name : str, default=None
-            The model's name in the legend.
-        ax, **style
-            As for :meth:`plot`.
+        name, ax, **style
+            As for the class and :meth:`plot`.
         """
         inliers = float_vector(inlier_scores, "inlier_scores", infinite=True)
         outliers = float_vector(outlier_scores, "outlier_scores", infinite=True)

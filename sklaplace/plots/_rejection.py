@@ -146,10 +146,8 @@ class RejectionDisplay:
             The position of the regression target to show, if there are several.
         sample_weight : array-like of shape (n,), default=None
             Weights of the rows, in the share rejected and in the error.
-        name : str, default=None
-            The model's name in the legend.
-        ax, **style
-            As for :meth:`plot`.
+        name, ax, **style
+            As for the class and :meth:`plot`.
         """
         check_option("metric", metric, tuple(_METRICS))
         power = 2 if metric == "rmse" else 1

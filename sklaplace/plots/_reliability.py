@@ -119,10 +119,8 @@ class ReliabilityDisplay:
         ----------
         y_true, y_proba, labels, n_bins, strategy, sample_weight
             As for :func:`~sklaplace.metrics.expected_calibration_error`.
-        name : str, default=None
-            The model's name in the legend.
-        ax, **style
-            As for :meth:`plot`.
+        name, ax, **style
+            As for the class and :meth:`plot`.
         """
         ece = expected_calibration_error(
             y_true,
