@@ -31,7 +31,7 @@ def is_integer(value: Any) -> bool:
 
 
 def is_auto(value: Any) -> bool:
-    """Tell whether a setting was left open."""
+    """Tell whether a value is the string "auto"."""
     return isinstance(value, str) and value == "auto"
 
 

@@ -106,8 +106,8 @@ def curvature_spectrum(
     network is computed on those. The model is not changed.
 
     The curvature is a sum over the rows, and a regressor's is under its fitted noise. The data
-    determine the directions whose eigenvalue is above ``prior_precision_``; ICLA takes there to be
-    none.
+    determine the directions whose eigenvalue is above ``prior_precision_``; ICLA assumes that there
+    are none.
 
     Parameters
     ----------
@@ -172,7 +172,7 @@ def _spectrum(curvature: Curvature) -> np.ndarray:
 
 
 def _holder(estimator: Any) -> Any:
-    """Return the fitted Gaussian estimator that holds the network: RGPR's base, for one."""
+    """Return the fitted Gaussian estimator that holds the network: for RGPR, its base."""
     name = type(estimator).__name__
     if hasattr(estimator, "estimators_"):
         raise TypeError(f"{name} holds several models. Pass one of its estimators_.")

@@ -50,7 +50,7 @@ def check_column_order(labels: Sequence[str], fitted: Sequence[str], name: str =
 
 
 class Column(NamedTuple):
-    """One column's values as an array, with what only its dtype could tell."""
+    """One column's values as an array, and the facts about its dtype that the array loses."""
 
     name: Any  # its label, or else its position
     values: np.ndarray
@@ -104,7 +104,7 @@ class Table:
     def matrix(self) -> np.ndarray | None:
         """Return the table as float64 if its dtypes alone show that it is all numbers.
 
-        A polars frame gives None: fitted detectors hold hashes of its rows as ``columns`` has them.
+        A polars frame gives None, because saved detectors hashed its rows as read by ``columns``.
         """
         data = self.data
         if not self.labels:

@@ -1,4 +1,4 @@
-"""Dask arrays and frames, worked on where their partitions are. Dask is imported only for them."""
+"""Process Dask arrays and frames partition by partition. Dask is imported only when needed."""
 
 import functools
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class Partitioned:
 
     @classmethod
     def of(cls, X: Any) -> "Partitioned":
-        """Take a Dask array or frame apart, and count its rows if it does not know them."""
+        """Split a Dask array or frame into blocks, and compute their lengths if unknown."""
         import dask
 
         blocks, sizes = _blocks(X)
@@ -103,7 +103,7 @@ def by_partition(method: Method) -> Method:
 
         blocks, sizes = _blocks(X)
         work = functools.partial(_call, method.__name__, self._copy(), args, kwargs)
-        # One real row shows the form of the results, and any mistake that all rows share.
+        # Predicting one row now gives the results' shapes and dtypes, and raises errors early.
         firsts = (_later(_first_row, block).compute() for block in blocks)
         first = next((row for row in firsts if count_rows(row)), None)
         if first is None:
@@ -150,6 +150,7 @@ def _once(value: Any) -> Any:
 
 
 def _located(start: int | None, function: Callable[..., T], *args: Any) -> T:
+    """Call a function, and note on a ValueError that its row numbers are a partition's."""
     try:
         return function(*args)
     except ValueError as error:

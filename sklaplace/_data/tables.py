@@ -16,7 +16,7 @@ def is_named(X: Any) -> bool:
 
 def as_key(X: Any) -> Any:
     """Return rows as part of a cache key: arrays as they are, and frames as a hash."""
-    # Frames go by joblib's hash, which is safe for data: at worst it tells equal ones apart.
+    # At worst, equal frames get different hashes from joblib, which costs only a cache miss.
     return X if isinstance(X, np.ndarray | dict) or sparse.issparse(X) else joblib.hash(X)
 
 

@@ -18,8 +18,8 @@ def far_away(
 ) -> Any:
     """Gaussian points around the mean of ``X``, ``scale`` times as spread out as it is.
 
-    Each numeric column gets its mean plus ``scale`` × its standard deviation × N(0, 1). Gaps
-    are left out of those statistics, and a constant column's deviation counts as 1. Other
+    Each numeric column gets its mean plus ``scale`` × its standard deviation × N(0, 1). Missing
+    values are left out of those statistics, and a constant column's deviation counts as 1. Other
     columns are copied from rows of ``X``.
 
     Parameters
@@ -50,7 +50,7 @@ def far_away(
     positions, values = table.numbers(columns)
     known = np.isfinite(values)
     low, high = _range(values)
-    # Told by the range, since rounding leaves a constant column a tiny deviation.
+    # The range identifies constant columns: rounding can make their deviation slightly positive.
     spread = np.where(high > low, values.std(axis=0, where=known), 1.0)
     rows = draw_rows(table.n_rows, n_samples, rng)
     noise = rng.standard_normal((len(rows), len(positions)))
@@ -112,7 +112,7 @@ def scaled_columns(
 ) -> Any:
     """Rows of ``X`` with one numeric cell multiplied by ``factor``, as by a wrong unit.
 
-    The cell is chosen afresh for each row, and is never a zero or a gap, which scaling would
+    The cell is chosen afresh for each row, and is never zero or missing, which scaling would
     not change. Rows that have no other numeric cell are left out.
 
     Parameters
@@ -158,8 +158,8 @@ def permuted_columns(
 ) -> Any:
     """Rows of ``X`` with each column shuffled on its own: usual values in new combinations.
 
-    Columns of any type are shuffled, gaps included. The result is only as novel as the columns
-    of ``X`` depend on each other.
+    Columns of any type are shuffled, missing values included. The less the columns of ``X``
+    depend on each other, the less unusual the result is.
 
     Parameters
     ----------

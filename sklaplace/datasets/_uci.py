@@ -83,7 +83,7 @@ def load_uci(
     return_X_y : bool, default=False
         Return ``(data, target)`` alone.
     timeout : float, default=30
-        Seconds to wait for a silent server.
+        Seconds to wait for the server to respond.
     progress : bool, default=False
         Show a progress bar while downloading.
 

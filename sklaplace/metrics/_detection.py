@@ -36,7 +36,7 @@ def ood_auroc_score(inlier_scores: Any, outlier_scores: Any, *, inlier_weight: A
 def ood_auprc_score(inlier_scores: Any, outlier_scores: Any, *, inlier_weight: Any = None) -> float:
     """Average precision at finding the inliers. Higher is better.
 
-    Scores that tell nothing get the inliers' share of all rows, so compare results only at
+    Uninformative scores get the inliers' share of all rows, so compare results only at
     one ratio of inliers to outliers.
 
     Parameters
@@ -91,7 +91,7 @@ def fpr_at_tpr(
 
 
 def _pool(inliers: Any, outliers: Any, weight: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return labels, ranks and weights. Ranks let infinite scores through scikit-learn."""
+    """Return labels, ranks and weights. scikit-learn refuses infinite scores, but not ranks."""
     inliers = float_vector(inliers, "inlier_scores", infinite=True)
     outliers = float_vector(outliers, "outlier_scores", infinite=True)
     _, ranks = np.unique(np.concatenate([inliers, outliers]), return_inverse=True)

@@ -61,8 +61,8 @@ def gaussian_crps(
 ) -> float | np.ndarray:
     """Mean continuous ranked probability score, in the target's units. Lower is better.
 
-    It is ∫ (F(t) − [t ≥ y])² dt, F the predictive distribution function. With no spread, that
-    is the absolute error.
+    It is ∫ (F(t) − [t ≥ y])² dt, F the predictive distribution function. Where ``y_std`` is
+    zero, that is the absolute error.
 
     Parameters
     ----------
@@ -94,9 +94,9 @@ def regression_calibration_error(
     sample_weight: Any = None,
     multioutput: str = "uniform_average",
 ) -> float | np.ndarray:
-    """Mean gap between what central Gaussian intervals promise and cover. Lower is better.
+    """Mean gap between Gaussian intervals' nominal and empirical coverage. Lower is better.
 
-    Each target is judged alone, so one that is overconfident cannot offset another.
+    The intervals are central. Each target is judged alone, so that errors cannot cancel.
 
     Parameters
     ----------

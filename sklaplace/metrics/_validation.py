@@ -11,7 +11,7 @@ _SUM_TOLERANCE = 1e-3
 
 
 def as_floats(values: Any, name: str, *, allow_infinity: bool = False) -> np.ndarray:
-    """Convert to a float64 array that is not empty and has no gaps."""
+    """Convert to a float64 array that is not empty and has no NaN."""
     try:
         array = np.asarray(values)
         if array.dtype.kind not in "biufO":
@@ -46,7 +46,7 @@ def float_vector(
 
 
 def relative_weights(weights: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:
-    """Return one weight a row, scaled so that the positive ones average 1."""
+    """Return one weight per row, scaled so that the positive ones average 1."""
     if weights is None:
         return np.ones(n_rows)
     array = check_weights(float_vector(weights, name), n_rows, name)

@@ -1,4 +1,4 @@
-"""A user's skorch net, as a penalty sees it."""
+"""Connect a penalty to a user's skorch net."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def classifies(net: NeuralNet) -> bool:
 
 
 class Attachment:
-    """Describes the steps of one training. It is made from the first batch.
+    """Turns each training batch into a ``Step``. It is built from the first batch.
 
     Attributes
     ----------
@@ -89,8 +89,8 @@ class Attachment:
     def _beside(self, rows: Tensor, outliers: Tensor) -> Tensor:
         """Return the outliers' outputs, with any batch norm on the statistics of ``rows``.
 
-        Their own would hide how unusual they are. The running ones carry no gradient, so
-        training would chase changes of scale that those then undo.
+        The outliers' own statistics would hide how unusual they are. Running statistics carry no
+        gradient, so training would chase changes of scale that their next update undoes.
         """
         module = self._net.module_
         norms = [

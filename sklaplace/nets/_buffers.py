@@ -1,4 +1,4 @@
-"""Extra passes through a module that leave no mark on it, such as on batch norm's statistics."""
+"""Contexts for extra forward passes, which must not change batch norm's statistics or modes."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 @contextmanager
 def keeping_buffers(parts: Iterable[nn.Module]) -> Iterator[None]:
-    """Give these layers copies of their own buffers meanwhile."""
+    """Restore these layers' buffers on exit, by letting them work on copies."""
     saved = [(part, *item) for part in parts for item in part.named_buffers(recurse=False)]
     try:
         for part, name, buffer in saved:
@@ -54,7 +54,7 @@ def normalising_by_first_half(norms: Iterable[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def finding_layers() -> Iterator[set[nn.Module]]:
-    """Collect the modules that this thread runs meanwhile, and all their parts."""
+    """Collect the modules that this thread runs inside the context, and their submodules."""
     found: set[nn.Module] = set()
     thread = threading.get_ident()
 

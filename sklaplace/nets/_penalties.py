@@ -27,7 +27,7 @@ class Penalty(Callback):
     _attached_: tuple[Attachment, Outliers | None] | None = None
 
     def _check(self, classifier: bool) -> None:
-        """Refuse bad parameters, and a task that the term means nothing for."""
+        """Refuse bad parameters, and a task that the term does not apply to."""
         check_positive(f"{type(self).__name__}'s weight", self.weight, zero=True)
 
     def _outliers(self, X: Any) -> Any:
@@ -51,7 +51,7 @@ class Penalty(Callback):
         self.initialize()._check(classifies(net))
 
     def on_epoch_begin(self, net: NeuralNet, dataset_train: Any = None, **kwargs: Any) -> None:
-        """Note the training rows."""
+        """Keep a reference to the training rows."""
         self._dataset_ = dataset_train
 
     def on_grad_computed(
@@ -64,14 +64,14 @@ class Penalty(Callback):
             attachment = Attachment(net, batch)
             self._attached_ = attachment, self._pool(net, attachment.sample)
         attachment, pool = self._attached_
-        # Only the plain form of attention has second derivatives.
+        # Only the MATH backend of attention has second derivatives.
         with keeping_buffers(net.module_.modules()), sdpa_kernel(SDPBackend.MATH):
             loss = self._loss(attachment.describe(batch, get_len(batch[0])), pool)
             if loss.requires_grad:  # A linear regressor's Fisher information is constant.
                 loss.backward()
 
     def on_train_end(self, net: NeuralNet, **kwargs: Any) -> None:
-        """Let go of the training rows."""
+        """Drop the references to the training rows."""
         self.initialize()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -91,7 +91,7 @@ class SAM(Optimizer):
         finally:
             for weight, start in zip(weights, starts, strict=True):
                 weight.copy_(start)
-        # Loading a state replaces these two.
+        # load_state_dict replaces these two, so they are shared with the base again.
         self._base.param_groups, self._base.state = self.param_groups, self.state
         self._base.step()
         return loss

@@ -1,4 +1,4 @@
-"""The penalties' mathematics, for networks side by side: outputs are ``(members, rows, k)``.
+"""The penalties' mathematics, for a batched ensemble: outputs are ``(members, rows, k)``.
 
 Each term is summed over the members. A user's module is one member.
 """
@@ -43,7 +43,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Outliers:
-    """Outliers, each with its share of the loss, and how far each input varies in training."""
+    """Outliers, their weights in the loss, and each input's standard deviation in training."""
 
     rows: Rows
     shares: Tensor
@@ -62,7 +62,7 @@ class Outliers:
         )
         # Logits grow with distance, so at full weight the gradients of far rows drown the data's.
         shares = (near.max() / far).nan_to_num(1.0).clamp(max=1).float()
-        if not like.is_floating_point():  # Codes have no distance.
+        if not like.is_floating_point():  # Distances between integer codes mean nothing.
             shares.fill_(1)
         spread = variance**0.5 * torch.tensor(movable, device=like.device)
         return Outliers(Rows(outliers, like.dtype, like.device), shares, spread.to(like.dtype))
@@ -99,12 +99,12 @@ def fisher_norm(step: Step) -> Tensor:
     """Return the norm of the batch's mean gradient, at targets drawn from the predictions."""
     outputs = step.outputs()
     if step.noise is None:
-        # The exponential race picks each class with its probability, and lets NaN pass.
+        # The Gumbel-max trick samples a class and, unlike multinomial, does not raise on NaN.
         labels = (outputs.detach() - torch.empty_like(outputs).exponential_().log()).argmax(2)
         losses = F.cross_entropy(outputs.mT, labels, reduction="none")
     else:  # This has the gradient of the Gaussian loss, whose residual is the noise itself.
         losses = (outputs * torch.randn_like(outputs) / step.noise).sum(2)
-    # Roots, since the draws are independent and so their squares add up.
+    # Square roots of the weights, because the variances of independent draws add up.
     total = (losses * step.weights.sqrt()).mean(1).sum()
     gradients = torch.autograd.grad(total, step.parameters, create_graph=True, allow_unused=True)
     parts = [g.to_dense().reshape(len(outputs), -1) for g in gradients if g is not None]
@@ -132,6 +132,6 @@ def most_confident(step: Step, rows: Tensor, reach: Tensor, n_steps: int) -> Ten
 
 
 def _top_log_odds(logits: Tensor) -> Tensor:
-    """Rises with the top probability, but keeps its slope where that has rounded to one."""
+    """Return the top class's log-odds, which have a gradient even where its probability is 1."""
     top, label = logits.max(dim=2, keepdim=True)
     return top[..., 0] - logits.scatter(2, label, -torch.inf).logsumexp(2)

@@ -224,7 +224,7 @@ def _check_row(row: Any, n_rows: int) -> int:
 
 
 def _central_row(table: Table, varied: int) -> int:
-    """Return the row nearest to the other numeric columns' medians; a gap counts as far."""
+    """Return the row nearest to the other numeric columns' medians; NaN counts as far."""
     positions, values = table.numbers(None)
     values = np.where(np.isfinite(values), values, np.nan)
     gaps = np.abs(values - np.nanmedian(values, axis=0))

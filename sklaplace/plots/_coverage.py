@@ -23,7 +23,7 @@ class CoverageDisplay:
     Parameters
     ----------
     promised, observed : ndarray of shape (n_levels,)
-        The intervals' coverage in name and in fact.
+        The intervals' nominal and empirical coverage.
     calibration_error : float
         The mean gap between them, :func:`~sklaplace.metrics.regression_calibration_error`.
     name : str, default=None

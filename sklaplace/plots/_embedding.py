@@ -30,11 +30,11 @@ class EmbeddingDisplay:
     Parameters
     ----------
     points : ndarray of shape (n, 2)
-        The rows' places.
+        The rows' coordinates.
     labels, values : array-like of shape (n,), default=None
         What colours them, if anything: classes, or numbers.
     outlier_points : ndarray of shape (n_outliers, 2), default=None
-        The outliers' places.
+        The outliers' coordinates.
     axis_labels : pair of str, default=("Dimension 1", "Dimension 2")
         The axes' labels.
     value_label : str, default="Value"

@@ -24,7 +24,7 @@ def features(estimator: Any, X: Any, layer: str | None) -> np.ndarray:
     """Return the ``(n, units)`` activations at a layer: by default, the last layer's input."""
     with torch.inference_mode(False):
         network, rows = _network(estimator, X)
-        layer_names = _taps(network, rows, layer)
+        layer_names = _layer_names(network, rows, layer)
         batches = []
         for part, x in rows.batches(network.memory_per_row):
             values = torch.cat(network.activations(x, layer_names)[1], 1)
@@ -56,7 +56,7 @@ def _network(estimator: Any, X: Any) -> tuple[Network, Rows]:
     )
 
 
-def _taps(network: Network, rows: Rows, layer: str | None) -> list[str]:
+def _layer_names(network: Network, rows: Rows, layer: str | None) -> list[str]:
     known = [name for name, _ in network.module.named_modules() if name][:40]
     if layer is None:
         try:

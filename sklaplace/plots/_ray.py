@@ -25,8 +25,8 @@ _QUANTITIES = {
 class RayDisplay:
     """Confidence, or a regressor's deviation, as rows move away from the data.
 
-    A row x moves to origin + scale × (x − origin). The line is the median over the rows. An honest
-    classifier's falls to 1 / n_classes, and an honest regressor's grows. Make one with
+    A row x moves to origin + scale × (x − origin). The line is the median over the rows. Ideally, a
+    classifier's falls to 1 / n_classes, and a regressor's grows. Make one with
     :meth:`from_estimator` or :meth:`from_predictions`.
 
     Parameters
@@ -77,7 +77,7 @@ class RayDisplay:
         ax: Any = None,
         **style: Any,
     ) -> Self:
-        """Move rows outwards, and draw what a fitted model says of them.
+        """Move rows outwards, and draw a fitted model's uncertainty about them.
 
         Parameters
         ----------
@@ -91,7 +91,7 @@ class RayDisplay:
             Where the rays start: one number, or one for each column that moves, in the order of
             ``X``. By default, the mean of ``X``.
         columns : list of names or positions, default=None
-            The columns that move. By default, every numeric one. Gaps stay gaps.
+            The columns that move. By default, every numeric one. Missing values stay missing.
         quantity : {"auto", "confidence", "std", "score"}, default="auto"
             The top probability, the predictive standard deviation, or the outlier score.
             ``"auto"`` is the first for a classifier, the second for a regressor, else the third.
@@ -189,7 +189,7 @@ def _check_origin(origin: Any, start: np.ndarray) -> np.ndarray:
     known = np.isfinite(start)
     if origin is None:
         origin = start.mean(axis=0, where=known)
-        # Rounding may put a constant column's mean beside it, and the scales would magnify that.
+        # Rounding can shift a constant column's mean, and the scales would magnify the error.
         lowest = start.min(axis=0, where=known, initial=np.inf)
         origin = np.where(((start == lowest) | ~known).all(axis=0), lowest, origin)
     origin = as_floats(origin, "origin").ravel()

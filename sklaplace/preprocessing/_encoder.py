@@ -18,16 +18,16 @@ from sklaplace.preprocessing._values import CATEGORY, EMPTY, NUMBER, Key
 
 
 class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
-    """Encode a raw table as a finite float64 matrix, keeping surprises visible.
+    """Encode a raw table as a finite float64 matrix, and flag what training never saw.
 
     The output has, in this order:
 
     1. the numbers, booleans, dates, times and durations, standardised and never clipped, with
-       zero (the mean) in the gaps;
+       zero (the mean) for missing values;
     2. the categories, one-hot, with one shared column per input column for its rare values;
-    3. an indicator for each column that had both values and gaps in training;
+    3. an indicator for each column that had some, but not all, values missing in training;
     4. two counts that are zero on every training row: of the row's values that training never
-       saw, and of its gaps in columns that had none.
+       saw, and of its missing values in columns that had none.
 
     A column holds categories if it has a categorical dtype, any text, or values of several
     kinds. Categories are compared by value: ``1`` is ``1.0``, but not ``"1"``. In a column of
@@ -298,6 +298,6 @@ def _moments(matrix: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nd
     unit[:, constant] = 0
     scaler = StandardScaler().fit(unit, sample_weight=weights)
     spreads = (radius * scaler.scale_)[~constant]
-    residue = 1e-10 * min(1, *spreads) if len(spreads) else 0  # What a scaler leaves of one.
+    residue = 1e-10 * min(1, *spreads) if len(spreads) else 0  # Zero, up to rounding.
     magnitude = np.where(np.abs(middle) <= residue, 1, np.abs(middle))
     return middle + radius * scaler.mean_, np.where(constant, magnitude, radius * scaler.scale_)
