@@ -7,7 +7,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from sklaplace._checks import check_fraction
 
-from ._validation import float_vector, relative_weights
+from ._validation import relative_weights, vector
 
 
 def ood_auroc_score(inlier_scores: Any, outlier_scores: Any, *, inlier_weight: Any = None) -> float:
@@ -92,8 +92,8 @@ def fpr_at_tpr(
 
 def _pool(inliers: Any, outliers: Any, weight: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return labels, ranks and weights. scikit-learn refuses infinite scores, but not ranks."""
-    inliers = float_vector(inliers, "inlier_scores", infinite=True)
-    outliers = float_vector(outliers, "outlier_scores", infinite=True)
+    inliers = vector(inliers, "inlier_scores", infinite=True)
+    outliers = vector(outliers, "outlier_scores", infinite=True)
     _, ranks = np.unique(np.concatenate([inliers, outliers]), return_inverse=True)
     weights = np.ones(len(ranks))
     weights[: len(inliers)] = relative_weights(weight, len(inliers), "inlier_weight")

@@ -35,7 +35,7 @@ def as_vector(array: np.ndarray, name: str) -> np.ndarray:
     return array.reshape(-1)
 
 
-def float_vector(
+def vector(
     values: Any, name: str, size: int | None = None, *, infinite: bool = False
 ) -> np.ndarray:
     """Return one float per row, and require ``size`` rows if that is given."""
@@ -49,7 +49,7 @@ def relative_weights(weights: Any, n_rows: int, name: str = "sample_weight") -> 
     """Return one weight per row, scaled so that the positive ones average 1."""
     if weights is None:
         return np.ones(n_rows)
-    array = check_weights(float_vector(weights, name), n_rows, name)
+    array = check_weights(vector(weights, name), n_rows, name)
     array = array / array.max()
     return array / array[array > 0].mean()
 

@@ -10,7 +10,7 @@ from sklaplace._data.frames import Table
 from sklaplace._predictions import mean_and_std
 from sklaplace._unwrap import unwrap
 from sklaplace.metrics import gaussian_interval
-from sklaplace.metrics._validation import float_vector
+from sklaplace.metrics._validation import vector
 from sklaplace.plots._canvas import INK, draw_band, draw_line, finish, has_label, one_panel
 from sklaplace.plots._inputs import name_of, one_target
 
@@ -102,7 +102,7 @@ class BandDisplay:
         table = Table.flattened(X)
         position, observed = _column(table, column)
         known = np.isfinite(observed)
-        grid = _around(observed[known]) if grid is None else float_vector(grid, "grid")
+        grid = _around(observed[known]) if grid is None else vector(grid, "grid")
         row = _central_row(table, position) if row is None else _check_row(row, table.n_rows)
         rows = table.rewrite(np.full(len(grid), row), [position], grid[:, None])
         final, rows = unwrap(estimator, rows)
@@ -112,9 +112,7 @@ class BandDisplay:
 
         alone = table.n_columns == 1
         xlabel = str(table.name(position)) if table.labels else "x" if alone else f"x[{position}]"
-        points = (
-            float_vector(one_target(target, y=y)[0], "y", len(known)) if y is not None else None
-        )
+        points = vector(one_target(target, y=y)[0], "y", len(known)) if y is not None else None
         return cls(
             **_bands(grid, mean, std, latent_std, coverage, target),
             data_x=observed[known],
@@ -187,7 +185,7 @@ def _bands(
 ) -> dict[str, Any]:
     """Return the display's numbers, in the order of the grid."""
     mean, std = one_target(target, y_mean=y_mean, y_std=y_std)
-    grid = float_vector(grid, "grid", len(mean))
+    grid = vector(grid, "grid", len(mean))
     order, inner = np.argsort(grid), None
     if latent_std is not None:
         _, latent_std = one_target(target, y_mean=y_mean, latent_std=latent_std)

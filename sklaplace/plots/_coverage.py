@@ -8,7 +8,7 @@ import numpy as np
 from sklaplace import metrics
 from sklaplace._predictions import mean_and_std
 from sklaplace._unwrap import unwrap
-from sklaplace.metrics._validation import float_vector
+from sklaplace.metrics._validation import vector
 from sklaplace.plots import _canvas as canvas
 from sklaplace.plots._inputs import name_of, one_target
 
@@ -109,7 +109,7 @@ class CoverageDisplay:
         """
         mean, std, truth = one_target(target, y_mean=y_mean, y_std=y_std, y_true=y_true)
         levels = np.arange(1, 20) / 20 if coverage is None else np.ravel(coverage)
-        levels = np.sort(float_vector(levels, "coverage"))
+        levels = np.sort(vector(levels, "coverage"))
         intervals = (metrics.gaussian_interval(mean, std, coverage=level) for level in levels)
         observed = np.array(
             [metrics.interval_coverage(truth, i, sample_weight=sample_weight) for i in intervals]

@@ -10,7 +10,7 @@ from sklaplace import metrics
 from sklaplace._predictions import row_scores
 from sklaplace._unwrap import unwrap
 from sklaplace.metrics._detection import _pool
-from sklaplace.metrics._validation import float_vector, relative_weights
+from sklaplace.metrics._validation import relative_weights, vector
 from sklaplace.plots import _canvas as canvas
 from sklaplace.plots._inputs import given_outliers, name_of
 
@@ -115,8 +115,8 @@ class DetectionDisplay:
         name, ax, **style
             As for the class and :meth:`plot`.
         """
-        inliers = float_vector(inlier_scores, "inlier_scores", infinite=True)
-        outliers = float_vector(outlier_scores, "outlier_scores", infinite=True)
+        inliers = vector(inlier_scores, "inlier_scores", infinite=True)
+        outliers = vector(outlier_scores, "outlier_scores", infinite=True)
         is_inlier, ranks, weights = _pool(inliers, outliers, inlier_weight)
         fpr, tpr, _ = roc_curve(is_inlier, ranks, sample_weight=weights)
         return cls(

@@ -10,7 +10,7 @@ from sklearn.decomposition import PCA
 from sklaplace._checks import check_option
 from sklaplace._predictions import row_scores
 from sklaplace._unwrap import unwrap
-from sklaplace.metrics._validation import as_floats, check_labels, float_vector
+from sklaplace.metrics._validation import as_floats, check_labels, vector
 from sklaplace.plots._canvas import COLORS, MARKERS, one_panel
 from sklaplace.plots._features import features
 from sklaplace.plots._inputs import given_outliers, one_target
@@ -158,7 +158,7 @@ class EmbeddingDisplay:
         return cls(
             points=points[: len(inliers)],
             labels=labels,
-            values=None if values is None else float_vector(values, "values", len(inliers)),
+            values=None if values is None else vector(values, "values", len(inliers)),
             outlier_points=points[len(inliers) :] if len(outliers) else None,
             axis_labels=axis_labels,
             value_label=value_label,

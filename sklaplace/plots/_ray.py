@@ -10,7 +10,7 @@ from sklaplace._checks import check_option
 from sklaplace._data.frames import Table
 from sklaplace._predictions import gives_probabilities, mean_and_std, probabilities, row_scores
 from sklaplace._unwrap import unwrap
-from sklaplace.metrics._validation import as_floats, float_vector
+from sklaplace.metrics._validation import as_floats, vector
 from sklaplace.plots._canvas import as_percent, draw_band, draw_guide, draw_line, finish, one_panel
 from sklaplace.plots._inputs import name_of, one_target
 
@@ -179,7 +179,7 @@ class RayDisplay:
 
 
 def _check_scales(scales: Any) -> np.ndarray:
-    scales = float_vector(scales, "scales")
+    scales = vector(scales, "scales")
     if scales.min() <= 0:
         raise ValueError("scales must be positive, as their axis is logarithmic.")
     return scales

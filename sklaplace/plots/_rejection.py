@@ -13,7 +13,7 @@ from sklaplace._predictions import (
     row_scores,
 )
 from sklaplace._unwrap import unwrap
-from sklaplace.metrics._validation import check_labels, float_vector, relative_weights
+from sklaplace.metrics._validation import check_labels, relative_weights, vector
 from sklaplace.plots._canvas import as_percent, draw_guide, draw_line, finish, one_panel
 from sklaplace.plots._inputs import name_of, one_target
 
@@ -155,7 +155,7 @@ class RejectionDisplay:
             losses = _mistakes(y_true, y_pred)
         else:
             losses = np.abs(np.subtract(*one_target(target, y_true=y_true, y_pred=y_pred))) ** power
-        scores = float_vector(scores, "scores", len(losses), infinite=True)
+        scores = vector(scores, "scores", len(losses), infinite=True)
         weights = relative_weights(sample_weight, len(losses))
         losses, scores, weights = (values[weights > 0] for values in (losses, scores, weights))
         kept = np.cumsum(weights[np.argsort(-scores, kind="stable")])[::-1]
