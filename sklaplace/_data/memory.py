@@ -24,3 +24,12 @@ def total_memory(device: torch.device | str = "cpu") -> int:
         with contextlib.suppress(OSError, ValueError):  # There is no such file, or it says "max".
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def require_memory(needed: float, available: int, what: str, remedy: str) -> None:
+    """Refuse work that needs more than half of a device's ``available`` bytes."""
+    if needed > available / 2:
+        raise TooLargeError(
+            f"{what} needs about {needed / 1e9:,.1f} GB, more than half of this device's "
+            f"{available / 1e9:,.1f} GB. {remedy}."
+        )

@@ -1,17 +1,14 @@
 """What the Gaussian process estimators share: caching the fit, and finding the noise."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sklaplace._base.estimator import GaussianEstimator, Inference
 from sklaplace._base.factor_search import best_factor
 from sklaplace._base.noise import noise_features
-from sklaplace._data.memory import TooLargeError, total_memory
 from sklaplace._data.rows import HeldOutOutputs
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._likelihoods.noise import Noise
@@ -114,19 +111,3 @@ def _fit_noise(problem: Problem, sample: Sample, latent: Gaussian, setting: str)
         return total, noise.scaled(level.new_tensor(factors))
 
     return min((sized(*option) for option in options), key=lambda pair: pair[0])[1]
-
-
-def require_room(device: torch.device, numbers: int, what: str, remedy: str) -> None:
-    """Refuse work that holds more float64 numbers than half of a device's memory."""
-    if 8 * numbers > (available := total_memory(device)) / 2:
-        raise TooLargeError(
-            f"{what} needs about {8 * numbers / 1e9:,.1f} GB, more than half of this device's "
-            f"{available / 1e9:,.1f} GB. {remedy}."
-        )
-
-
-def require_points(device: torch.device, count: int, copies: int) -> None:
-    """Refuse more inducing points than fit, given how many square matrices of them are held."""
-    most = int(math.sqrt(total_memory(device) / (16 * copies)))
-    what = f"A Gaussian process on {count:,} points"
-    require_room(device, copies * count**2, what, f"Use n_inducing={most} or fewer")

@@ -1,5 +1,6 @@
 """Fit a posterior to examples' points: in closed form, or variationally for logits."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._data.rows import slices
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._likelihoods.links import normal_draws
-from sklaplace._methods.gp.estimator import require_points, require_room
 from sklaplace._methods.gp.inference.evidence import maximize_marginal_likelihood
 from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._methods.gp.inference.processes import (
@@ -102,7 +103,7 @@ def fit_closed_form(
 ) -> tuple[Processes, Tensor]:
     """Return a regression posterior, exact if every row is a point, and its noise variances."""
     z, weights, few = data.z, data.weights, slice(_MOST_EVIDENCE_ROWS)
-    require_points(z.device, min(n_points, len(z)), 6 + 2 * len(data.unit))
+    _require_points(z.device, min(n_points, len(z)), 6 + 2 * len(data.unit))
     processes: list[Process] = []
     found = []
     for y, given in zip(data.residuals.T, data.noises(noise), strict=True):
@@ -128,7 +129,14 @@ def fit_softmax(data: Observed, kernel: Kernel, n_points: int, schedule: Schedul
 def require_batches(weights: Tensor, n_points: int, batch_size: int, k: int) -> None:
     """Refuse a training that does not fit, for ``k`` outputs and rows with these weights."""
     points, batch = (min(int(n), len(weights)) for n in (n_points, batch_size))
-    require_points(weights.device, points, 12 * (k + 1))
-    numbers = batch * (points * (12 + 4 * k) + 4 * 8 * k)
+    _require_points(weights.device, points, 12 * (k + 1))
+    needed = 8 * batch * (points * (12 + 4 * k) + 4 * 8 * k)
     what, remedy = f"A batch of {batch:,} rows", "Lower n_inducing or batch_size"
-    require_room(weights.device, numbers, what, remedy)
+    require_memory(needed, total_memory(weights.device), what, remedy)
+
+
+def _require_points(device: torch.device, count: int, copies: int) -> None:
+    """Refuse more inducing points than fit, given how many square matrices of them are held."""
+    available, what = total_memory(device), f"A Gaussian process on {count:,} points"
+    most = int(math.sqrt(available / (16 * copies)))
+    require_memory(8 * copies * count**2, available, what, f"Use n_inducing={most} or fewer")

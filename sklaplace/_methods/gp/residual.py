@@ -8,8 +8,9 @@ from sklearn.gaussian_process import kernels
 from torch import Tensor
 
 from sklaplace._checks import check_option
+from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._likelihoods.links import log_softmax
-from sklaplace._methods.gp.estimator import FittedGP, ProcessEstimator, require_room
+from sklaplace._methods.gp.estimator import FittedGP, ProcessEstimator
 from sklaplace._methods.gp.fitting import Observed
 from sklaplace._methods.gp.inference.kernels import Kernel, Part, Sum
 from sklaplace._methods.gp.inference.points import InputPoints, Scaling, locate
@@ -82,7 +83,7 @@ class ResidualGP(ProcessEstimator):
         network, examples, d = problem.network, sample.examples, int(numeric.sum())
         what = f"A kernel on {len(examples):,} rows of {d:,} numbers"
         remedy = "Pass fewer rows as X_val, or use a deep kernel estimator"
-        require_room(numeric.device, 4 * len(examples) * d, what, remedy)
+        require_memory(4 * 8 * len(examples) * d, total_memory(numeric.device), what, remedy)
 
         outputs = network.outputs(examples.rows) if sample.outputs is None else sample.outputs
         points = InputPoints(numeric)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import cast
 
-from sklaplace._data.memory import TooLargeError, total_memory
+from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._methods.laplace.curvature import Curvature, fit_curvature, vectors_per_row
 from sklaplace._methods.laplace.structures import STRUCTURES, cheapest
@@ -22,7 +22,7 @@ _MOST_FULL_OUTPUTS = 32  # Leaving a row out of it takes the covariance of all t
 @saved("laplace.approximation")
 @dataclass(frozen=True)
 class Approximation:
-    """A Laplace approximation with nothing left to choose."""
+    """The settings of a Laplace approximation, with every ``"auto"`` resolved."""
 
     subset: Subset
     structure: str
@@ -48,21 +48,18 @@ class Approximation:
     ) -> tuple["Approximation", Curvature]:
         """Add the training rows to an earlier curvature, so that there are ``n_rows`` in all.
 
-        A structure that grows with the rows turns into the one that so many would have got.
+        A structure that stores the rows is converted to the one that a fit on ``n_rows`` would use.
         """
         layout, name = earlier.structure.layout, self.structure
         n_vectors = _n_vectors(problem, self.kind, n_rows)
         if auto and earlier.structure.keeps_rows:
             name = _choose_structure(problem, layout, n_vectors)
-        holder = cheapest(name, layout, n_vectors)
-        if not earlier.structure.can_become(holder):
-            name, holder = self.structure, cheapest(self.structure, layout, n_vectors)
-        _require_memory(problem, self.subset, name, layout, n_vectors)
-        network, training, opened = (
-            problem.network,
-            problem.training,
-            earlier.structure.reopened(holder),
-        )
+        structure_type = cheapest(name, layout, n_vectors)
+        if not earlier.structure.can_become(structure_type):
+            name, structure_type = self.structure, cheapest(self.structure, layout, n_vectors)
+        _check_size(problem, self.subset, name, layout, n_vectors)
+        opened = earlier.structure.reopened(structure_type)
+        network, training = problem.network, problem.training
         curvature = fit_curvature(network, opened, self.kind, training, model, earlier)
         return replace(self, structure=name), curvature
 
@@ -82,7 +79,7 @@ def choose(
     layout = problem.layout(cast(Subset, subset))
     if structure == "auto":
         structure = _choose_structure(problem, layout, n_vectors)
-    _require_memory(problem, subset, structure, layout, n_vectors)
+    _check_size(problem, subset, structure, layout, n_vectors)
     return Approximation(cast(Subset, subset), structure, kind)
 
 
@@ -108,18 +105,15 @@ def _is_cheap(structure: str, layout: Layout, n_vectors: int) -> bool:
     return _memory_cost(structure, layout, n_vectors) <= _MOST_MEMORY
 
 
-def _require_memory(
+def _check_size(
     problem: Problem, subset: str, structure: str, layout: Layout, n_vectors: int
 ) -> None:
     def needed(name: str) -> int:
         return 4 * 8 * _memory_cost(name, layout, n_vectors)  # A decomposition holds four copies.
 
     available = total_memory(problem.training.rows.device)
-    if needed(structure) > available / 2:
-        remedies = [f"hessian_structure={n!r}" for n in STRUCTURES if needed(n) <= available / 2]
-        remedies += ["subset_of_weights='last_layer'"] * (subset == "all")
-        raise TooLargeError(
-            f"hessian_structure={structure!r} over {layout.size:,} weights needs about "
-            f"{needed(structure) / 1e9:,.1f} GB, more than half of this device's "
-            f"{available / 1e9:,.1f} GB. Use {' or '.join(remedies) or 'a smaller network'}."
-        )
+    remedies = [f"hessian_structure={n!r}" for n in STRUCTURES if needed(n) <= available / 2]
+    remedies += ["subset_of_weights='last_layer'"] * (subset == "all")
+    what = f"hessian_structure={structure!r} over {layout.size:,} weights"
+    remedy = f"Use {' or '.join(remedies) or 'a smaller network'}"
+    require_memory(needed(structure), available, what, remedy)

@@ -9,12 +9,8 @@ import numpy as np
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import GaussianEstimator, Inference
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._checks import (
-    check_count,
-    check_option,
-    check_positive_or,
-)
-from sklaplace._data.memory import TooLargeError, total_memory
+from sklaplace._checks import check_count, check_option, check_positive_or
+from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._methods.laplace.approximation import choose
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
@@ -72,15 +68,12 @@ class _SWAG(GaussianEstimator):
         n_vectors = 1 if layout.output_only else network.n_outputs
         fixed = 8 * (_WORKING_COPIES * layout.size + layout.memory_per_row(network, n_vectors))
         rank, available = self._schedule(problem).rank, total_memory(few.rows.device)
-        if (needed := fixed + 16 * rank * layout.size) > available / 2:
-            most = int((available / 2 - fixed) // (16 * layout.size))
-            remedies = [f"rank={most}"] * (most >= 0)
-            remedies += ["subset_of_weights='last_layer'"] * (approximation.subset == "all")
-            raise TooLargeError(
-                f"SWAG of rank {rank} over {layout.size:,} weights needs about "
-                f"{needed / 1e9:,.1f} GB, more than half of this device's {available / 1e9:,.1f} "
-                f"GB. Use {' or '.join(remedies) or 'a smaller network'}."
-            )
+        most = int((available / 2 - fixed) // (16 * layout.size))
+        remedies = [f"rank={most}"] * (most >= 0)
+        remedies += ["subset_of_weights='last_layer'"] * (approximation.subset == "all")
+        what = f"SWAG of rank {rank} over {layout.size:,} weights"
+        remedy = f"Use {' or '.join(remedies) or 'a smaller network'}"
+        require_memory(fixed + 16 * rank * layout.size, available, what, remedy)
         return approximation.subset, layout
 
     def _infer(self, problem: Problem) -> Inference:

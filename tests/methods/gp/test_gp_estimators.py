@@ -242,7 +242,8 @@ def test_bad_parameters_are_named(model, message):
 def test_work_that_cannot_fit_is_refused(monkeypatch):
     with pytest.raises(MemoryError, match="TruncatedSVD"):
         SVGPRegressor().fit(sparse.csr_array((10**5, 10**7)), np.arange(10**5))
-    monkeypatch.setattr("sklaplace._methods.gp.estimator.total_memory", lambda device: 10**5)
+    for module in ("fitting", "residual"):
+        monkeypatch.setattr(f"sklaplace._methods.gp.{module}.total_memory", lambda device: 10**5)
     for model in (SVGPClassifier(), ResidualGPClassifier(make_net()), MODELS["rio over ridge"]):
         with pytest.raises(MemoryError, match="n_inducing="):
             clone(model).set_params(memory=None).fit(X, target_of(model))
