@@ -62,25 +62,25 @@ def fit_curvature(
     ``earlier`` is the curvature of other rows, to be added. Its structure is the given one, open.
     """
     layout = structure.layout
-    work = partial(_open_curvature, network, type(structure), layout, kind, model)
-    curvature = examples.reduce(work, _joined)
+    work = partial(_sum_over_rows, network, type(structure), layout, kind, model)
+    curvature = examples.reduce(work, _add_curvatures)
     if earlier is not None:
-        curvature = _joined(replace(earlier, structure=structure), curvature)
+        curvature = _add_curvatures(replace(earlier, structure=structure), curvature)
     curvature.structure.finish()
 
     exact = structure.is_exact(kind == "ggn" and model.is_proportional(network.n_outputs))
     return replace(curvature, exact=exact)
 
 
-def _open_curvature(
+def _sum_over_rows(
     network: Network,
-    holder: type[Structure],
+    structure_type: type[Structure],
     layout: Layout,
     kind: CurvatureKind,
     model: LikelihoodModel,
     examples: Examples,
 ) -> Curvature:
-    structure, likelihood = holder(layout), model.at(network, examples.rows)
+    structure, likelihood = structure_type(layout), model.at(network, examples.rows)
     n_vectors = vectors_per_row(network.n_outputs, kind, examples.classifier)
     cost = layout.memory_per_row(network, 4 if layout.output_only else n_vectors)
     log_likelihood = misfit = examples.weights.new_zeros(())
@@ -100,7 +100,7 @@ def _open_curvature(
     return Curvature(structure, kind, False, float(log_likelihood), count, tuple(misfit.tolist()))
 
 
-def _joined(first: Curvature, second: Curvature) -> Curvature:
+def _add_curvatures(first: Curvature, second: Curvature) -> Curvature:
     structure = first.structure.reopened(type(first.structure))
     structure.absorb(second.structure)
     return replace(

@@ -1,4 +1,4 @@
-"""The outputs' variances under a posterior on the output layer alone, as a ready quadratic form."""
+"""The outputs' variances under a posterior on the output layer alone, as a quadratic form."""
 
 from dataclasses import dataclass, replace
 
@@ -33,7 +33,7 @@ class HeadForm:
         return cls(rotation[:-1].contiguous(), rotation[-1].clone(), mixing, zero)
 
     def narrowed(self, dtype: torch.dtype, least: float, greatest: float) -> "HeadForm":
-        """Go to single precision for such a network, if the posterior's precisions allow it."""
+        """Convert to float32, unless the network is float64 or the eigenvalues range too far."""
         in_range = least > 1e-15 and greatest < 1e15
         safe = in_range and (self.rotation is None or greatest < _WORST_CONDITION * least)
         if dtype == torch.float64 or not safe:
@@ -42,7 +42,7 @@ class HeadForm:
 
     @property
     def memory_per_row(self) -> int:
-        """The cost of one row in a batch."""
+        """How many numbers it holds for each row of a batch."""
         return 0 if self.rotation is None else self.rotation.shape[1]
 
     def __call__(self, features: Tensor) -> Tensor:

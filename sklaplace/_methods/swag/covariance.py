@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from sklaplace._data.rows import Examples, slices
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._methods.laplace.structures.base import Structure, total
 from sklaplace._methods.swag.iterates import Descent, SGDSchedule, place, refresh_norms
-from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
+from sklaplace._network.blocks import Block, Dense, Factored
 from sklaplace._network.jacobians import Layout
 from sklaplace._network.network import Network, graph_free_memo
 from sklaplace._saving.tags import saved
@@ -31,21 +30,6 @@ class LowRankCovariance(Structure):
         super().__init__(layout)
         self.diagonal, self.factor = diagonal, factor
         self.eigenvalues = diagonal.new_zeros(0)
-
-    @staticmethod
-    def memory_cost(layout: Layout, n_vectors: int) -> int:
-        """Return the numbers held with a factor of rank ``n_vectors``."""
-        return (1 + n_vectors) * layout.size
-
-    def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
-        """Ignore the batch: the covariance comes from iterates."""
-
-    def absorb(self, other: Self) -> None:
-        """Refuse: the iterates of two runs do not add up."""
-        raise TypeError("A covariance of iterates cannot take in more rows.")
-
-    def finish(self) -> None:
-        """Do nothing: there is no sum."""
 
     def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         n_rows, n_vectors = blocks[0].shape

@@ -17,7 +17,8 @@ class Structure(ABC):
     """An approximation of H = Σ w JᵀΛJ, as a basis and eigenvalues.
 
     It is open at first: call ``add`` for each batch and then ``finish``. After that it never
-    changes, so many posteriors, each with its own prior, can share it.
+    changes, so many posteriors, each with its own prior, can share it. One that is not a sum over
+    rows, such as ``Flat``, needs only ``eigenvalues`` and ``covariance``.
 
     Attributes
     ----------
@@ -37,32 +38,32 @@ class Structure(ABC):
         self.layout = layout
 
     @staticmethod
-    @abstractmethod
     def memory_cost(layout: Layout, n_vectors: int) -> int:
         """Return how many numbers it holds, given how many vectors are back-propagated in all."""
+        raise NotImplementedError
 
-    @abstractmethod
     def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         """Add a batch's term to the sum."""
+        raise NotImplementedError
 
-    @abstractmethod
     def absorb(self, other: Self) -> None:
         """Add the sum of another, open or finished, and leave that one as it is."""
+        raise NotImplementedError
 
-    @abstractmethod
     def finish(self) -> None:
         """Decompose the sum."""
+        raise NotImplementedError
 
     def is_exact(self, proportional: bool) -> bool:
         """Tell whether it is H itself, given whether the rows' Λ differ only by a factor."""
         return self.exact
 
     def can_become(self, kind: type["Structure"]) -> bool:
-        """Tell whether it holds all that a structure of this kind would."""
+        """Tell whether it can be converted to a structure of this kind."""
         return kind is type(self)
 
     def reopened(self, kind: type["Structure"]) -> "Structure":
-        """Return an open copy, of a kind that it can become."""
+        """Return a copy, converted to ``kind``, to which more rows can be added."""
         copy = kind(self.layout)
         copy.absorb(self)
         return copy
@@ -99,7 +100,7 @@ def prior_covariance(blocks: Sequence[Block], priors: Tensor, joint: bool) -> Te
 
 
 def require_finite(curvature: Tensor) -> Tensor:
-    """Pass on a sum unless it overflowed."""
+    """Return the curvature, or raise if it overflowed."""
     if not all_finite(curvature):
         raise ValueError(
             "The curvature overflows: the network's activations or gradients on the training "

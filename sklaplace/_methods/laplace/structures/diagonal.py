@@ -52,19 +52,6 @@ class Flat(Structure):
         super().__init__(layout)
         self.eigenvalues = torch.zeros(0, dtype=torch.float64, device=device)
 
-    @staticmethod
-    def memory_cost(layout: Layout, n_vectors: int) -> int:
-        return 0
-
-    def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
-        """Ignore the batch."""
-
-    def absorb(self, other: Self) -> None:
-        """Do nothing: there is no sum."""
-
-    def finish(self) -> None:
-        """Do nothing: there is no sum."""
-
     def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         return prior_covariance(blocks, priors, joint)
 

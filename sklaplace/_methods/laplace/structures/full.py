@@ -65,12 +65,11 @@ class Full(Structure):
         variances = 1 / (self.eigenvalues + priors[:, None])
         n_rows, n_vectors = blocks[0].shape
         parts = slices(n_rows, n_vectors * self.layout.size)
-        if not (self.layout.output_only and isinstance(blocks[0], Factored)):
+        if self.layout.output_only and isinstance(blocks[0], Factored):
+            inputs, basis = blocks[0].inputs, self._by_output(blocks[0].grads[0])
+            rotated = ((inputs[part] @ basis).transpose(0, 1) for part in parts)
+        else:
             rotated = (_dense(blocks, part) @ self.basis for part in parts)
-            return torch.cat([Dense(J).covariance(variances, joint) for J in rotated], 1)
-
-        inputs, basis = blocks[0].inputs, self._by_output(blocks[0].grads[0])
-        rotated = ((inputs[part] @ basis).transpose(0, 1) for part in parts)
         return torch.cat([Dense(J).covariance(variances, joint) for J in rotated], 1)
 
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:

@@ -59,14 +59,16 @@ class FunctionSpace(Structure):
     def finish(self) -> None:
         self.blocks = [_concatenate(parts) for parts in zip(*self._batches, strict=True)]
         self._batches, self._weights = [], [torch.cat(self._weights)]
-        kernel = torch.cat([self._against(self.blocks, part) for part in self._parts(self.blocks)])
+        kernel = torch.cat(
+            [self._cross_kernel(self.blocks, part) for part in self._parts(self.blocks)]
+        )
         self.eigenvalues, self.basis = decompose(kernel.flatten(0, 1))
 
     def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         stored = list(map(_stored, blocks))
         shrinkage = 1 / (priors[:, None] * (self.eigenvalues + priors[:, None]))
         explained = [
-            Dense(self._against(stored, part) @ self.basis).covariance(shrinkage, joint)
+            Dense(self._cross_kernel(stored, part) @ self.basis).covariance(shrinkage, joint)
             for part in self._parts(stored)
         ]
         return prior_covariance(stored, priors, joint) - torch.cat(explained, 1)
@@ -75,7 +77,7 @@ class FunctionSpace(Structure):
         (n_rows, n_vectors), (m_rows, m_vectors) = blocks[0].shape, self.blocks[0].shape
         return list(slices(n_rows, 2 * n_vectors * m_rows * m_vectors))
 
-    def _against(self, blocks: Sequence[Stored], part: slice) -> Tensor:
+    def _cross_kernel(self, blocks: Sequence[Stored], part: slice) -> Tensor:
         """Return J Bᵀ, ``(rows, K, m)``, for some of the rows."""
         terms = (_inner(new[part], old) for new, old in zip(blocks, self.blocks, strict=True))
         kernel = next(terms)
