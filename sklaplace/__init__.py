@@ -5,8 +5,7 @@ from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.classifier import DeepEnsembleClassifier
 from sklaplace._methods.ensemble.regressor import DeepEnsembleRegressor
 from sklaplace._methods.gp.deep_kernel import DeepKernelClassifier, DeepKernelRegressor
-from sklaplace._methods.gp.residual_classifier import ResidualGPClassifier
-from sklaplace._methods.gp.residual_regressor import ResidualGPRegressor
+from sklaplace._methods.gp.residual_estimators import ResidualGPClassifier, ResidualGPRegressor
 from sklaplace._methods.gp.svgp import SVGPClassifier, SVGPRegressor
 from sklaplace._methods.laplace.estimators import LaplaceClassifier, LaplaceRegressor
 from sklaplace._methods.laplace.icla import ICLAClassifier

@@ -12,18 +12,14 @@ from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import Inference
 from sklaplace._base.factor_search import best_factor
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._checks import (
-    check_option,
-    check_positive,
-)
+from sklaplace._checks import check_positive
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._methods.gp.estimator import FittedGP
-from sklaplace._methods.gp.fitting import Observed
-from sklaplace._methods.gp.inference.kernels import Part, Sum
+from sklaplace._methods.gp.fitting import ProcessData
 from sklaplace._methods.gp.inference.points import FeaturePoints, locate
 from sklaplace._methods.gp.inference.processes import Processes
-from sklaplace._methods.gp.sample import LeaveOneOut, Sample, tuning_size
-from sklaplace._methods.gp.variational import VariationalEstimator, finish
+from sklaplace._methods.gp.posterior import LeaveOneOut, Sample, tuning_size
+from sklaplace._methods.gp.variational import VariationalEstimator, condition_on_all_rows
 from sklaplace._network.layers import last_layers_if_any
 from sklaplace._network.network import Network
 from sklaplace._training.problem import Problem
@@ -31,29 +27,29 @@ from sklaplace._training.problem import Problem
 _MOST_COMPONENT_ROWS = 1000
 
 
-class _Joint(NamedTuple):
-    """What one joint training gives. ``weights`` is empty if the net stayed as it was."""
+class _JointFit(NamedTuple):
+    """The result of training net and process together. ``weights`` is empty for a fixed net."""
 
     network: Network
     weights: dict[str, Tensor]
-    data: Observed
+    data: ProcessData
     posterior: Processes
     noise: Tensor | None
 
 
 class _DeepKernel(VariationalEstimator):
-    kernel: Any
     net_learning_rate: float
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        check_option("kernel", self.kernel, ("matern", "rbf"))
         check_positive("net_learning_rate", self.net_learning_rate, zero=True)
 
     def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[FittedGP, Sample]:
         sample, seed = Sample.of(problem.training, None), problem.seed
         points = _fit_points(problem, sample)
-        data = Observed.of(problem, sample, *locate(points, problem.network, sample.examples.rows))
+        data = ProcessData.of(
+            problem, sample, *locate(points, problem.network, sample.examples.rows)
+        )
         final = self._train_jointly(problem, points, data, noise, np.arange(len(data.z)))
         if problem.validation is not None:
             left_out, sample = final.data.left_out(final.posterior, final.noise, seed)
@@ -64,8 +60,8 @@ class _DeepKernel(VariationalEstimator):
         # Joint training learns the rows again. So each row's mean comes from a run without it.
         for fold in _folds(len(held_out.examples), len(data.z)) if final.weights else ():
             others = np.flatnonzero(~np.isin(sample.checksums, held_out.checksums[fold]))
-            companion = self._train_jointly(problem, points, data, noise, others)
-            mean = _left_out(problem, points, companion, held_out).latent.mean
+            without_fold = self._train_jointly(problem, points, data, noise, others)
+            mean = _left_out(problem, points, without_fold, held_out).latent.mean
             left_out.latent.mean[fold] = mean[fold]
         return FittedGP(points, final.posterior, left_out, final.weights), held_out
 
@@ -73,29 +69,28 @@ class _DeepKernel(VariationalEstimator):
         self,
         problem: Problem,
         points: FeaturePoints,
-        data: Observed,
+        data: ProcessData,
         noise: Tensor | None,
         positions: np.ndarray,
-    ) -> _Joint:
+    ) -> _JointFit:
         """Train the kernel and the net on some of the rows, and then condition on them all."""
         network, some = problem.network, data.take(positions)
-        kernel = Sum((Part(self.kernel, 0, data.z.shape[1]),))
-        options: dict[str, Any] = {"variance": 4.0 if data.classifier else 1.0}
-        if weights := self._free_weights(network):
+        weights = self._trainable_weights(network)
 
-            def moving(batch: np.ndarray) -> Tensor:
-                return points(network, some.sample.examples.rows.take(batch).tensor(), weights)[1]
+        def current_points(batch: np.ndarray) -> Tensor:
+            return points(network, some.sample.examples.rows.take(batch).tensor(), weights)[1]
 
-            group = {"params": list(weights.values()), "lr": float(self.net_learning_rate)}
-            options.update(locate=moving, extra=[group])
-        models = self._train_processes(some, kernel, noise, problem.seed, **options)
         if weights:
+            group = {"params": list(weights.values()), "lr": float(self.net_learning_rate)}
+            models = self._train_processes(some, noise, problem.seed, current_points, [group])
             weights = {name: weight.detach() for name, weight in weights.items()}
             network = network.with_state(weights)
             data = replace(data, z=locate(points, network, data.sample.examples.rows)[1])
-        return _Joint(network, weights, data, *finish(data, models, problem.seed))
+        else:
+            models = self._train_processes(some, noise, problem.seed)
+        return _JointFit(network, weights, data, *condition_on_all_rows(data, models, problem.seed))
 
-    def _free_weights(self, network: Network) -> dict[str, Tensor]:
+    def _trainable_weights(self, network: Network) -> dict[str, Tensor]:
         """Return copies of the weights that train along with the process."""
         if isinstance(self.estimator, FrozenEstimator) or not self.net_learning_rate:
             return {}
@@ -117,36 +112,38 @@ def _fit_points(problem: Problem, sample: Sample) -> FeaturePoints:
 
 
 def _folds(n_held_out: int, n_rows: int) -> list[slice]:
-    """Share out the rows to be predicted, so that at least half of all the rows remain."""
+    """Split the held-out rows into folds that each leave at least half of the rows to train on."""
     if n_rows < 2:
         return []
     return [slice(None)] if 2 * n_held_out <= n_rows else [slice(0, None, 2), slice(1, None, 2)]
 
 
 def _left_out(
-    problem: Problem, points: FeaturePoints, joint: _Joint, held_out: Sample
+    problem: Problem, points: FeaturePoints, joint: _JointFit, held_out: Sample
 ) -> LeaveOneOut:
-    """Predict rows without their part in the posterior, or in the net's first training.
+    """Predict each row as if neither the process nor the net had trained on it.
 
-    For the latter, each one's features move as far as its outputs would.
+    For the net, the row's features are shifted to match its held-out outputs.
     """
     means, z = locate(points, joint.network, held_out.examples.rows)
     data, posterior = replace(joint.data, sample=held_out, means=means, z=z), joint.posterior
     left_out, _ = data.left_out(posterior, joint.noise, problem.seed)
-    shift = posterior.moments(z + _displacement(problem, held_out, z))[0] - posterior.moments(z)[0]
+    shift = (
+        posterior.moments(z + _held_out_shift(problem, held_out, z))[0] - posterior.moments(z)[0]
+    )
     return replace(left_out, latent=replace(left_out.latent, mean=left_out.latent.mean + shift))
 
 
-def _displacement(problem: Problem, sample: Sample, z: Tensor) -> Tensor:
-    """Return the change in the points that goes, by least squares, with held-out rows' outputs."""
+def _held_out_shift(problem: Problem, sample: Sample, z: Tensor) -> Tensor:
+    """Regress the points on the outputs, and return their shift under the held-out outputs."""
     assert sample.outputs is not None
     examples = sample.examples
-    seen = problem.network.outputs(examples.rows)
-    change = sample.outputs - seen
-    if problem.classifier and seen.shape[1] > 1:  # A shift of all the logits means nothing.
-        seen, change = (v - v.mean(1, keepdim=True) for v in (seen, change))
+    in_sample = problem.network.outputs(examples.rows)
+    change = sample.outputs - in_sample
+    if problem.classifier and in_sample.shape[1] > 1:  # A shift of all the logits means nothing.
+        in_sample, change = (v - v.mean(1, keepdim=True) for v in (in_sample, change))
     root = examples.weights.sqrt()[:, None]
-    design, response = ((v - examples.average(v)) * root for v in (seen, z))
+    design, response = ((v - examples.average(v)) * root for v in (in_sample, z))
     return change @ torch.linalg.pinv(design, rtol=1e-3) @ response
 
 

@@ -16,25 +16,13 @@ from sklaplace._likelihoods.normal import Normal
 from sklaplace._likelihoods.varying_noise import fit_varying_noise
 from sklaplace._methods.gp.inference.points import Points
 from sklaplace._methods.gp.inference.processes import Processes
-from sklaplace._methods.gp.posterior import ProcessPosterior
-from sklaplace._methods.gp.sample import LeaveOneOut, Sample, tuning_size
+from sklaplace._methods.gp.posterior import LeaveOneOut, ProcessPosterior, Sample, tuning_size
 from sklaplace._training.cache import Memo
 from sklaplace._training.problem import Problem
 
-#: Parameters that a fitted process does not depend on, or only through the memo's own scope.
-_NOT_IN_KEY = frozenset(
-    [
-        "estimator",
-        "cv",
-        "device",
-        "link",
-        "n_mc_samples",
-        "ood_score",
-        "random_state",
-        "memory",
-        "verbose",
-    ]
-)
+# Left out of the cache key: what the memo's scope covers, and what the fit does not depend on.
+_IN_MEMO = {"estimator", "cv", "device", "random_state"}
+_NOT_IN_KEY = _IN_MEMO | {"link", "n_mc_samples", "ood_score", "memory", "verbose"}
 
 
 @dataclass(frozen=True)
@@ -48,10 +36,9 @@ class FittedGP:
 
     def as_posterior(self, problem: Problem) -> tuple[Problem, ProcessPosterior]:
         """Return the problem under these weights, and the posterior over its network."""
-        if self.weights:  # What is cached is true of the old weights.
-            problem = replace(
-                problem, trained=problem.trained.with_state(self.weights), memo=Memo()
-            )
+        if self.weights:  # Cached results belong to the old weights.
+            trained = problem.trained.with_state(self.weights)
+            problem = replace(problem, trained=trained, memo=Memo())
         posterior = ProcessPosterior(problem.network, self.points, self.processes, self.left_out)
         return problem, posterior.with_surprise(problem)
 
@@ -90,7 +77,7 @@ class ProcessEstimator(GaussianEstimator):
 
 
 def _fit_noise(problem: Problem, sample: Sample, latent: Gaussian, setting: str) -> Noise:
-    """Return the noise that, added to the latent variance, best explains unseen rows' errors."""
+    """Return the noise that, added to the latent variance, best explains held-out errors."""
     examples = sample.examples
     level = problem.mean_square(examples, latent.mean)
     options = [(Noise(level), Normal(level.expand(len(examples), -1)))]
@@ -105,9 +92,9 @@ def _fit_noise(problem: Problem, sample: Sample, latent: Gaussian, setting: str)
         scaled = Normal(factor * normal.variance[:, j, None])
         return examples.average(scaled.loss(column, examples.targets[:, j, None]))
 
-    def sized(noise: Noise, normal: Normal) -> tuple[float, Noise]:
+    def rescaled(noise: Noise, normal: Normal) -> tuple[float, Noise]:
         factors = [best_factor(partial(loss, normal, j), 1e-3, 10) for j in range(len(level))]
         total = sum(float(loss(normal, j, factor)) for j, factor in enumerate(factors))
         return total, noise.scaled(level.new_tensor(factors))
 
-    return min((sized(*option) for option in options), key=lambda pair: pair[0])[1]
+    return min((rescaled(*option) for option in options), key=lambda pair: pair[0])[1]

@@ -12,7 +12,6 @@ from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._data.rows import slices
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._likelihoods.links import normal_draws
-from sklaplace._methods.gp.inference.evidence import maximize_marginal_likelihood
 from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._methods.gp.inference.processes import (
     Prior,
@@ -20,13 +19,19 @@ from sklaplace._methods.gp.inference.processes import (
     Processes,
     condition_exactly,
     condition_sparsely,
+    leave_one_out,
+    maximize_marginal_likelihood,
+    pick_points,
     row_precision,
-    spread_points,
-    without_own_row,
 )
-from sklaplace._methods.gp.inference.schedule import Schedule
-from sklaplace._methods.gp.inference.softmax import Labelled, expected_slopes, learn_kernel, settle
-from sklaplace._methods.gp.sample import LeaveOneOut, Sample, tuning_size
+from sklaplace._methods.gp.inference.stochastic import (
+    Labelled,
+    Schedule,
+    expected_slopes,
+    learn_kernel,
+    refine_posterior,
+)
+from sklaplace._methods.gp.posterior import LeaveOneOut, Sample, tuning_size
 from sklaplace._training.problem import Problem
 
 _MOST_EVIDENCE_ROWS = 800  # Each step of the search inverts a matrix of this side.
@@ -34,8 +39,8 @@ _N_DRAWS = 64
 
 
 @dataclass(frozen=True)
-class Observed:
-    """A sample's prior ``means`` and points ``z``. The process is fitted in ``unit``s."""
+class ProcessData:
+    """A sample with its prior ``means`` and kernel inputs ``z``. ``unit`` scales the residuals."""
 
     sample: Sample
     means: Tensor
@@ -44,13 +49,13 @@ class Observed:
     classifier: bool
 
     @classmethod
-    def of(cls, problem: Problem, sample: Sample, means: Tensor, z: Tensor) -> "Observed":
-        """Take the residuals' root mean square as their unit. Logits have their own."""
+    def of(cls, problem: Problem, sample: Sample, means: Tensor, z: Tensor) -> "ProcessData":
+        """Take the residuals' root mean square as their unit, or 1 for logits."""
         if problem.classifier:
             return cls(sample, means, z, z.new_ones(means.shape[1]), True)
         return cls(sample, means, z, problem.mean_square(sample.examples, means).sqrt(), False)
 
-    def take(self, positions: np.ndarray) -> "Observed":
+    def take(self, positions: np.ndarray) -> "ProcessData":
         """Return some of the rows, in the same unit."""
         index, sample = torch.tensor(positions, device=self.z.device), self.sample.take(positions)
         return replace(self, sample=sample, means=self.means[index], z=self.z[index])
@@ -77,7 +82,7 @@ class Observed:
     def left_out(
         self, posterior: Processes, noise: Tensor | None, seed: int
     ) -> tuple[LeaveOneOut, Sample]:
-        """Predict some of the rows without themselves. ``noise`` is a regression's own."""
+        """Return leave-one-out predictions for some rows. ``noise`` is None for a classifier."""
         sample = self.sample.head(tuning_size(len(self.unit)))
         count, targets = len(sample.examples), sample.examples.targets
         mean, variance, reducible = posterior.moments(self.z[:count])
@@ -94,12 +99,12 @@ class Observed:
         else:
             precision = row_precision(noise, weights) / self.unit**2
             gradient = precision * (targets - mean)
-        latent = without_own_row(Gaussian(mean, variance), reducible, gradient, precision)
+        latent = leave_one_out(Gaussian(mean, variance), reducible, gradient, precision)
         return LeaveOneOut(sample.checksums, latent), sample
 
 
 def fit_closed_form(
-    data: Observed, kernel: Kernel, n_points: int, noise: Tensor | None, seed: int
+    data: ProcessData, kernel: Kernel, n_points: int, noise: Tensor | None, seed: int
 ) -> tuple[Processes, Tensor]:
     """Return a regression posterior, exact if every row is a point, and its noise variances."""
     z, weights, few = data.z, data.weights, slice(_MOST_EVIDENCE_ROWS)
@@ -108,7 +113,7 @@ def fit_closed_form(
     found = []
     for y, given in zip(data.residuals.T, data.noises(noise), strict=True):
         theta, level = maximize_marginal_likelihood(kernel, z[few], y[few], weights[few], given)
-        prior = Prior(kernel, theta, spread_points(kernel, theta, z, n_points, seed))
+        prior = Prior(kernel, theta, pick_points(kernel, theta, z, n_points, seed))
         precision = row_precision(level, weights)
         if len(z) <= n_points:
             processes.append(condition_exactly(prior, y, precision))
@@ -118,12 +123,14 @@ def fit_closed_form(
     return Processes(tuple(processes), data.unit), torch.stack(found)
 
 
-def fit_softmax(data: Observed, kernel: Kernel, n_points: int, schedule: Schedule) -> Processes:
+def fit_softmax(data: ProcessData, kernel: Kernel, n_points: int, schedule: Schedule) -> Processes:
     """Return a variational posterior over the logits, on points that are some of the rows."""
     require_batches(data.weights, n_points, schedule.batch_size, len(data.unit))
     (theta, low, high), rows = kernel.start(data.z, 1.0), data.labelled(schedule.seed)
-    prior = Prior(kernel, theta, spread_points(kernel, theta, data.z, n_points, schedule.seed))
-    return Processes((settle(*learn_kernel(prior, low, high, rows, schedule), rows),), data.unit)
+    prior = Prior(kernel, theta, pick_points(kernel, theta, data.z, n_points, schedule.seed))
+    return Processes(
+        (refine_posterior(*learn_kernel(prior, low, high, rows, schedule), rows),), data.unit
+    )
 
 
 def require_batches(weights: Tensor, n_points: int, batch_size: int, k: int) -> None:

@@ -1,5 +1,6 @@
-"""A Gaussian process as a posterior: it lives on the points that a network's rows map to."""
+"""A Gaussian process's posterior, with its distinct rows and their leave-one-out predictions."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,21 +9,104 @@ from torch import Tensor
 
 from sklaplace._base.posterior import HeldOutPredictions, Posterior
 from sklaplace._base.surprise import Surprise
-from sklaplace._data.rows import Rows
+from sklaplace._data.duplicates import row_hashes
+from sklaplace._data.rows import Examples, HeldOutOutputs, Rows
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, View
 from sklaplace._methods.gp.inference.points import Points
 from sklaplace._methods.gp.inference.processes import Processes
-from sklaplace._methods.gp.sample import LeaveOneOut, Sample, tuning_size
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
 from sklaplace._training.problem import Problem
 
 
+def tuning_size(n_outputs: int) -> int:
+    """Return how many rows the noise, or a method on top, is tuned on."""
+    return int(np.clip(100_000 // n_outputs, 100, 2000))
+
+
+def distinct(examples: Examples, inputs: Tensor | None) -> tuple[Examples, np.ndarray, np.ndarray]:
+    """Merge equal examples, adding their weights; return them, their positions and checksums.
+
+    They come shuffled, so the first few are a random sample. The shuffle starts from their order
+    along a fixed direction, which rounding, the order of the rows and a weight in place of a
+    repeat all leave as it is.
+    """
+    codes, heights = [], []
+    for part, x in examples.rows.batches(int(np.prod(examples.rows.data.shape[1:]))):
+        x = x.reshape(len(x), -1).double()
+        targets = examples.targets[part].reshape(len(x), -1)
+        table = torch.cat([x if inputs is None else x[:, inputs], targets], 1).cpu().numpy()
+        codes.append(row_hashes(table, hashlib.sha256))
+        heights.append(table @ np.random.default_rng(0).normal(size=table.shape[1]))
+    checksums, first, inverse = np.unique(
+        np.concatenate(codes).view("<i8"), return_index=True, return_inverse=True
+    )
+    weights = np.bincount(inverse, examples.weights.cpu().numpy())
+    order = np.random.default_rng(0).permutation(np.concatenate(heights)[first].argsort())
+    first, checksums, weights = first[order], checksums[order], weights[order]
+    merged = replace(examples.take(first), weights=examples.weights.new_tensor(weights))
+    return merged, first, checksums
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Distinct examples, with their held-out outputs and log noise variances if there are any."""
+
+    examples: Examples
+    checksums: np.ndarray
+    outputs: Tensor | None = None
+    log_variance: Tensor | None = None
+
+    @classmethod
+    def of(cls, source: Examples | HeldOutOutputs, inputs: Tensor | None) -> "Sample":
+        """Merge the examples of ``source``. ``inputs`` masks the columns that are compared."""
+        if isinstance(source, Examples):
+            examples, _, checksums = distinct(source, inputs)
+            return cls(examples, checksums)
+        examples, first, checksums = distinct(source.examples, inputs)
+        extras = _pick(source.outputs, first), _pick(source.log_variance, first)
+        return cls(examples, checksums, *extras)
+
+    def take(self, positions: np.ndarray) -> "Sample":
+        """Return some of the examples."""
+        extras = _pick(self.outputs, positions), _pick(self.log_variance, positions)
+        return Sample(self.examples.take(positions), self.checksums[positions], *extras)
+
+    def head(self, count: int) -> "Sample":
+        """Return at most ``count`` of the examples, at random."""
+        return self.take(np.arange(min(count, len(self.examples))))
+
+
+def _pick(values: Tensor | None, positions: np.ndarray) -> Tensor | None:
+    return None if values is None else values[torch.tensor(positions, device=values.device)]
+
+
+@saved("gp.leave_one_out")
+@dataclass(frozen=True)
+class LeaveOneOut:
+    """A process's leave-one-out predictions for some of its training rows, by checksum."""
+
+    checksums: np.ndarray
+    latent: Gaussian
+
+    def substitute(self, sample: Sample, latent: Gaussian) -> Gaussian:
+        """Return the examples' predictions, with the left-out ones wherever those are known."""
+        device = latent.mean.device
+        order = self.checksums.argsort()
+        ranks = self.checksums.searchsorted(sample.checksums, sorter=order)
+        index = torch.tensor(order.take(ranks, mode="clip"), device=device)
+        known = torch.tensor(np.isin(sample.checksums, self.checksums), device=device)[:, None]
+        return Gaussian(
+            self.latent.mean[index].where(known, latent.mean),
+            self.latent.variance[index].where(known, latent.variance),
+        )
+
+
 @saved("posterior.gp")
 @dataclass(frozen=True, eq=False)
 class ProcessPosterior(Posterior):
-    """``left_out`` has what it would predict for some of its own rows without them."""
+    """``left_out`` has its leave-one-out predictions for some of its training rows."""
 
     points: Points
     processes: Processes
@@ -62,10 +146,11 @@ class ProcessPosterior(Posterior):
         """Return validation rows, or else left-out training rows, with their Gaussians."""
         validation = problem.validation
         sample = Sample.of(validation or problem.training, problem.own_columns)
-        if validation is None and (known := self.left_out.knows(sample)).any():
+        known = np.isin(sample.checksums, self.left_out.checksums)
+        if validation is None and known.any():
             sample = sample.take(np.flatnonzero(known))
         sample = sample.head(count)
-        return sample, self.left_out.correct(sample, self.latent(sample.examples.rows))
+        return sample, self.left_out.substitute(sample, self.latent(sample.examples.rows))
 
     def with_surprise(self, problem: Problem) -> "ProcessPosterior":
         """Size the variance for values that a table's encoder has not seen."""

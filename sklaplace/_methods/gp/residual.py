@@ -11,12 +11,11 @@ from sklaplace._checks import check_option
 from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._likelihoods.links import log_softmax
 from sklaplace._methods.gp.estimator import FittedGP, ProcessEstimator
-from sklaplace._methods.gp.fitting import Observed
-from sklaplace._methods.gp.inference.kernels import Kernel, Part, Sum
+from sklaplace._methods.gp.fitting import ProcessData
+from sklaplace._methods.gp.inference.kernels import Kernel, Part, SklearnKernel, Sum
 from sklaplace._methods.gp.inference.points import InputPoints, Scaling, locate
 from sklaplace._methods.gp.inference.processes import Processes
-from sklaplace._methods.gp.sample import Sample
-from sklaplace._methods.gp.sklearn_kernel import SklearnKernel
+from sklaplace._methods.gp.posterior import Sample
 from sklaplace._methods.rgpr.spline import fit_spline_features
 from sklaplace._network.layers import code_columns
 from sklaplace._training.problem import Problem
@@ -45,7 +44,7 @@ class ResidualGP(ProcessEstimator):
             raise ValueError("Take the WhiteKernel out of kernel: the likelihood has the noise.")
 
     def _condition(
-        self, data: Observed, kernel: Kernel, noise: Tensor | None, seed: int
+        self, data: ProcessData, kernel: Kernel, noise: Tensor | None, seed: int
     ) -> tuple[Processes, Tensor | None]:
         """Return the posterior, and a regression's noise variances."""
         raise NotImplementedError
@@ -62,7 +61,12 @@ class ResidualGP(ProcessEstimator):
 
         found = learn(self.kernel == "rio")
         estimated = sample.outputs is not None and problem.trained.folds is None
-        if self.kernel == "rio" and estimated and bool(numeric.any()) and _leaks(problem, *found):
+        if (
+            self.kernel == "rio"
+            and estimated
+            and bool(numeric.any())
+            and _leaks_targets(problem, *found)
+        ):
             return learn(False)
         return found
 
@@ -71,15 +75,13 @@ class ResidualGP(ProcessEstimator):
         if self.residuals == "out_of_sample":
             if problem.validation is not None:
                 return Sample.of(problem.validation, problem.own_columns)
-            if (
-                problem.own_columns is None
-            ):  # Or else it is a frozen regressor, which was warned of.
+            if problem.own_columns is None:  # A frozen regressor has no held-out predictions.
                 return Sample.of(problem.held_out, None)
         return Sample.of(problem.training, problem.own_columns)
 
     def _observe(
         self, problem: Problem, sample: Sample, numeric: Tensor, read_outputs: bool
-    ) -> tuple[InputPoints, Observed]:
+    ) -> tuple[InputPoints, ProcessData]:
         network, examples, d = problem.network, sample.examples, int(numeric.sum())
         what = f"A kernel on {len(examples):,} rows of {d:,} numbers"
         remedy = "Pass fewer rows as X_val, or use a deep kernel estimator"
@@ -93,10 +95,10 @@ class ResidualGP(ProcessEstimator):
         if read_outputs:
             points = replace(points, outputs=Scaling.of(outputs, examples.weights))
         means, z = locate(points, network, examples.rows, outputs)
-        return points, Observed.of(problem, sample, means, z)
+        return points, ProcessData.of(problem, sample, means, z)
 
     def _numeric(self, problem: Problem) -> Tensor:
-        """Mark the units of a row that the kernel reads."""
+        """Return a mask of the input columns that the kernel reads."""
         if problem.own_columns is not None:
             numeric = problem.own_columns.clone()
         else:
@@ -119,11 +121,11 @@ class ResidualGP(ProcessEstimator):
         return Sum(tuple(part for part in parts if part.last > part.first))
 
 
-def _leaks(problem: Problem, fitted: FittedGP, sample: Sample) -> bool:
-    """Tell whether the process has read the targets out of leave-one-out estimates.
+def _leaks_targets(problem: Problem, fitted: FittedGP, sample: Sample) -> bool:
+    """Tell whether the targets leaked to the process through the net's leave-one-out outputs.
 
-    Those lean away from their own targets, and far, if the net is far from trained. A process that
-    exploits this does better on rows "left out" than on the same rows as it will really see them.
+    Those are biased away from their own targets, strongly so if the net is undertrained. A process
+    that exploits this does better with them than with the net's real outputs for the same rows.
     """
     examples = sample.examples
     means, z = locate(fitted.points, problem.network, examples.rows)

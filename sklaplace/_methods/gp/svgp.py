@@ -8,17 +8,13 @@ from torch import Tensor
 
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._checks import (
-    check_option,
-)
 from sklaplace._data.fit_data import FitData
 from sklaplace._methods.gp.estimator import FittedGP
-from sklaplace._methods.gp.fitting import Observed
-from sklaplace._methods.gp.inference.kernels import Part, Sum
+from sklaplace._methods.gp.fitting import ProcessData
 from sklaplace._methods.gp.inference.points import InputPoints, locate
-from sklaplace._methods.gp.sample import Sample
-from sklaplace._methods.gp.tabular import fit_encoding, stand_in
-from sklaplace._methods.gp.variational import VariationalEstimator, finish
+from sklaplace._methods.gp.posterior import Sample
+from sklaplace._methods.gp.tabular import fit_encoding, prior_mean_network
+from sklaplace._methods.gp.variational import VariationalEstimator, condition_on_all_rows
 from sklaplace._network.device import resolve_device
 from sklaplace._training.cache import Memo
 from sklaplace._training.fitting import Request
@@ -29,12 +25,10 @@ from sklaplace._training.trained import TrainedNetwork
 class _SVGP(VariationalEstimator):
     # Not a parameter. It gives the tags of a built-in net, which takes raw tables.
     estimator = None
-    kernel: Any
     device: Any
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        check_option("kernel", self.kernel, ("matern", "rbf"))
         resolve_device(self.device)
 
     def _train(self, data: FitData, request: Request) -> Problem:
@@ -45,7 +39,9 @@ class _SVGP(VariationalEstimator):
         else:
             targets, n_outputs = targets.standardized(), data.y.shape[1]
         data = data.with_rows(encoding(data.X))
-        network = stand_in(data.X.shape[1], n_outputs, resolve_device(self.device), given=False)
+        network = prior_mean_network(
+            data.X.shape[1], n_outputs, resolve_device(self.device), given=False
+        )
         problem = Problem.of(TrainedNetwork(encoding, network, targets), data)
         self._inspect(problem)
         memo = Memo(request.training_cache, [problem.training, problem.validation])
@@ -55,10 +51,9 @@ class _SVGP(VariationalEstimator):
         sample, seed = Sample.of(problem.training, None), problem.seed
         points = InputPoints(torch.ones_like(problem.sample[0], dtype=torch.bool))
         means, z = locate(points, problem.network, sample.examples.rows)
-        data = Observed.of(problem, sample, means, z)
-        kernel, variance = Sum((Part(self.kernel, 0, z.shape[1]),)), 4.0 if data.classifier else 1.0
-        models = self._train_processes(data, kernel, noise, seed, variance=variance)
-        posterior, noise = finish(data, models, seed)
+        data = ProcessData.of(problem, sample, means, z)
+        models = self._train_processes(data, noise, seed)
+        posterior, noise = condition_on_all_rows(data, models, seed)
         left_out, sample = data.left_out(posterior, noise, seed)
         return FittedGP(points, posterior, left_out), sample
 

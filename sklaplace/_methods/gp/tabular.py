@@ -1,4 +1,4 @@
-"""A ``TrainedNetwork`` for a method with no skorch net: an encoded table, under a stand-in."""
+"""The parts of a ``TrainedNetwork`` for a Gaussian process that has no skorch net under it."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -36,14 +36,14 @@ class RegressorEncoding(TableEncoding):
         return len(self.targets.scale)
 
     def __call__(self, X: Any, name: str = "X") -> np.ndarray:
-        return self.beside(X, super().__call__(X, name))
+        return self.with_predictions(X, super().__call__(X, name))
 
-    def beside(self, X: Any, encoded: np.ndarray) -> np.ndarray:
+    def with_predictions(self, X: Any, encoded: np.ndarray) -> np.ndarray:
         """Put the predictions before rows that are already encoded."""
         return np.hstack([self.targets.encode(predictions(self.model, X, self.n_leading)), encoded])
 
 
-def stand_in(width: int, n_outputs: int, device: torch.device, *, given: bool) -> Network:
+def prior_mean_network(width: int, n_outputs: int, device: torch.device, *, given: bool) -> Network:
     """Return a network whose outputs are ``given`` in the leading columns, or else zero."""
     weight = torch.zeros((n_outputs, width), dtype=torch.float64, device=device)
     weight.diagonal().fill_(float(given))

@@ -8,22 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._checks import (
-    check_count,
-    check_positive,
-)
+from sklaplace._checks import check_count, check_option, check_positive
 from sklaplace._methods.gp.estimator import ProcessEstimator
-from sklaplace._methods.gp.fitting import Observed, require_batches
-from sklaplace._methods.gp.inference.kernels import Kernel
+from sklaplace._methods.gp.fitting import ProcessData, require_batches
+from sklaplace._methods.gp.inference.kernels import Part, Sum
 from sklaplace._methods.gp.inference.processes import (
     Prior,
     Processes,
     condition_sparsely,
+    pick_points,
     row_precision,
-    spread_points,
 )
-from sklaplace._methods.gp.inference.schedule import Schedule
-from sklaplace._methods.gp.inference.softmax import settle
+from sklaplace._methods.gp.inference.stochastic import Schedule, refine_posterior
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.problem import Problem
 from sklaplace._training.seeding import seeded
@@ -32,7 +28,8 @@ from sklaplace._training.seeding import seeded
 class VariationalEstimator(ProcessEstimator):
     """A Gaussian process that GPyTorch trains."""
 
-    n_inducing: Any
+    kernel: Any
+    n_inducing: int
     max_iter: int
     batch_size: int
     learning_rate: float
@@ -43,6 +40,7 @@ class VariationalEstimator(ProcessEstimator):
             check_count(name, getattr(self, name))
         check_positive("learning_rate", self.learning_rate)
         self._trainer()
+        check_option("kernel", self.kernel, ("matern", "rbf"))
 
     def _trainer(self) -> ModuleType:
         try:
@@ -63,16 +61,13 @@ class VariationalEstimator(ProcessEstimator):
 
     def _train_processes(
         self,
-        data: Observed,
-        kernel: Kernel,
+        data: ProcessData,
         noise: Tensor | None,
         seed: int,
-        *,
-        variance: float,
         locate: Callable[[np.ndarray], Tensor] | None = None,
         extra: Sequence[dict[str, Any]] = (),
     ) -> list[Any]:
-        """Return the trained models. ``locate`` gives rows' points, if ``extra`` moves them."""
+        """Train GPyTorch's models. ``locate`` recomputes the points as ``extra`` weights train."""
         training, z, k = self._trainer(), data.z, len(data.unit)
         require_batches(data.weights, self.n_inducing, self.batch_size, k)
         targets = data.sample.examples.targets if data.classifier else data.residuals
@@ -82,16 +77,16 @@ class VariationalEstimator(ProcessEstimator):
             index = torch.tensor(positions, device=z.device)
             return z[index] if locate is None else locate(positions), means[index], targets[index]
 
-        theta, low, high = kernel.start(z, variance)
-        prior = Prior(kernel, theta, spread_points(kernel, theta, z, int(self.n_inducing), seed))
+        kernel = Sum((Part(self.kernel, 0, z.shape[1]),))
+        theta, low, high = kernel.start(z, 4.0 if data.classifier else 1.0)
+        prior = Prior(kernel, theta, pick_points(kernel, theta, z, int(self.n_inducing), seed))
         options = {
             "n_outputs": k if data.classifier else 1,
             "move_points": len(z) > self.n_inducing or locate is not None,
             "classifier": data.classifier,
         }
-        schedule = Schedule(
-            int(self.max_iter), int(self.batch_size), float(self.learning_rate), seed
-        )
+        n_steps, batch_size = int(self.max_iter), int(self.batch_size)
+        schedule = Schedule(n_steps, batch_size, float(self.learning_rate), seed)
         with seeded(seed, z.device), steady_arithmetic():
             models = [
                 training.Variational(prior, low, high, noise=given, **options)
@@ -101,14 +96,16 @@ class VariationalEstimator(ProcessEstimator):
         return models
 
 
-def finish(data: Observed, models: list[Any], seed: int) -> tuple[Processes, Tensor | None]:
-    """Return the posterior, on all the rows, under trained models' priors; and any noise.
+def condition_on_all_rows(
+    data: ProcessData, models: list[Any], seed: int
+) -> tuple[Processes, Tensor | None]:
+    """Return the posterior under the trained models' priors, and a regression's noise variances.
 
     It is plain tensors, so a fitted estimator holds nothing of GPyTorch's.
     """
     if data.classifier:
         mean, precision = models[0].whitened()
-        process = settle(models[0].prior(), mean, precision, data.labelled(seed))
+        process = refine_posterior(models[0].prior(), mean, precision, data.labelled(seed))
         return Processes((process,), data.unit), None
     noise = torch.stack([model.log_noise.detach().exp() for model in models])
     processes = [

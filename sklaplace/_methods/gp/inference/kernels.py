@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -119,3 +119,47 @@ def spline_matrix(a: Tensor, b: Tensor) -> Tensor:
     for part in slices(len(a), 32 * b.numel()):
         matrix[part] = spline_kernel(a[part], b)
     return matrix
+
+
+@saved("gp.sklearn_kernel")
+@dataclass(frozen=True)
+class SklearnKernel:
+    """A scikit-learn kernel. It runs in NumPy, and is differentiable in θ but not in the points."""
+
+    kernel: Any
+
+    def start(self, z: Tensor, variance: float) -> tuple[Tensor, Tensor, Tensor]:
+        low, high = z.new_tensor(self.kernel.bounds.reshape(-1, 2)).T
+        return z.new_tensor(self.kernel.theta), low, high
+
+    def _at(self, theta: Tensor) -> Any:
+        return self.kernel.clone_with_theta(_numpy(theta))
+
+    def __call__(self, theta: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if _needs_gradient(theta):  # scikit-learn differentiates square matrices only.
+            return self._differentiable(theta, torch.cat([a, b]))[: len(a), len(a) :]
+        return a.new_tensor(self._at(theta)(_numpy(a), _numpy(b)))
+
+    def diagonal(self, theta: Tensor, z: Tensor) -> Tensor:
+        if _needs_gradient(theta):
+            return self._differentiable(theta, z).diagonal()
+        return z.new_tensor(self._at(theta).diag(_numpy(z)))
+
+    def gram(self, z: Tensor) -> Callable[[Tensor], Tensor]:
+        return lambda theta: self._differentiable(theta, z)
+
+    def _differentiable(self, theta: Tensor, z: Tensor) -> Tensor:
+        """Return the square matrix, plus a zero that has its gradient."""
+        matrix, gradient = map(z.new_tensor, self._at(theta)(_numpy(z), eval_gradient=True))
+        return matrix + gradient @ (theta - theta.detach())
+
+    def penalty(self, theta: Tensor) -> Tensor:
+        return 0 * theta.sum()
+
+
+def _needs_gradient(theta: Tensor) -> bool:
+    return theta.requires_grad and torch.is_grad_enabled()
+
+
+def _numpy(values: Tensor) -> Any:
+    return values.detach().cpu().numpy()

@@ -1,4 +1,4 @@
-"""What a Gaussian process over a network sees of a row: a prior mean, and a point."""
+"""Map each row to a Gaussian process's prior mean, and to its point: the kernel's input."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Scaling:
 @saved("gp.input_points")
 @dataclass(frozen=True)
 class InputPoints:
-    """The prior mean is the network's output. The point is the ``numeric`` units of the row,
+    """The prior mean is the network's output. The point is the ``numeric`` columns of the row,
     followed by the outputs if they have a scaling.
     """
 

@@ -1,20 +1,27 @@
-"""A fitted Gaussian process as plain tensors, and its closed form under Gaussian noise."""
+"""A fitted Gaussian process as plain tensors, and inference for it under Gaussian noise."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.optimize import minimize
 from torch import Tensor
 
 from sklaplace._data.rows import all_finite, identity, slices
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._methods.gp.inference.kernels import Kernel
+from sklaplace._progress import bar
 from sklaplace._saving.tags import saved
 
 #: Added to the diagonal of a kernel matrix, for targets of about unit size.
 JITTER = 1e-8
 
 _MOST_CANDIDATES = 5000
+#: The range of the log noise variance, for targets of unit size.
+NOISE_BOUNDS = (math.log(1e-6), math.log(10))
+
+_MOST_STEPS = 60
 
 
 @saved("gp.prior")
@@ -125,16 +132,16 @@ def condition_exactly(prior: Prior, y: Tensor, precision: Tensor) -> Process:
 def condition_sparsely(prior: Prior, z: Tensor, y: Tensor, precision: Tensor) -> Process:
     """Return the best variational posterior on the prior's points (Titsias), in one pass."""
     root, size = prior.root(), len(prior.points)
-    inner, pull = root.new_zeros((size, size)), root.new_zeros(size)
+    inner, projected = root.new_zeros((size, size)), root.new_zeros(size)
     for part in slices(len(z), 8 * size):
         a = prior.whitened(root, z[part])
         inner += (a * precision[part]) @ a.T
-        pull += a @ (precision[part] * y[part])
+        projected += a @ (precision[part] * y[part])
     factor = torch.linalg.solve_triangular(cholesky(inner, 1.0), identity(size, z), upper=False)
-    return Process(prior, root, (factor.T @ (factor @ pull))[:, None], factor[None])
+    return Process(prior, root, (factor.T @ (factor @ projected))[:, None], factor[None])
 
 
-def spread_points(kernel: Kernel, theta: Tensor, z: Tensor, count: int, seed: int) -> Tensor:
+def pick_points(kernel: Kernel, theta: Tensor, z: Tensor, count: int, seed: int) -> Tensor:
     """Pick inducing points among the first rows of ``z``, which are in no particular order.
 
     Each is drawn in proportion to its squared distance, in the kernel's own metric, from the
@@ -156,7 +163,7 @@ def spread_points(kernel: Kernel, theta: Tensor, z: Tensor, count: int, seed: in
     return z[torch.tensor(chosen, device=z.device)]
 
 
-def without_own_row(
+def leave_one_out(
     latent: Gaussian, reducible: Tensor, gradient: Tensor, precision: Tensor
 ) -> Gaussian:
     """Take each row's own evidence out of its Gaussian, which is exact under Gaussian noise.
@@ -166,3 +173,41 @@ def without_own_row(
     remaining = (1 - precision * reducible).clamp_min(1e-10)
     grown = reducible / remaining
     return Gaussian(latent.mean - grown * gradient, latent.variance - reducible + grown)
+
+
+@torch.enable_grad()
+def maximize_marginal_likelihood(
+    kernel: Kernel, z: Tensor, y: Tensor, weights: Tensor, noise: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return θ and the noise variance, which is ``noise`` if that is given.
+
+    Only the weights' ratios count here. A row that counted twice would be two observations that
+    agree perfectly, which is evidence for no noise at all.
+    """
+    gram, weights = kernel.gram(z), weights / weights.mean()
+    theta, low, high = kernel.start(z, 0.5)
+    limits = NOISE_BOUNDS if noise is None else (float(noise.log()),) * 2
+    bounds = [*zip(low.tolist(), high.tolist(), strict=True), limits]
+
+    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
+        at = z.new_tensor(values).requires_grad_()
+        matrix, diagonal = gram(at[:-1]), 1 / row_precision(at[-1].exp(), weights)
+        penalty = kernel.penalty(at[:-1])
+        with torch.no_grad():
+            root = cholesky(matrix, diagonal)
+            inverse = torch.cholesky_inverse(root)
+            alpha = inverse @ y
+            value = 0.5 * y @ alpha + root.diagonal().log().sum() + penalty
+            slope = inverse.addr_(alpha, alpha, alpha=-1).mul_(0.5)
+        surrogate = (slope * matrix).sum() + slope.diagonal() @ diagonal + penalty
+        done.update()
+        return float(value), torch.autograd.grad(surrogate, at)[0].cpu().numpy()
+
+    start = np.clip([*theta.tolist(), math.log(0.5)], *np.transpose(bounds))
+    options = {"maxfun": _MOST_STEPS, "ftol": 1e-5}
+    with bar(None, "Tuning the kernel", "step") as done:
+        best = minimize(
+            objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+        )
+    found = z.new_tensor(best.x)
+    return found[:-1].clone(), found[-1].exp()

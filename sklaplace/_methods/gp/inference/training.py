@@ -10,11 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sklaplace._methods.gp.inference.evidence import NOISE_BOUNDS
 from sklaplace._methods.gp.inference.kernels import Kernel
-from sklaplace._methods.gp.inference.processes import JITTER, Prior
-from sklaplace._methods.gp.inference.schedule import NATURAL_RATE, Schedule
-from sklaplace._methods.gp.inference.softmax import expected_slopes
+from sklaplace._methods.gp.inference.processes import JITTER, NOISE_BOUNDS, Prior
+from sklaplace._methods.gp.inference.stochastic import NATURAL_RATE, Schedule, expected_slopes
 
 with warnings.catch_warnings():
     # Its linear algebra is compiled with TorchScript, which torch has deprecated.
@@ -78,7 +76,7 @@ class Variational(gpytorch.models.ApproximateGP):
         return gpytorch.distributions.MultivariateNormal(z.new_zeros(len(z)), self.covariance(z))
 
     def loss(self, z: Tensor, means: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        """Return what has the gradient of minus the evidence lower bound, given prior means."""
+        """Return a surrogate loss with the gradient of minus the ELBO, given the prior means."""
         latent = self(z)
         mean, variance = means + latent.mean.T, latent.variance.T
         if self.classifier:
@@ -118,15 +116,19 @@ def train(
     schedule: Schedule,
     extra: Sequence[dict[str, Any]] = (),
 ) -> None:
-    """Climb the bound: by natural gradients in the inducing values, and by Adam in the rest.
+    """Maximise the ELBO: by natural gradients in the inducing values, and by Adam in the rest.
 
     There is one model for all the logits, or one for each target. ``batch`` returns the points,
     prior means and targets of the rows at some positions. ``extra`` has more groups of parameters.
     """
     rate, total = schedule.learning_rate, float(weights.sum())
-    shapes = [p for model in models for p in (model.covariance.theta, model.log_noise)]
+    hyperparameters = [p for model in models for p in (model.covariance.theta, model.log_noise)]
     points = [model.variational_strategy.inducing_points for model in models]
-    groups = [{"params": shapes, "lr": rate}, {"params": points, "lr": _POINT_RATE * rate}, *extra]
+    groups = [
+        {"params": hyperparameters, "lr": rate},
+        {"params": points, "lr": _POINT_RATE * rate},
+        *extra,
+    ]
     natural = [p for model in models for p in model.inducing.parameters()]
     optimizers = [
         gpytorch.optim.NGD(natural, num_data=1, lr=NATURAL_RATE),
@@ -137,37 +139,32 @@ def train(
     place = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with place, warnings.catch_warnings():
         warnings.simplefilter("ignore", NumericalWarning)
-        for pace, positions, shares in schedule.steps(weights):
+        for rate_factor, positions, shares in schedule.steps(weights):
             for group, full in rates:
-                group["lr"] = full * pace
-            _step(models, optimizers, *batch(positions), shares)
+                group["lr"] = full * rate_factor
+            _backward(models, *batch(positions), shares)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            for model in models:
+                model.clamp()
 
 
-def _step(
-    models: Sequence[Variational],
-    optimizers: Sequence[torch.optim.Optimizer],
-    z: Tensor,
-    means: Tensor,
-    targets: Tensor,
-    weights: Tensor,
+def _backward(
+    models: Sequence[Variational], z: Tensor, means: Tensor, targets: Tensor, weights: Tensor
 ) -> None:
-    columns = [slice(j, j + 1) for j in range(len(models))]
+    """Compute the gradients of the models' losses on one batch."""
+    columns = [(means, targets)]
+    if len(models) > 1:
+        columns = list(zip(means.split(1, 1), targets.split(1, 1), strict=True))
     try:
-        if len(models) == 1:
-            loss = models[0].loss(z, means, targets, weights)
-        else:
-            pairs = zip(models, columns, strict=True)
-            loss = torch.stack([m.loss(z, means[:, j], targets[:, j], weights) for m, j in pairs])
-        if not math.isfinite(loss.detach().sum()):
+        losses = [m.loss(z, *own, weights) for m, own in zip(models, columns, strict=True)]
+        loss = torch.stack(losses).sum()
+        if not math.isfinite(loss.detach()):
             raise NanError
-        loss.sum().backward()
+        loss.backward()
     except (NanError, NotPSDError) as error:
         raise ValueError(
             "Training the Gaussian process diverged. Lower the learning rate, or look for extreme "
             "values in X, y or sample_weight."
         ) from error
-    for optimizer in optimizers:
-        optimizer.step()
-        optimizer.zero_grad()
-    for model in models:
-        model.clamp()

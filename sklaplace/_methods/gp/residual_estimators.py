@@ -1,4 +1,4 @@
-"""A Gaussian process on the errors of a network, or of any scikit-learn regressor."""
+"""Gaussian processes that correct a regressor's predictions, or a network's logits."""
 
 import copy
 import warnings
@@ -16,16 +16,21 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 from torch import Tensor
 
+from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._checks import (
-    check_count_or,
-)
+from sklaplace._checks import check_count, check_count_or
 from sklaplace._data.fit_data import FitData
-from sklaplace._methods.gp.fitting import Observed, fit_closed_form
+from sklaplace._methods.gp.fitting import ProcessData, fit_closed_form, fit_softmax, require_batches
 from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._methods.gp.inference.processes import Processes
+from sklaplace._methods.gp.inference.stochastic import Schedule
 from sklaplace._methods.gp.residual import ResidualGP
-from sklaplace._methods.gp.tabular import RegressorEncoding, fit_encoding, stand_in
+from sklaplace._methods.gp.tabular import (
+    RegressorEncoding,
+    fit_encoding,
+    prior_mean_network,
+)
+from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.cache import Memo
 from sklaplace._training.fitting import Request
 from sklaplace._training.problem import Problem
@@ -35,6 +40,8 @@ from sklaplace._unwrap import thaw
 
 _MOST_EXACT = 2000
 _AUTO_INDUCING = 512
+_BATCH_SIZE = 256
+_LEARNING_RATE = 0.1
 
 
 class ResidualGPRegressor(ResidualGP, GaussianRegressor):
@@ -126,32 +133,32 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
             raise ValueError(
                 f"cv must be an integer of at least 2, a splitter or a list of splits; got {cv!r}."
             )
-        if splits and not _is_plain(model):
+        if splits and not _is_non_net(model):
             raise ValueError(
                 "cv splits the rows for a scikit-learn regressor, and a network is not "
                 "cross-validated. Leave cv at its default, and pass the rows to hold out as X_val "
                 "and y_val."
             )
-        if _is_plain(model) and not _is_regressor(model):
+        if _is_non_net(model) and not _is_regressor(model):
             raise ValueError(
                 "estimator must be a scikit-learn regressor, a skorch net, a FrozenEstimator of "
                 f"either, or None; got {type(model).__name__}."
             )
-        if _is_plain(model) and get_tags(model).input_tags.pairwise:
+        if _is_non_net(model) and get_tags(model).input_tags.pairwise:
             raise ValueError(
                 "estimator takes a precomputed kernel or distances, but the Gaussian process "
                 "needs the rows themselves. Let the estimator compute them."
             )
 
     def _train(self, data: FitData, request: Request) -> Problem:
-        if not _is_plain(thaw(self.estimator)):
+        if not _is_non_net(thaw(self.estimator)):
             return super()._train(data, request)
         table, targets, k = fit_encoding(data), data.targets().standardized(), data.y.shape[1]
         encoded = table(data.X)
         model, out_of_fold = self._train_regressor(data, encoded, request)
         encoding = RegressorEncoding(table.encoder, model, targets)
-        data = data.with_rows(encoding.beside(data.X, encoded))
-        network = stand_in(data.X.shape[1], k, torch.device("cpu"), given=True)
+        data = data.with_rows(encoding.with_predictions(data.X, encoded))
+        network = prior_mean_network(data.X.shape[1], k, torch.device("cpu"), given=True)
         problem = Problem.of(TrainedNetwork(encoding, network, targets), data)
         if out_of_fold is not None:  # The same rows, as predicted by models that lacked them.
             tested = np.flatnonzero(~np.isnan(out_of_fold[:, 0]))
@@ -188,7 +195,7 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         return self.estimator_, out_of_fold if needed else None
 
     def _condition(
-        self, data: Observed, kernel: Kernel, noise: Tensor | None, seed: int
+        self, data: ProcessData, kernel: Kernel, noise: Tensor | None, seed: int
     ) -> tuple[Processes, Tensor | None]:
         n_points = self.n_inducing
         if isinstance(n_points, str):
@@ -197,14 +204,14 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        if _is_plain(model := thaw(self.estimator)) and _is_regressor(model):
+        if _is_non_net(model := thaw(self.estimator)) and _is_regressor(model):
             inner = get_tags(model)
             tags.input_tags = replace(inner.input_tags, three_d_array=False)
             tags.target_tags.multi_output = inner.target_tags.multi_output
         return tags
 
 
-def _is_plain(model: Any) -> bool:
+def _is_non_net(model: Any) -> bool:
     """Tell whether a model is neither a skorch net nor stands for the built-in one."""
     return model is not None and not isinstance(model, NeuralNet)
 
@@ -213,3 +220,90 @@ def _is_regressor(model: Any) -> bool:
     return (
         hasattr(model, "__sklearn_tags__") and not isinstance(model, type) and is_regressor(model)
     )
+
+
+class ResidualGPClassifier(ResidualGP, GaussianClassifier):
+    """A Gaussian process classifier whose prior mean is a neural network's logits.
+
+    The process corrects the logits, and gives them a variance. It is fitted variationally,
+    without GPyTorch.
+
+    Parameters
+    ----------
+    estimator : skorch net, FrozenEstimator or None, default=None
+        A net to clone and train, a frozen one to use as it is, or ``None`` for
+        :class:`~sklaplace.nets.TabularNetClassifier`.
+    kernel, residuals
+        As for :class:`ResidualGPRegressor`.
+    n_inducing : int, default=64
+        How many of the rows serve as inducing points.
+    max_iter : int, default=200
+        The number of steps in which the kernel is tuned.
+    link, n_mc_samples, ood_score, random_state, memory, verbose
+        As for :class:`LaplaceClassifier`.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the probabilities.
+    estimator_, net_ : object
+        The fitted form of ``estimator``, and the skorch net in it.
+    n_inducing_, n_iter_ : int
+        The inducing points in use, and the steps taken.
+    link_ : str
+        The link in use.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklaplace import ResidualGPClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = ResidualGPClassifier(kernel="dscs", max_iter=30).fit(X, y)
+    >>> model.predict(X[[0, 60, 120]])
+    array([0, 1, 2])
+    >>> model.predict_proba(1e12 * X[:1]).round(2)
+    array([[0.33, 0.33, 0.33]])
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        kernel: Any = "rio",
+        residuals: str = "out_of_sample",
+        n_inducing: int = 64,
+        max_iter: int = 200,
+        link: str = "auto",
+        n_mc_samples: int = 512,
+        ood_score: str = "confidence",
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.kernel = kernel
+        self.residuals = residuals
+        self.n_inducing = n_inducing
+        self.max_iter = max_iter
+        self.link = link
+        self.n_mc_samples = n_mc_samples
+        self.ood_score = ood_score
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_count("n_inducing", self.n_inducing)
+        check_count("max_iter", self.max_iter)
+
+    def _inspect(self, problem: Problem) -> None:
+        k = problem.network.n_outputs
+        require_batches(problem.training.weights, self.n_inducing, _BATCH_SIZE, k)
+
+    def _condition(
+        self, data: ProcessData, kernel: Kernel, noise: Tensor | None, seed: int
+    ) -> tuple[Processes, Tensor | None]:
+        schedule = Schedule(int(self.max_iter), _BATCH_SIZE, _LEARNING_RATE, seed)
+        with steady_arithmetic():
+            return fit_softmax(data, kernel, int(self.n_inducing), schedule), None

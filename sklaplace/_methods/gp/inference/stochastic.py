@@ -1,8 +1,9 @@
-"""The variational posterior of a Gaussian process under the softmax likelihood."""
+"""Stochastic variational inference: the minibatches, and the posterior under a softmax."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,12 +11,41 @@ from torch import Tensor
 from sklaplace._data.rows import identity, slices
 from sklaplace._likelihoods.links import log_softmax
 from sklaplace._methods.gp.inference.processes import Prior, Process
-from sklaplace._methods.gp.inference.schedule import NATURAL_RATE, Schedule
 from sklaplace._progress import bar
 
+#: The length of a natural-gradient step on a minibatch, before the schedule slows it.
+NATURAL_RATE = 0.2
 _PASSES = 8
 # Each logit's curvature is taken alone, which understates that of a difference by up to half.
 _STEP = 0.5
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The settings of a minibatch training."""
+
+    n_steps: int
+    batch_size: int
+    learning_rate: float
+    seed: int
+
+    def steps(self, weights: Tensor) -> Iterator[tuple[float, np.ndarray, Tensor]]:
+        """Yield each step's learning-rate multiplier, its rows' positions, and their weights.
+
+        Rows are drawn by weight, and weighted so that they stand for all the rows.
+        """
+        size, generator = self.batch_size, np.random.default_rng(self.seed)
+        mass = weights.cumsum(0).cpu().numpy()
+        even = weights.new_full((min(size, len(mass)),), mass[-1] / size)
+        with bar(self.n_steps, "Training the GP", "step") as done:
+            for step in range(self.n_steps):
+                rate_factor = min(1.0, 0.1 + 2 * (1 - step / self.n_steps))
+                if len(mass) <= size:
+                    yield rate_factor, np.arange(len(mass)), weights
+                else:  # One draw from each of `size` equal shares of the weight.
+                    places = (np.arange(size) + generator.uniform(size=size)) * (mass[-1] / size)
+                    yield rate_factor, mass.searchsorted(places).clip(max=len(mass) - 1), even
+                done.update()
 
 
 @torch.no_grad()
@@ -47,10 +77,10 @@ class Labelled:
         z, logits, labels, weights = self.z, self.logits, self.labels, self.weights
         return Labelled(z[part], logits[part], labels[part], weights[part], self.draws)
 
-    def under(self, process: Process) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def expectations(self, process: Process) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the whitened covariances, and the weighted slopes and curvatures.
 
-        Last comes a number with the gradient in θ of minus the expected log-likelihood.
+        Last comes a surrogate loss, with the gradient in θ of minus the expected log-likelihood.
         """
         a, w = process.prior.whitened(process.root, self.z), self.weights[:, None]
         shift, variance, _ = process.moments(self.z, a)
@@ -70,14 +100,14 @@ def _factors(precision: Tensor) -> Tensor:
 def _natural_step(
     process: Process, precision: Tensor, batches: Iterable[tuple[Tensor, ...]], rate: float
 ) -> tuple[Process, Tensor]:
-    """Return the next posterior and its precision, given batches' ``Labelled.under``."""
-    pull = -process.mean
-    precision = torch.lerp(precision, identity(len(pull), pull), rate)
+    """Return the next posterior and its precision, given batches' ``Labelled.expectations``."""
+    gradient = -process.mean
+    precision = torch.lerp(precision, identity(len(gradient), gradient), rate)
     for a, slope, curvature, _ in batches:
-        pull += a @ slope
+        gradient += a @ slope
         precision += (a * (rate * curvature).T[:, None]) @ a.T
     factors = _factors(precision)
-    step = (factors.mT @ (factors @ pull.T[:, :, None]))[:, :, 0].T
+    step = (factors.mT @ (factors @ gradient.T[:, :, None]))[:, :, 0].T
     return replace(process, mean=process.mean + rate * step, factors=factors), precision
 
 
@@ -85,20 +115,20 @@ def _natural_step(
 def learn_kernel(
     prior: Prior, low: Tensor, high: Tensor, rows: Labelled, schedule: Schedule
 ) -> tuple[Prior, Tensor, Tensor]:
-    """Climb the evidence lower bound in θ, within its limits, while the points stay in place.
+    """Maximise the ELBO in θ, within its bounds, with the inducing points fixed.
 
-    Returns the prior, and the mean and the precision that ``settle`` takes.
+    Returns the prior, and the mean and the precision that ``refine_posterior`` takes.
     """
     theta, size, k = prior.theta.clone().requires_grad_(), len(prior.points), rows.logits.shape[1]
     prior, precision = replace(prior, theta=theta), identity(size, theta).repeat(k, 1, 1)
     process = Process(prior, precision[0], theta.new_zeros((size, k)), precision)
     adam = torch.optim.Adam([theta], betas=(0.9, 0.99))
-    for pace, positions, weights in schedule.steps(rows.weights):
+    for rate_factor, positions, weights in schedule.steps(rows.weights):
         batch = replace(rows[torch.tensor(positions, device=theta.device)], weights=weights)
-        found = batch.under(replace(process, root=prior.root()))
+        found = batch.expectations(replace(process, root=prior.root()))
         theta.grad = torch.autograd.grad(found[-1] + prior.kernel.penalty(theta), theta)[0]
-        process, precision = _natural_step(process, precision, [found], pace * NATURAL_RATE)
-        adam.param_groups[0]["lr"] = pace * schedule.learning_rate
+        process, precision = _natural_step(process, precision, [found], rate_factor * NATURAL_RATE)
+        adam.param_groups[0]["lr"] = rate_factor * schedule.learning_rate
         with torch.device("cpu"):  # Where Adam counts its steps.
             adam.step()
         theta.detach().clamp_(low, high)
@@ -106,7 +136,7 @@ def learn_kernel(
 
 
 @torch.no_grad()
-def settle(prior: Prior, mean: Tensor, precision: Tensor, rows: Labelled) -> Process:
+def refine_posterior(prior: Prior, mean: Tensor, precision: Tensor, rows: Labelled) -> Process:
     """Take natural-gradient steps on all the rows, which remove the noise that minibatches left.
 
     ``mean`` and ``precision`` are those of the whitened inducing values, ``(m, k)`` and
@@ -116,7 +146,7 @@ def settle(prior: Prior, mean: Tensor, precision: Tensor, rows: Labelled) -> Pro
     parts = list(slices(len(rows.z), process.memory_per_row + 3 * rows.draws.numel()))
     with bar(_PASSES, "Settling the posterior", "pass") as done:
         for _ in range(_PASSES):
-            batches = (rows[part].under(process) for part in parts)
+            batches = (rows[part].expectations(process) for part in parts)
             process, precision = _natural_step(process, precision, batches, _STEP)
             done.update()
     return process
