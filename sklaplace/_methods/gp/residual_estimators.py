@@ -25,11 +25,7 @@ from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._methods.gp.inference.stochastic import Schedule
 from sklaplace._methods.gp.residual import ResidualGP
-from sklaplace._methods.gp.tabular import (
-    RegressorEncoding,
-    fit_encoding,
-    prior_mean_network,
-)
+from sklaplace._methods.gp.tabular import RegressorEncoding, fit_encoding, prior_mean_network
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.cache import Memo
 from sklaplace._training.fitting import Request

@@ -11,19 +11,13 @@ from skorch import NeuralNet
 
 from sklaplace._base.durable import DurableEstimator
 from sklaplace._base.wrapper import Wrapper, prediction
-from sklaplace._checks import (
-    check_count,
-    check_fraction,
-    check_option,
-    check_weights,
-    resolve_seed,
-)
+from sklaplace._checks import check_count, check_fraction, check_option, check_weights, resolve_seed
 from sklaplace._data.inputs import encode_for_own_net
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import is_named, take_rows
-from sklaplace._methods.novelty import conformal, exchangeability, models, named
-from sklaplace._methods.novelty.inputs import as_rows
+from sklaplace._methods.novelty import conformal, models
+from sklaplace._methods.novelty.inputs import as_rows, by_name
 from sklaplace._methods.novelty.methods import METHODS
 from sklaplace._methods.novelty.reference import Pool
 from sklaplace._methods.novelty.scorer import Scorer
@@ -209,7 +203,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         encoding = self._model.named
         X = _rows(X, "X", encoding)
         parts = self._model.scorer.explain(X)
-        return parts.reshape(X.shape) if encoding is None else named.by_name(parts, encoding.fields)
+        return parts.reshape(X.shape) if encoding is None else by_name(parts, encoding.fields)
 
     def _check_parameters(self) -> None:
         check_option("method", self.method, (*METHODS, "model"))
@@ -238,7 +232,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
             X_val = _rows(X_val, "X_val", encoding)
         else:
             training, held_back, n_returned = conformal.split(training, labels, rng)
-            exchangeability.warn_if_returned(n_returned, len(held_back), rate)
+            conformal.warn_if_returned(n_returned, len(held_back), rate)
             X_val = take_rows(X, held_back)
 
         models.fit_model(model, original if encoding else X, y, weights, training)
@@ -252,10 +246,10 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         self._model = FittedDetector(encoding, scorer, calibration)
         self.offset_, self.false_alarm_rate_ = calibration.threshold(rate)
         if given:
-            exchangeability.warn_if_seen(pool.keys, X_val)
-            exchangeability.warn_if_other_scale(scorer, X_val)
+            conformal.warn_if_seen(pool.keys, X_val)
+            conformal.warn_if_other_scale(scorer, X_val)
         else:
-            exchangeability.warn_if_copied(pool.keys, X_val, scorer.inputs.numpy())
+            conformal.warn_if_copied(pool.keys, X_val, scorer.inputs.numpy())
         if self.method == "model":
             conformal.warn_if_constant(calibration)
         conformal.warn_if_too_few(X_val.shape[0], rate, given=given)

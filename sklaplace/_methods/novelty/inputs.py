@@ -1,14 +1,18 @@
-"""Raw rows as points whose distances mean something."""
+"""The input space: raw rows, or dicts of them, as points whose distances are meaningful."""
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from sklaplace._data.duplicates import hashes, row_hashes
+from sklaplace._data.fields import Fields
 from sklaplace._data.frames import Table
 from sklaplace._data.partitions import computed
 from sklaplace._data.rows import slices
@@ -66,7 +70,7 @@ def row_keys(X: Any, positions: np.ndarray) -> np.ndarray:
 @saved("novelty.input_space")
 @dataclass(frozen=True)
 class InputSpace:
-    """The encoded columns, and a last coordinate for all of a row's surprises.
+    """The encoded columns, and a last one for a row's surprises: unseen categories and gaps.
 
     Attributes
     ----------
@@ -160,3 +164,21 @@ def _surprise_sizes(encoder: TabularEncoder, X: Any) -> np.ndarray:
         rate = np.count_nonzero(np.bincount(codes[codes >= 0]) == 1) / len(codes)
         sizes[position] *= _RARE / max(rate, _RARE)
     return sizes
+
+
+def spans(fields: Fields) -> list[slice]:
+    """Return each named input's columns in the one matrix that a detector packs a dict into."""
+    ends = accumulate(field.size for field in fields.fields)
+    return [slice(end - field.size, end) for field, end in zip(fields.fields, ends, strict=True)]
+
+
+@saved("novelty.by_name")
+def by_name(matrix: np.ndarray, fields: Fields) -> dict[str, np.ndarray]:
+    """Cut a matrix into arrays of the inputs' shapes."""
+    pairs = zip(fields.fields, spans(fields), strict=True)
+    return {field.name: matrix[:, span].reshape(-1, *field.shape) for field, span in pairs}
+
+
+def taking_matrix(model: Any, fields: Fields) -> Pipeline:
+    """Wrap a model that was fitted on a dict of inputs, so that it takes the packed matrix."""
+    return make_pipeline(FunctionTransformer(by_name, kw_args={"fields": fields}), model)

@@ -115,7 +115,7 @@ def fit_model(model: Any, X: Any, y: Any, weights: np.ndarray, training: np.ndar
 
 
 def detached(model: Any) -> Any:
-    """Return a fitted model in a form that fitting the original again leaves alone."""
+    """Return a copy of a fitted model that is not affected if the original is fitted again."""
     if isinstance(model, DurableEstimator):
         return model._copy()
     if isinstance(model, Pipeline):

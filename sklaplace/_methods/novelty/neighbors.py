@@ -45,7 +45,7 @@ class Neighborhood:
 
     The distance is nearly the mean of those to the three nearest rows. Two shortcuts make it
     cheap, and can only lengthen it. A row is compared with the candidates of its cell alone; and
-    these are dealt into eight groups, of which each offers only its nearest.
+    these are split into eight groups, of which only each one's nearest row counts.
 
     Attributes
     ----------

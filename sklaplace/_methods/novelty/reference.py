@@ -11,9 +11,10 @@ from sklaplace._data.rows import slices
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty.features import Features, Reader
 from sklaplace._methods.novelty.inputs import row_keys
+from sklaplace._methods.novelty.models import predicted_classes
 from sklaplace._methods.novelty.neighbors import Neighborhood
 
-#: The most training rows that are looked at, apart from training the model.
+#: The most training rows that the reference rows are drawn from.
 _POOL = 100_000
 #: The most numbers of the input that are held at once.
 _MOST_MEMORY = 2**24
@@ -28,7 +29,7 @@ def rows_that_fit(width: int) -> int:
 
 @dataclass(frozen=True)
 class Pool:
-    """The training rows that are looked at: those of ``X`` at ``positions``, in random order.
+    """The candidates for reference rows: those of ``X`` at ``positions``, in random order.
 
     ``labels`` and ``weights`` go with ``X``, and the hashes in ``keys`` with ``positions``.
     """
@@ -80,26 +81,22 @@ class Reference:
     pixels: Tensor
 
     @classmethod
-    def of(
-        cls,
-        reader: Reader,
-        X: Any,
-        positions: np.ndarray,
-        labels: Any,
-        weights: np.ndarray,
-        common: np.ndarray,
-    ) -> "Reference":
-        """Read the rows of ``X`` at ``positions``, to which the other arrays belong."""
+    def of(cls, reader: Reader, pool: Pool, most: int, model: Any) -> "Reference":
+        """Draw up to ``most`` rows of the pool. Without labels, ``model`` predicts the classes."""
+        positions, weights, common = pool.draw(most)
+        if pool.labels is None:
+            labels = predicted_classes(model, pool.X, positions)
+        else:
+            labels = pool.labels[positions]
         room, inputs, hidden, logits = rows_that_fit(reader.space.size), [], [], []
         for part in slices(len(positions), reader.space.size):
-            for _, features, _ in reader(take_rows(X, positions[part])):
+            for _, features, _ in reader(take_rows(pool.X, positions[part])):
                 inputs.append(features.inputs[:room].clone())
                 room -= len(inputs[-1])
                 hidden += [] if features.hidden is None else [features.hidden]
                 logits += [] if features.logits is None else [features.logits]
-        joined = Features(
-            torch.cat(inputs), *(torch.cat(t) if t else None for t in (hidden, logits))
-        )
+        layers = (torch.cat(parts) if parts else None for parts in (hidden, logits))
+        joined = Features(torch.cat(inputs), *layers)
         codes = torch.from_numpy(np.unique(labels, return_inverse=True)[1].ravel())
         return cls(joined, codes, *map(torch.from_numpy, (weights, common, reader.space.pixels)))
 

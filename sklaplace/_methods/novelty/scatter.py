@@ -11,7 +11,7 @@ MAX_WIDTH = 1024
 
 
 def folded(features: Tensor) -> Tensor:
-    """Shorten long rows by adding up their pieces under fixed random signs.
+    """Shorten long rows by a count sketch: add up their pieces under fixed random signs.
 
     That keeps squared distances in expectation, and to a few per cent in any one case.
     """

@@ -10,10 +10,9 @@ from torch import Tensor
 from sklaplace._data.fields import Fields
 from sklaplace._data.memory import TooLargeError, total_memory
 from sklaplace._data.tables import take_rows
-from sklaplace._methods.novelty import models, named
-from sklaplace._methods.novelty.features import Reader
-from sklaplace._methods.novelty.hidden import find_hidden_layer
-from sklaplace._methods.novelty.inputs import InputSpace, width_of
+from sklaplace._methods.novelty import models
+from sklaplace._methods.novelty.features import Reader, find_hidden_layer
+from sklaplace._methods.novelty.inputs import InputSpace, by_name, spans, taking_matrix, width_of
 from sklaplace._methods.novelty.methods import METHODS, Method
 from sklaplace._methods.novelty.neighbors import nearest
 from sklaplace._methods.novelty.reference import Pool, Reference, rows_that_fit
@@ -45,18 +44,13 @@ class Scorer:
     @classmethod
     def of(cls, method: str, model: Any, pool: Pool, most: int, fields: Fields | None) -> "Scorer":
         """Fit the named method to at most ``most`` rows of the pool, over a fitted model."""
-        reader = _study(models.detached(model), pool, fields)
+        reader = _fit_reader(models.detached(model), pool, fields)
         model = reader.model
         if method == "model" or (reader.layer is None and method != "auto"):
             reader = Reader(reader.space)
-        positions, shares, common = pool.draw(most)
-        if pool.labels is None:
-            labels = models.predicted_classes(model, pool.X, positions)
-        else:
-            labels = pool.labels[positions]
-        rows = Reference.of(reader, pool.X, positions, labels, shares, common)
+        rows = Reference.of(reader, pool, most, model)
         fitted = None if method == "model" else METHODS[method].of(rows)
-        return cls(model, reader, fitted, rows.features.inputs, len(positions))
+        return cls(model, reader, fitted, rows.features.inputs, len(rows.weights))
 
     def __call__(self, X: Any, name: str) -> np.ndarray:
         if self.method is None:
@@ -85,21 +79,21 @@ class Scorer:
         return np.divide(parts, totals, out=parts, where=totals > 0)
 
 
-def _study(model: Any, pool: Pool, fields: Fields | None) -> Reader:
+def _fit_reader(model: Any, pool: Pool, fields: Fields | None) -> Reader:
     """Find the model's hidden layer, and learn the input space."""
     width = width_of(pool.X)
-    studied = pool.positions[: rows_that_fit(width)]
-    sample, layer, codes, encoder = take_rows(pool.X, studied), None, None, None
+    positions = pool.positions[: rows_that_fit(width)]
+    sample, layer, codes, encoder = take_rows(pool.X, positions), None, None, None
     if model is not None:
-        given = sample if fields is None else named.by_name(sample, fields)
+        given = sample if fields is None else by_name(sample, fields)
         final, rows = unwrap(model, given)
         layer = find_hidden_layer(final, rows)
         if layer is not None and rows is given:  # The network sees the same columns.
             codes, encoder = layer.codes(rows), layer.encoder
-        model = model if fields is None else named.taking_matrix(model, fields)
+        model = model if fields is None else taking_matrix(model, fields)
     images = [slice(0, width)] if len(pool.X.shape) > 2 else []
     if fields is not None:
-        pairs = zip(fields.fields, named.spans(fields), strict=True)
+        pairs = zip(fields.fields, spans(fields), strict=True)
         images = [span for field, span in pairs if len(field.shape) > 1]
-    space = InputSpace.of(sample, pool.weights[studied], codes, images, encoder)
+    space = InputSpace.of(sample, pool.weights[positions], codes, images, encoder)
     return Reader(space, model, layer)
