@@ -2,8 +2,7 @@
 
 from sklaplace import datasets, diagnostics, kernels, metrics, nets, plots, preprocessing, scorers
 from sklaplace._methods.duq.estimator import DUQClassifier
-from sklaplace._methods.ensemble.classifier import DeepEnsembleClassifier
-from sklaplace._methods.ensemble.regressor import DeepEnsembleRegressor
+from sklaplace._methods.ensemble.estimators import DeepEnsembleClassifier, DeepEnsembleRegressor
 from sklaplace._methods.gp.deep_kernel import DeepKernelClassifier, DeepKernelRegressor
 from sklaplace._methods.gp.residual_estimators import ResidualGPClassifier, ResidualGPRegressor
 from sklaplace._methods.gp.svgp import SVGPClassifier, SVGPRegressor

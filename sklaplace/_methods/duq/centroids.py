@@ -12,7 +12,7 @@ from sklaplace._saving.tags import saved
 _NEAREST = 1e-7  # Keeps the odds finite at a centroid.
 
 
-class Pass(NamedTuple):
+class TrainingOutputs(NamedTuple):
     """What the loss needs of a forward pass in training."""
 
     logits: Tensor
@@ -25,7 +25,7 @@ class Pass(NamedTuple):
 class KernelModel(nn.Module):
     """Maps rows to the logit of K_c = exp(−mean((W_c f(x) − e_c)²) / 2σ²), for each class c.
 
-    In training mode it returns a ``Pass``.
+    In training mode it returns a ``TrainingOutputs``.
 
     Parameters
     ----------
@@ -70,17 +70,17 @@ class KernelModel(nn.Module):
             self.features.eval()
         return self
 
-    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor | Pass:
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor | TrainingOutputs:
         inputs: list[Tensor] = []
 
-        def follow(x: Tensor) -> Tensor:
+        def track(x: Tensor) -> Tensor:
             if not (self.training and x.is_floating_point()):
                 return x
             inputs.append(x.detach().requires_grad_())
             return inputs[-1].clone()  # The module may work in place.
 
-        named = {name: follow(x) for name, x in kwargs.items()}
-        features = first_tensor(self.features(*map(follow, args), **named))
+        named = {name: track(x) for name, x in kwargs.items()}
+        features = first_tensor(self.features(*map(track, args), **named))
         if self.training and self._unscaled:
             self.unit.fill_(float(features.detach().double().square().mean().sqrt()) or 1.0)
             self._unscaled = False
@@ -89,7 +89,7 @@ class KernelModel(nn.Module):
         gaps = embeddings.double() - self.sums / self.counts[:, None]
         distances = gaps.square().mean(2) / (2 * self.length_scale**2) + _NEAREST
         logits = -distances - torch.log(-torch.expm1(-distances))
-        return Pass(logits, inputs, embeddings, self) if self.training else logits
+        return TrainingOutputs(logits, inputs, embeddings, self) if self.training else logits
 
     @torch.no_grad()
     def update(self, embeddings: Tensor, membership: Tensor) -> None:
@@ -112,18 +112,20 @@ class KernelLoss(nn.Module):
         super().__init__()
         self.penalty, self.reduction = penalty, "mean"
 
-    def forward(self, outputs: Tensor | Pass, labels: Tensor) -> Tensor:
+    def forward(self, outputs: Tensor | TrainingOutputs, labels: Tensor) -> Tensor:
         logits = first_tensor(outputs)
         membership = F.one_hot(labels, logits.shape[1]).to(logits.dtype)
         losses = F.binary_cross_entropy_with_logits(logits, membership, reduction="none").mean(1)
-        if isinstance(outputs, Pass):
+        if isinstance(outputs, TrainingOutputs):
             outputs.model.update(outputs.embeddings, membership)
             if self.penalty:
-                losses = losses + self.penalty * (_slopes(logits, outputs.inputs) - 1).square()
+                losses = (
+                    losses + self.penalty * (_gradient_norms(logits, outputs.inputs) - 1).square()
+                )
         return losses.mean() if self.reduction == "mean" else losses
 
 
-def _slopes(logits: Tensor, inputs: list[Tensor]) -> Tensor:
+def _gradient_norms(logits: Tensor, inputs: list[Tensor]) -> Tensor:
     """Return each row's ‖∇ₓ Σ_c K_c‖."""
     total = logits.sigmoid().sum()
     found = (

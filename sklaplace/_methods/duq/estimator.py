@@ -16,15 +16,10 @@ from skorch import NeuralNet, NeuralNetBinaryClassifier
 
 from sklaplace._base.factor_search import best_factor
 from sklaplace._base.wrapper import Wrapper, prediction
-from sklaplace._checks import (
-    check_count,
-    check_fraction,
-    check_positive,
-    check_positive_or,
-)
+from sklaplace._checks import check_count, check_fraction, check_positive, check_positive_or
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.inputs import TableEncoding
-from sklaplace._methods.duq.nets import KernelHead, around_builtin, around_frozen, around_own
+from sklaplace._methods.duq.nets import KernelHead, make_table_net, wrap_frozen_net, wrap_own_net
 from sklaplace._methods.map import MAPClassifier
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.fitting import warn_if_instance, warn_if_trained
@@ -48,10 +43,9 @@ def _tune_temperature(problem: Problem) -> float:
 
     def loss(temperature: float) -> float:
         logs = _log_probabilities(logits, temperature)
+        log_likelihood = float(weights @ logs[np.arange(len(labels)), labels])
         # A weak prior decides where the rows cannot, as when none is misclassified.
-        return math.log(temperature) ** 2 / 2 - float(
-            weights @ logs[np.arange(len(labels)), labels]
-        )
+        return math.log(temperature) ** 2 / 2 - log_likelihood
 
     return best_factor(loss, *_TEMPERATURES)
 
@@ -181,18 +175,18 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         n_rows = len(data.y if data.kept is None else data.kept)
         if isinstance(self.estimator, FrozenEstimator):
             encoder = given.encoder_ if isinstance(given, TabularNet) else None
-            return around_frozen(given, head, n_rows), copy.deepcopy(encoder)
+            return wrap_frozen_net(given, head, n_rows), copy.deepcopy(encoder)
         warn_if_trained(given)
         if isinstance(given, TabularNet):
             encoder = TabularEncoder().fit(data.X, sample_weight=data.weights)
-            return around_builtin(given, head, n_rows, len(encoder._numeric_mask)), encoder
+            return make_table_net(given, head, n_rows, len(encoder._numeric_mask)), encoder
         if isinstance(given, NeuralNetBinaryClassifier):
             raise ValueError(
                 "DUQ has one output for each class, which NeuralNetBinaryClassifier cannot train. "
                 "Wrap the feature extractor in NeuralNetClassifier."
             )
         warn_if_instance(given)
-        return around_own(given, head), None
+        return wrap_own_net(given, head), None
 
     def _logits(self, X: Any) -> np.ndarray:
         trained = self._model.trained

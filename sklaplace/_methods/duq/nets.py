@@ -16,9 +16,7 @@ from skorch.utils import to_tensor
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sklaplace._checks import (
-    check_count_or,
-)
+from sklaplace._checks import check_count_or
 from sklaplace._methods.duq.centroids import KernelLoss, KernelModel
 from sklaplace._network.device import resolve_device
 from sklaplace._network.network import graph_free_memo
@@ -87,7 +85,7 @@ class _Batches:
             yield to_tensor(self._dataset[positions], "cpu")
 
 
-def around_own(net: NeuralNet, head: KernelHead) -> NeuralNet:
+def wrap_own_net(net: NeuralNet, head: KernelHead) -> NeuralNet:
     """Return a net that trains as ``net`` does, with its module as the feature extractor."""
     params = clone(net).get_params(deep=False)
     params = {name: value for name, value in params.items() if not name.startswith("criterion")}
@@ -99,14 +97,14 @@ def around_own(net: NeuralNet, head: KernelHead) -> NeuralNet:
     return type(net)(**params)
 
 
-def around_frozen(net: NeuralNet, head: KernelHead, n_rows: int) -> NeuralNet:
+def wrap_frozen_net(net: NeuralNet, head: KernelHead, n_rows: int) -> NeuralNet:
     """Return a net that trains the head alone, on the outputs of a trained net's module."""
     module = copy.deepcopy(net.module_, graph_free_memo(net.module_))
     device = str(next(module.parameters()).device)
     return _net(partial(head.on, module, True), head, n_rows, None, device)
 
 
-def around_builtin(net: TabularNet, head: KernelHead, n_rows: int, n_inputs: int) -> NeuralNet:
+def make_table_net(net: TabularNet, head: KernelHead, n_rows: int, n_inputs: int) -> NeuralNet:
     """Return a net for encoded rows, with the width, epochs and device that ``net`` asks for."""
     defaults, used = type(net)().get_params(), ("width", "max_epochs", "device", "verbose")
     if unused := [k for k, v in net.get_params().items() if k not in used and v != defaults[k]]:
@@ -115,14 +113,10 @@ def around_builtin(net: TabularNet, head: KernelHead, n_rows: int, n_inputs: int
             f"{type(net).__name__}. Leave {', '.join(unused)} at the default."
         )
     noise = min(2.5 * n_rows ** (-1 / 3), 0.5)  # The fewer the rows, the more smoothing.
-    features = partial(
-        TableFeatures, n_inputs, check_count_or("width", net.width, "auto") or _WIDTH, noise
-    )
-    max_epochs, device = (
-        check_count_or("max_epochs", net.max_epochs, "auto"),
-        resolve_device(net.device),
-    )
-    return _net(partial(head.on, features), head, n_rows, max_epochs, str(device))
+    width = check_count_or("width", net.width, "auto") or _WIDTH
+    max_epochs = check_count_or("max_epochs", net.max_epochs, "auto")
+    module = partial(head.on, partial(TableFeatures, n_inputs, width, noise))
+    return _net(module, head, n_rows, max_epochs, str(resolve_device(net.device)))
 
 
 def _net(

@@ -11,11 +11,7 @@ from skorch import NeuralNet
 
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._base.wrapper import Wrapper
-from sklaplace._checks import (
-    check_count,
-    is_integer,
-    resolve_seed,
-)
+from sklaplace._checks import check_count, is_integer, resolve_seed
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.duq.estimator import DUQClassifier
@@ -27,11 +23,11 @@ _SAMPLED_ROWS = 64
 
 
 class DeepEnsemble(Wrapper):
-    """A task supplies ``_plain``, the member for a bare net, and the mixture's predictions."""
+    """A subclass supplies the predictions, and ``_default_member``, which wraps a bare net."""
 
     n_estimators: int
     n_jobs: Any
-    _plain: ClassVar[Callable[..., GaussianEstimator]]
+    _default_member: ClassVar[Callable[..., GaussianEstimator]]
 
     def _check_parameters(self) -> None:
         check_count("n_estimators", self.n_estimators)
@@ -43,7 +39,7 @@ class DeepEnsemble(Wrapper):
         """Return what the members are clones of."""
         given = thaw(self.estimator)
         if given is None or isinstance(given, NeuralNet):
-            return type(self)._plain(self.estimator, memory=self.memory)
+            return type(self)._default_member(self.estimator, memory=self.memory)
         if not isinstance(given, GaussianEstimator | DUQClassifier):
             raise ValueError(
                 "estimator must be one of sklaplace's Gaussian estimators, a DUQClassifier, a "
@@ -99,7 +95,7 @@ class DeepEnsemble(Wrapper):
     def __sklearn_tags__(self) -> Tags:
         tags: Tags = super().__sklearn_tags__()
         own = isinstance(self.estimator, GaussianEstimator | DUQClassifier)
-        member = self.estimator if own else type(self)._plain(self.estimator)
+        member = self.estimator if own else type(self)._default_member(self.estimator)
         tags.input_tags = get_tags(member).input_tags
         tags.target_tags.multi_output = get_tags(member).target_tags.multi_output
         return tags

@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -81,20 +80,16 @@ def fit_members(
     """Return the members fitted, in their order."""
     context = torch.get_default_dtype(), search.CURRENT.get()  # A worker inherits neither.
     tasks = (delayed(_fit)(member, *context, data, more) for member in members)
-    fitted = []
-    with bar(len(members), "Fitting members", "member") as done:
-        for parcel in _run(tasks, n_jobs, eager=bool(verbose)):
-            fitted.append(_unpack(parcel, {}))
-            done.update()
-    return fitted
-
-
-def _run(tasks: Iterator[Any], n_jobs: Any, *, eager: bool) -> Any:
     try:
-        parallel = Parallel(n_jobs, return_as="generator" if eager else "list")
+        parallel = Parallel(n_jobs, return_as="generator" if verbose else "list")
     except ValueError:  # Not every backend hands results over one by one.
         parallel = Parallel(n_jobs)
-    return parallel(tasks)
+    fitted = []
+    with bar(len(members), "Fitting members", "member") as done:
+        for packed in parallel(tasks):
+            fitted.append(_unpack(packed, {}))
+            done.update()
+    return fitted
 
 
 def _fit(
@@ -110,7 +105,7 @@ def _fit(
 
 
 @dataclass
-class _Parcel:
+class _Packed:
     """The class and attributes of an estimator or a net, in which a worker returns it.
 
     skorch pickles its module by the class's name, which a class from a script or a notebook does
@@ -121,16 +116,16 @@ class _Parcel:
     state: dict[str, Any]
 
 
-def _pack(value: Any, seen: dict[int, _Parcel]) -> Any:
+def _pack(value: Any, seen: dict[int, _Packed]) -> Any:
     if not isinstance(value, DurableEstimator | NeuralNet) or isinstance(value, BuiltinNet):
         return value
     if id(value) not in seen:
-        seen[id(value)] = _Parcel(type(value), {k: _pack(v, seen) for k, v in vars(value).items()})
+        seen[id(value)] = _Packed(type(value), {k: _pack(v, seen) for k, v in vars(value).items()})
     return seen[id(value)]
 
 
 def _unpack(value: Any, seen: dict[int, Any]) -> Any:
-    if not isinstance(value, _Parcel):
+    if not isinstance(value, _Packed):
         return value
     if id(value) not in seen:
         seen[id(value)] = object.__new__(value.kind)

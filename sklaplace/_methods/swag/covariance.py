@@ -1,9 +1,10 @@
-"""SWAG's Gaussian over the weights: a diagonal covariance, plus one of low rank."""
+"""SWAG's Gaussian over the weights: the mean, and a diagonal plus low-rank covariance."""
 
 import copy
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,11 +12,15 @@ from torch import Tensor
 from sklaplace._data.rows import Examples, slices
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._methods.laplace.structures.base import Structure, total
-from sklaplace._methods.swag.iterates import Descent, SGDSchedule, place, refresh_norms
+from sklaplace._methods.swag.iterates import Descent, SGDSchedule, refresh_norms, set_weights
 from sklaplace._network.blocks import Block, Dense, Factored
 from sklaplace._network.jacobians import Layout
 from sklaplace._network.network import Network, graph_free_memo
 from sklaplace._saving.tags import saved
+from sklaplace._training.cache import Memo
+from sklaplace._training.problem import Problem
+
+T = TypeVar("T")
 
 
 @saved("structure.swag")
@@ -70,7 +75,7 @@ def average_iterates(
     seed: int,
 ) -> Average:
     """Run SGD on the layout's weights, and leave ``network`` as it is."""
-    names, order = _arrange(network, layout)
+    names, order = _names_and_order(network, layout)
     descent = Descent(network, names, examples, likelihood, schedule, seed)
     moments, rate = descent.run()
 
@@ -80,14 +85,14 @@ def average_iterates(
         factor /= math.sqrt(2 * max(len(factor) - 1, 1))
 
     mean = copy.deepcopy(network, graph_free_memo(network.module))
-    place([mean.module.get_parameter(name) for name in names], moments.mean)
+    set_weights([mean.module.get_parameter(name) for name in names], moments.mean)
     refresh_norms(mean, descent.norms, examples)
     moved = {*names, *(name for name, _ in mean.module.named_buffers())}
     state = {name: value for name, value in mean.module.state_dict().items() if name in moved}
     return Average(LowRankCovariance(layout, diagonal, factor), state, rate)
 
 
-def _arrange(network: Network, layout: Layout) -> tuple[list[str], Tensor]:
+def _names_and_order(network: Network, layout: Layout) -> tuple[list[str], Tensor]:
     """Name the layout's weights, and index their concatenation into the layout's order."""
     module, groups = network.module, []
     known = {id(weight): name for name, weight in module.named_parameters()}
@@ -104,3 +109,34 @@ def _arrange(network: Network, layout: Layout) -> tuple[list[str], Tensor]:
     # A layer's bias is the last column of its matrix.
     blocks = [torch.cat([next(places).view(n, -1) for _ in group], 1) for group, n in groups]
     return names, torch.cat([block.flatten() for block in blocks])
+
+
+class _PrefixedMemo(Memo):
+    """Keeps results for the moved network apart from the original's, by adding to their keys."""
+
+    def __init__(self, outer: Memo, key: object) -> None:
+        self._outer, self._key = outer, key
+
+    def __call__(self, key: Any, compute: Callable[[], T]) -> T:
+        return self._outer((self._key, key), compute)
+
+
+def at_the_mean(
+    problem: Problem, average: Average, key: object, likelihood_of: Callable[[Problem], Likelihood]
+) -> Problem:
+    """Return the problem for the network at the mean. ``key`` is the cache key of ``average``.
+
+    The networks that made the out-of-fold outputs did not move. What the mean gains on those rows
+    may be overfitting, and is not counted; what it loses there is real.
+    """
+    trained, folds = problem.trained.with_state(average.state), problem.trained.folds
+    if folds is not None:
+        examples = problem.training.take(folds.positions)
+        before = problem.network.outputs(examples.rows)
+        own = before.new_tensor(folds.outputs)
+        shifted = own + trained.network.outputs(examples.rows) - before
+        likelihood = likelihood_of(Problem(trained, examples))
+        fits = [likelihood.log_likelihood(outputs, examples.targets) for outputs in (own, shifted)]
+        if bool(examples.average(fits[1]) < examples.average(fits[0])):
+            trained = replace(trained, folds=folds._replace(outputs=shifted.cpu().numpy()))
+    return replace(problem, trained=trained, memo=_PrefixedMemo(problem.memo, key))

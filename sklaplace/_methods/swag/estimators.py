@@ -15,9 +15,8 @@ from sklaplace._methods.laplace.approximation import choose
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
 from sklaplace._methods.laplace.posterior import LinearizedPosterior, cache_key
-from sklaplace._methods.swag.covariance import Average, average_iterates
+from sklaplace._methods.swag.covariance import Average, at_the_mean, average_iterates
 from sklaplace._methods.swag.iterates import SGDSchedule
-from sklaplace._methods.swag.mean import at_the_mean
 from sklaplace._network.jacobians import Layout
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.cache import Memo
@@ -25,7 +24,7 @@ from sklaplace._training.problem import Problem
 from sklaplace._training.seeding import seeded
 
 _LEAST = {"rank": 0, "n_iterates": 2, "steps_per_iterate": 1, "batch_size": 2}
-_PRICED_ROWS = 2000  # Jacobians are taken on the tuning rows alone, however many rows there are.
+_MOST_JACOBIAN_ROWS = 2000  # Jacobians are taken on the tuning rows alone.
 _WORKING_COPIES = 10  # Of the weights, beside the low-rank part.
 
 
@@ -61,7 +60,7 @@ class _SWAG(GaussianEstimator):
 
     def _choose(self, problem: Problem) -> tuple[str, Layout]:
         """Resolve ``subset_of_weights``, and refuse what cannot fit in memory."""
-        few = problem.training.take(np.arange(min(len(problem.training), _PRICED_ROWS)))
+        few = problem.training.take(np.arange(min(len(problem.training), _MOST_JACOBIAN_ROWS)))
         problem = replace(problem, training=few, memo=Memo())
         approximation = choose(problem, self.subset_of_weights, "diag")
         layout, network = problem.layout(approximation.subset), problem.network

@@ -1,4 +1,4 @@
-"""Carry a trained network on by SGD at a constant rate, and sum up where it goes."""
+"""Continue training a network by SGD at a constant rate, and collect the iterates' moments."""
 
 import copy
 import math
@@ -18,8 +18,8 @@ from sklaplace._progress import bar
 
 _MOMENTUM = 0.9
 _N_PROBES = 16  # Batches that the curvature and the weight decay are estimated from.
-_WATCHED_ROWS = 256
-_MOST_SWEPT = 20_000
+_MONITORED_ROWS = 256
+_MOST_NORM_ROWS = 20_000
 #: The automatic rate aims at iterates whose loss is this far above the minimum, in nats a row.
 _EXCESS = 0.02
 _BACK_OFF, _N_ATTEMPTS = 3, 12
@@ -62,7 +62,7 @@ class IterateMoments:
         return self._squares / self._count
 
     def deviations(self, order: Tensor) -> Tensor:
-        """Give up the last vectors: return them less the mean, with their elements in ``order``."""
+        """Pop the last vectors, and return them minus the mean, with their elements in ``order``."""
         result = self.mean.new_empty((len(self._latest), len(order)))
         for row in result:
             row.copy_((self._latest.popleft() - self.mean)[order])
@@ -79,14 +79,8 @@ class Descent:
     """SGD with momentum on the mean negative log-likelihood, on a copy in training mode.
 
     Rows are drawn in proportion to their weights, so a whole weight is the same as repeating a
-    row. Dropout and new targets draw from torch's global generator.
-
-    Parameters
-    ----------
-    names
-        The weights that move.
-    likelihood
-        For all the examples.
+    row. Dropout and new targets draw from torch's global generator. Only the weights in ``names``
+    move, and ``likelihood`` covers all the examples.
     """
 
     def __init__(
@@ -106,9 +100,10 @@ class Descent:
             module.float()
         self._weights = [module.get_parameter(name).requires_grad_() for name in names]
         self._examples, self._likelihood, self._schedule = examples, likelihood, schedule
-        self._edges = examples.weights.cumsum(0).cpu().numpy()
+        self._size = schedule.batch_size
+        self._cumulative = examples.weights.cumsum(0).cpu().numpy()
         self._rng = np.random.default_rng(seed)
-        self._start = self._vector()
+        self._start = torch.cat([weight.detach().flatten().double() for weight in self._weights])
 
     @property
     def norms(self) -> list[str]:
@@ -124,8 +119,8 @@ class Descent:
         """Return the iterates' moments, and the learning rate."""
         given = self._schedule.learning_rate
         safe, decay = self._calibrate()
-        watched = [self._draw() for _ in range(math.ceil(_WATCHED_ROWS / self._size))]
-        first = self._mean_loss(watched)
+        monitored = [self._draw() for _ in range(math.ceil(_MONITORED_ROWS / self._size))]
+        first = self._mean_loss(monitored)
         if not math.isfinite(first + safe + decay):
             raise ValueError(
                 "The network's loss or its gradient overflows, or is NaN, on the training rows. "
@@ -136,7 +131,7 @@ class Descent:
         for rate in rates:
             moments = IterateMoments(self._start, self._schedule.rank)
             for iterate in self._iterates(rate, decay):
-                if not self._mean_loss(watched) <= limit:
+                if not self._mean_loss(monitored) <= limit:
                     break
                 moments.add(iterate)
             else:
@@ -146,16 +141,12 @@ class Descent:
             remedy = f"Lower it, or leave it as 'auto', which starts from {safe:.2g} here."
         raise ValueError(f"SWAG's iterates diverged at learning_rate={rates[-1]:.2g}. {remedy}")
 
-    @property
-    def _size(self) -> int:
-        return self._schedule.batch_size
-
     def _calibrate(self) -> tuple[float, float]:
         """Return a safe learning rate, and the weight decay that best explains the weights.
 
-        In a quadratic bowl whose Hessian is the Fisher F, SGD settles at a loss that exceeds the
+        For a quadratic loss whose Hessian is the Fisher F, SGD's stationary loss exceeds the
         minimum by rate · tr F / (4 · batch · (1 − momentum)). A rate of at most 1 / tr F is stable.
-        The decay is the one whose pull cancels the gradient along the weights, as training's did.
+        The decay is the one that cancels the gradient along the weights, as training's did.
         """
         trace, slope = 0.0, 0.0
         for _ in range(_N_PROBES):
@@ -171,7 +162,7 @@ class Descent:
 
     def _iterates(self, rate: float, decay: float) -> Iterator[Tensor]:
         position, velocity = self._start.clone(), torch.zeros_like(self._start)
-        place(self._weights, position)
+        set_weights(self._weights, position)
         with bar(self._schedule.n_iterates, "Collecting iterates", "iterate") as done:
             for _ in range(self._schedule.n_iterates):
                 for _ in range(self._schedule.steps_per_iterate):
@@ -179,20 +170,19 @@ class Descent:
                     ascent = likelihood.gradient(outputs.detach(), targets) / self._size
                     velocity.mul_(_MOMENTUM).add_(self._gradient(outputs, ascent))
                     position.add_(velocity.sub_(position, alpha=decay), alpha=rate)
-                    place(self._weights, position)
+                    set_weights(self._weights, position)
                 yield position.clone()
                 done.update()
 
     def _draw(self) -> _Batch:
-        positions = _rows_at(self._edges, self._rng.random(self._size))
+        positions = _rows_at(self._cumulative, self._rng.random(self._size))
         examples = self._examples.take(positions)
         x, targets = examples.rows.tensor(), examples.targets
         likelihood = self._likelihood[torch.tensor(positions, device=x.device)]
         if self._schedule.redraw:
             targets = likelihood.draw_targets(self._trained(x.clone()).double())
-        return _Batch(
-            x.float() if self._widened and x.is_floating_point() else x, targets, likelihood
-        )
+        x = x.float() if self._widened and x.is_floating_point() else x
+        return _Batch(x, targets, likelihood)
 
     def _forward(self, batch: _Batch) -> tuple[Tensor, Tensor, Likelihood]:
         return self._network(batch.x.clone()).double(), batch.targets, batch.likelihood
@@ -212,25 +202,22 @@ class Descent:
             total += float(likelihood.excess_loss(outputs, targets).mean())
         return total / len(batches)
 
-    def _vector(self) -> Tensor:
-        return torch.cat([weight.detach().flatten().double() for weight in self._weights])
 
-
-def _rows_at(edges: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def _rows_at(cumulative: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Return the rows that lie at some shares of the total weight, given its running sum."""
-    return np.searchsorted(edges[:-1], shares * edges[-1], side="right")
+    return np.searchsorted(cumulative[:-1], shares * cumulative[-1], side="right")
 
 
-def _sweep(network: Network, edges: np.ndarray) -> list[np.ndarray]:
+def _weighted_batches(network: Network, cumulative: np.ndarray) -> list[np.ndarray]:
     """Return shuffled batches that hold each row as often as its weight says, up to a bound."""
-    count = min(max(round(edges[-1]), len(edges), 2), _MOST_SWEPT)
-    positions = _rows_at(edges, (np.random.default_rng(0).permutation(count) + 0.5) / count)
+    count = min(max(round(cumulative[-1]), len(cumulative), 2), _MOST_NORM_ROWS)
+    positions = _rows_at(cumulative, (np.random.default_rng(0).permutation(count) + 0.5) / count)
     size = max(batch_size(network.memory_per_row), 32)
     return np.array_split(positions, math.ceil(count / size))
 
 
 @torch.no_grad()
-def place(weights: Sequence[Tensor], vector: Tensor) -> None:
+def set_weights(weights: Sequence[Tensor], vector: Tensor) -> None:
     """Copy a flat vector into the weights."""
     for weight, part in zip(weights, vector.split([w.numel() for w in weights]), strict=True):
         weight.copy_(part.view(weight.shape))
@@ -243,7 +230,9 @@ def refresh_norms(network: Network, names: list[str], examples: Examples) -> Non
         return
     norms = [network.module.get_submodule(name).train() for name in names]
     momenta = [norm.momentum for norm in norms]
-    for index, batch in enumerate(_sweep(network, examples.weights.cumsum(0).cpu().numpy())):
+    for index, batch in enumerate(
+        _weighted_batches(network, examples.weights.cumsum(0).cpu().numpy())
+    ):
         for norm in norms:
             vars(norm)["momentum"] = 1 / (index + 1)
         network(examples.rows.take(batch).tensor())

@@ -1,4 +1,4 @@
-"""An equal mixture of classifiers."""
+"""Equal mixtures of classifiers, and of Gaussian regressors."""
 
 import math
 from functools import reduce
@@ -11,14 +11,15 @@ from sklearn.utils.metaestimators import available_if
 
 from sklaplace._base.classifier import SCORES
 from sklaplace._base.estimator import Latent, Uncertainty
+from sklaplace._base.regressor import DistributionRegressor
 from sklaplace._base.wrapper import prediction
-from sklaplace._checks import (
-    check_option,
-)
+from sklaplace._checks import check_option
+from sklaplace._data.targets import Values
 from sklaplace._likelihoods.categorical import ClassDistribution
+from sklaplace._likelihoods.distributions import Mixture
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.base import DeepEnsemble
-from sklaplace._methods.map import MAPClassifier
+from sklaplace._methods.map import MAPClassifier, MAPRegressor
 
 _SCORES = (*SCORES, "members")
 
@@ -61,7 +62,7 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
     array([0, 1, 2])
     """
 
-    _plain = MAPClassifier
+    _default_member = MAPClassifier
     classes_: np.ndarray
 
     def __init__(
@@ -126,7 +127,6 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         ``aleatoric`` is the mean of the members' own. ``epistemic`` is the rest: how far they
         disagree, plus what each is unsure of.
         """
-
         probabilities: Any = 0.0
         own: Any = 0.0
         for member in self.estimators_:
@@ -134,9 +134,8 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
                 logs = member.predict_log_proba(X)
                 entropy = entr(np.exp(logs)).sum(1)
             else:
-                logs, _, entropy, _ = member._model.gather(
-                    X, "joint", ClassDistribution.uncertainty
-                )
+                read = ClassDistribution.uncertainty
+                logs, _, entropy, _ = member._model.gather(X, "joint", read)
             probabilities, own = probabilities + np.exp(logs), own + entropy
         total = entr(np.minimum(probabilities / len(self.estimators_), 1)).sum(1)
         aleatoric = np.minimum(own / len(self.estimators_), total)
@@ -155,3 +154,66 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         if self.ood_score == "members":
             return self._each(lambda member: member.score_samples(X)).mean(0)
         return self.predict_proba(X).max(1)
+
+
+class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
+    """An equal mixture of several regressors, each trained from its own random start.
+
+    Its intervals are the mixture's, and need not be symmetric about the mean. The members' mean
+    noise is aleatoric; the variance of their means, plus their own latent variance, is epistemic.
+
+    Parameters
+    ----------
+    estimator : Gaussian regressor, skorch net or None, default=None
+        What each member is a clone of. A net, or ``None``, goes into a :class:`MAPRegressor`.
+        Nothing in it may be frozen.
+    n_estimators, n_jobs, random_state, memory, verbose
+        As for :class:`DeepEnsembleClassifier`.
+
+    Attributes
+    ----------
+    estimators_ : list
+        The fitted members.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklaplace import DeepEnsembleRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = DeepEnsembleRegressor(n_estimators=2).fit(X[:300], y[:300])
+    >>> low, high = model.predict_interval(X[300:], coverage=0.9).T
+    >>> bool(((low <= y[300:]) & (y[300:] <= high)).mean() > 0.85)
+    True
+    """
+
+    _default_member = MAPRegressor
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        n_estimators: int = 5,
+        n_jobs: int | None = None,
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.n_estimators = n_estimators
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def _distribution(self, X: Any) -> Mixture:
+        return Mixture([member._distribution(X) for member in self.estimators_])
+
+    def _mean(self, X: Any) -> np.ndarray:
+        return self._each(lambda member: member._mean(X)).mean(0)
+
+    def _latent(self, X: Any) -> Latent:
+        means, variances = self._latents(X)
+        return Latent(means.mean(0), variances.mean(0) + means.var(0))
+
+    def _targets(self) -> Values:
+        return self.estimators_[0]._targets()
