@@ -34,7 +34,7 @@ T = TypeVar("T")
 class ProcessCache:
     """Keeps the most recently used values, up to a total size.
 
-    Networks, the entries that come with ``code``, cost the most to make again and go last.
+    Trained networks (the entries with ``code``) cost the most to recompute, and are evicted last.
     """
 
     def __init__(self, max_bytes: int) -> None:
@@ -120,7 +120,7 @@ class DiskCache:
                     return joblib.wrap_non_picklable_objects(item, keep_wrapper=False).__reduce__()
                 return NotImplemented
 
-        with contextlib.suppress(Exception):  # It does not pickle, or the disk will not have it.
+        with contextlib.suppress(Exception):  # It does not pickle, or cannot be written.
             Writer(buffer := io.BytesIO()).dump(value)
             self.folder.mkdir(parents=self._create, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as scratch:
@@ -146,7 +146,7 @@ PROCESS_CACHE = ProcessCache(max_bytes=512 * 2**20)
 
 
 class Key(NamedTuple):
-    """A cache key. Only that of a trained model has ``code``: the user's, by repeatable names."""
+    """A cache key. A trained model's also has the user's classes and functions, by stable names."""
 
     digest: str
     code: Mapping[str, Any] | None = None
@@ -250,12 +250,8 @@ def open_cache(memory: Any) -> Cache | None:
 class Memo:
     """Remembers what is computed from one trained network and one set of data.
 
-    Parameters
-    ----------
-    cache
-        Where to share results with other fits, if anywhere.
-    scope
-        Everything that the results depend on, beyond their own keys. It is digested on first use.
+    Results are shared with other fits through ``cache``, if there is one. ``scope`` is everything
+    that they depend on beyond their own keys, and is digested on first use.
     """
 
     def __init__(self, cache: Cache | None = None, scope: Any = None) -> None:

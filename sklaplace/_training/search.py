@@ -4,7 +4,7 @@ A scikit-learn search clones its estimator once. It then clones that clone for e
 for the refit, and calls ``set_params`` and ``fit`` on the result. So:
 
 1. Each clone gets a new token, which it hands to its own clones.
-2. A handed token takes effect at ``set_params``, which ``cross_val_score`` never calls.
+2. An inherited token takes effect at ``set_params``, which ``cross_val_score`` never calls.
 3. ``fit`` uses the tokens up.
 
 A token is a ``Search``. Tokens are kept here, and are not among an estimator's attributes.
@@ -83,8 +83,8 @@ def _remove(folder: str, owner: int) -> None:
 @dataclass
 class _Tokens:
     own: Search | None = None  # For this estimator's clones.
-    handed: Search | None = None  # From its parent.
-    active: Search | None = None  # The handed one, after set_params.
+    inherited: Search | None = None  # From its parent.
+    active: Search | None = None  # The inherited one, after set_params.
 
 
 _TOKENS: dict[int, _Tokens] = {}  # By the estimator's id, for as long as it lives.
@@ -111,9 +111,9 @@ def hand_down(parent: Any, clone: Any) -> None:
 
 
 def activate(estimator: Any) -> None:
-    """Make the handed token take effect. The estimator is a candidate, so it hands none down."""
+    """Make the inherited token take effect. The estimator is a candidate, so it passes none on."""
     tokens = _tokens(estimator)
-    tokens.own, tokens.handed, tokens.active = None, None, tokens.handed or tokens.active
+    tokens.own, tokens.inherited, tokens.active = None, None, tokens.inherited or tokens.active
 
 
 def use_up(estimator: Any) -> Search | None:
@@ -122,15 +122,15 @@ def use_up(estimator: Any) -> Search | None:
 
 
 def export_token(estimator: Any) -> tuple[str, str] | None:
-    """Return the handed token as plain data. A search's worker calls ``set_params`` itself."""
-    handed = _tokens(estimator).handed
-    return None if handed is None else handed.export()
+    """Return the inherited token as plain data. A search's worker calls ``set_params`` itself."""
+    inherited = _tokens(estimator).inherited
+    return None if inherited is None else inherited.export()
 
 
 def import_token(estimator: Any, token: tuple[str, str] | None) -> None:
     """Hand an unpickled estimator what ``export_token`` returned."""
     if token is not None:
-        _give(estimator, _Tokens(handed=_imported(*token)))
+        _give(estimator, _Tokens(inherited=_imported(*token)))
 
 
 @contextlib.contextmanager
@@ -144,4 +144,4 @@ def belonging_to(search: Search | None) -> Iterator[None]:
         CURRENT.reset(outer_search)
         _INNER_CLONES.reset(outer_clones)
         for tokens in clones:
-            tokens.own = tokens.handed = tokens.active = None
+            tokens.own = tokens.inherited = tokens.active = None

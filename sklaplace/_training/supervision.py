@@ -3,7 +3,8 @@
 import dis
 import traceback
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +16,7 @@ from skorch.dataset import get_len
 from torch import Tensor, nn
 
 from sklaplace._progress import bar
-from sklaplace._training.batches import make_iterator, positions_in
-from sklaplace._training.standins import standing_in
-from sklaplace._training.weighting import unweigh, weighted_loss
+from sklaplace._training.weighting import make_iterator, positions_in, unweigh, weighted_loss
 
 _DROP_LAST = "iterator_train__drop_last"
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -38,7 +37,7 @@ def fit_supervised(net: NeuralNet, X: Any, y: np.ndarray, weights: np.ndarray | 
         methods += ["get_dataset", "infer", "get_loss"]
     with ExitStack() as changes, torch.enable_grad():
         supervisor = _Supervisor(net, X, weights, changes)
-        changes.enter_context(standing_in(net, {m: getattr(supervisor, m) for m in methods}))
+        changes.enter_context(_overriding(net, {m: getattr(supervisor, m) for m in methods}))
         try:
             net.fit(X, y)
         except KeyboardInterrupt as stop:  # From a hook before the first epoch or after the last.
@@ -83,7 +82,7 @@ class _Supervisor:
             )
         self.split = _find_split(train, valid, get_len(self.X))
         if _leaves_batch_norm_one_row(self.net, len(train)):
-            self.changes.enter_context(standing_in(self.net, {_DROP_LAST: True}))
+            self.changes.enter_context(_overriding(self.net, {_DROP_LAST: True}))
         return train, valid
 
     def get_iterator(self, dataset: Any, training: bool = False) -> Any:
@@ -140,8 +139,8 @@ def _find_split(train: Any, valid: Any, n_rows: int) -> Split:
         return Split()
     if trained is None or valid_source is not source or held_out is None:
         return Split(trained)
-    unseen = np.setdiff1d(held_out, trained)
-    return Split(trained, unseen if len(unseen) else None)
+    held_out = np.setdiff1d(held_out, trained)
+    return Split(trained, held_out if len(held_out) else None)
 
 
 def _leaves_batch_norm_one_row(net: NeuralNet, n_rows: int) -> bool:
@@ -163,3 +162,28 @@ def _check_converged(net: NeuralNet) -> None:
             "Training diverged: the net's loss or weights blew up, or became NaN. Lower its "
             f"learning rate (lr={net.lr!r}), and scale the inputs and the targets."
         )
+
+
+@contextmanager
+def _overriding(net: NeuralNet, attributes: dict[str, Any]) -> Iterator[None]:
+    """Set attributes on the net, and hide them from ``get_params`` and from pickles.
+
+    They are hidden because a callback may save or clone the net meanwhile. The contexts may nest.
+    """
+
+    def hiding(method: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+            return {k: v for k, v in method(*args, **kwargs).items() if k not in added}
+
+        return call
+
+    added = {name: hiding(getattr(net, name)) for name in ("get_params", "__getstate__")}
+    added.update(attributes)
+    originals = {name: vars(net)[name] for name in added.keys() & vars(net).keys()}
+    vars(net).update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del vars(net)[name]
+        vars(net).update(originals)

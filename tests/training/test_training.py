@@ -29,10 +29,9 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, default_collate
 
 from sklaplace import LaplaceClassifier, LaplaceRegressor, RGPRClassifier
-from sklaplace._training.batches import make_iterator
 from sklaplace._training.seeding import seeded
 from sklaplace._training.supervision import fit_supervised
-from sklaplace._training.weighting import unweigh
+from sklaplace._training.weighting import make_iterator, unweigh
 from tests.support import MLP, N_OUTPUTS, frozen_net, make_data, make_net, quick_builtin
 
 X, y = make_data()
