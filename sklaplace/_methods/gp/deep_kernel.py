@@ -156,28 +156,21 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
 
     Parameters
     ----------
-    estimator : skorch net, FrozenEstimator or None, default=None
-        A net to clone and train, a frozen one to use as it is, or ``None`` for
-        :class:`~sklaplace.nets.TabularNetClassifier`.
+    estimator, link, n_mc_samples, ood_score, random_state, memory, verbose
+        As for :class:`LaplaceClassifier`.
     kernel, n_inducing, max_iter, batch_size, learning_rate
         As for :class:`SVGPClassifier`.
     net_learning_rate : float, default=1e-4
         Adam's, for the net's weights while they train with the process. At 0 they stay as they are.
         Otherwise, with no rows held out, that training runs up to twice more, to find its errors
         on rows that it has not seen.
-    link, n_mc_samples, ood_score, random_state, memory, verbose
-        As for :class:`LaplaceClassifier`.
 
     Attributes
     ----------
-    classes_ : ndarray of shape (n_classes,)
-        The labels, in the order of the probabilities.
     estimator_, net_ : object
         The fitted form of ``estimator``, and the skorch net in it, before any joint training.
-    n_inducing_, n_iter_ : int
-        The inducing points in use, and the steps taken.
-    link_ : str
-        The link in use.
+    classes_, n_inducing_, n_iter_, link_
+        As for :class:`SVGPClassifier`.
 
     Examples
     --------
@@ -248,26 +241,19 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
 
     Parameters
     ----------
-    estimator : skorch net, FrozenEstimator or None, default=None
-        A net to clone and train, a frozen one to use as it is, or ``None`` for
-        :class:`~sklaplace.nets.TabularNetRegressor`.
+    estimator, random_state, memory, verbose
+        As for :class:`LaplaceRegressor`.
     kernel, n_inducing, max_iter, batch_size, learning_rate, net_learning_rate
         As for :class:`DeepKernelClassifier`.
     noise : float, array of shape (n_targets,) or str, default="auto"
         As for :class:`SVGPRegressor`.
-    random_state, memory, verbose
-        As for :class:`LaplaceClassifier`.
 
     Attributes
     ----------
     estimator_, net_ : object
         The fitted form of ``estimator``, and the skorch net in it, before any joint training.
-    noise_ : ndarray of shape (n_targets,)
-        The noise's standard deviation; its root mean square over the training rows, if it varies.
-    noise_model_ : {"constant", "heteroscedastic"}
-        Whether it does.
-    n_inducing_, n_iter_ : int
-        The inducing points of each target, and the steps taken.
+    noise_, noise_model_, n_inducing_, n_iter_
+        As for :class:`SVGPRegressor`.
 
     Examples
     --------

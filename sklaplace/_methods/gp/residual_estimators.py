@@ -78,10 +78,8 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         The fitted form of ``estimator``.
     net_ : skorch net
         The net in it, if it is one.
-    noise_ : ndarray of shape (n_targets,)
-        The noise's standard deviation; its root mean square over the training rows, if it varies.
-    noise_model_ : {"constant", "heteroscedastic"}
-        Whether it does.
+    noise_, noise_model_
+        As for :class:`LaplaceRegressor`.
     n_inducing_ : int
         How many rows each target's process keeps.
 
@@ -226,28 +224,21 @@ class ResidualGPClassifier(ResidualGP, GaussianClassifier):
 
     Parameters
     ----------
-    estimator : skorch net, FrozenEstimator or None, default=None
-        A net to clone and train, a frozen one to use as it is, or ``None`` for
-        :class:`~sklaplace.nets.TabularNetClassifier`.
+    estimator, link, n_mc_samples, ood_score, random_state, memory, verbose
+        As for :class:`LaplaceClassifier`.
     kernel, residuals
         As for :class:`ResidualGPRegressor`.
     n_inducing : int, default=64
         How many of the rows serve as inducing points.
     max_iter : int, default=200
         The number of steps in which the kernel is tuned.
-    link, n_mc_samples, ood_score, random_state, memory, verbose
-        As for :class:`LaplaceClassifier`.
 
     Attributes
     ----------
-    classes_ : ndarray of shape (n_classes,)
-        The labels, in the order of the probabilities.
-    estimator_, net_ : object
-        The fitted form of ``estimator``, and the skorch net in it.
+    classes_, estimator_, net_, link_
+        As for :class:`LaplaceClassifier`.
     n_inducing_, n_iter_ : int
         The inducing points in use, and the steps taken.
-    link_ : str
-        The link in use.
 
     Examples
     --------

@@ -78,25 +78,19 @@ class SVGPClassifier(_SVGP, GaussianClassifier):
         The rows in each step.
     learning_rate : float, default=0.1
         Adam's, for the logarithms of the kernel's parameters and of the noise.
-    link, n_mc_samples, ood_score
+    link, n_mc_samples, ood_score, random_state, verbose
         As for :class:`LaplaceClassifier`.
     device : str or torch.device, default="auto"
         ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA when there is one.
-    random_state : int, RandomState or None, default=0
-        Seeds training and sampling. Without an integer, training is not cached.
     memory : "auto", path, joblib.Memory or None, default="auto"
         Where fitted processes are cached: in this process, on disk, or nowhere.
-    verbose : int, default=0
-        Whether long work shows progress bars.
 
     Attributes
     ----------
-    classes_ : ndarray of shape (n_classes,)
-        The labels, in the order of the probabilities.
+    classes_, link_
+        As for :class:`LaplaceClassifier`.
     n_inducing_, n_iter_ : int
         The inducing points in use, and the steps taken.
-    link_ : str
-        The link in use.
 
     Examples
     --------
@@ -157,10 +151,8 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
 
     Attributes
     ----------
-    noise_ : ndarray of shape (n_targets,)
-        The noise's standard deviation; its root mean square over the training rows, if it varies.
-    noise_model_ : {"constant", "heteroscedastic"}
-        Whether it does.
+    noise_, noise_model_
+        As for :class:`LaplaceRegressor`.
     n_inducing_, n_iter_ : int
         The inducing points of each target, and the steps taken.
 

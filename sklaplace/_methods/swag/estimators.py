@@ -140,15 +140,13 @@ class SWAGClassifier(_SWAG, GaussianClassifier):
 
     Attributes
     ----------
-    classes_ : ndarray of shape (n_classes,)
-        The labels, in the order of the probabilities.
     estimator_, net_ : object
         The fitted form of ``estimator``, and the skorch net in it, with the weights that SGD
         started from.
     covariance_scale_, learning_rate_ : float
         The values arrived at.
-    subset_of_weights_, link_ : str
-        The settings in use.
+    classes_, subset_of_weights_, link_
+        As for :class:`LaplaceClassifier`.
 
     Examples
     --------
@@ -221,10 +219,8 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
     ----------
     estimator_, net_, covariance_scale_, learning_rate_, subset_of_weights_
         As for :class:`SWAGClassifier`.
-    noise_ : ndarray of shape (n_targets,)
-        The noise's standard deviation; its root mean square over the training rows, if it varies.
-    noise_model_ : {"constant", "heteroscedastic"}
-        Whether it does.
+    noise_, noise_model_
+        As for :class:`LaplaceRegressor`.
 
     Examples
     --------
