@@ -9,7 +9,7 @@ from scipy import sparse
 from skorch import NeuralNet
 from skorch.dataset import Dataset
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Subset
 
 _ROWS, _WEIGHT = "sklaplace_rows", "sklaplace_weight"
 #: The loader's settings that do not change how a row is fetched.
@@ -26,7 +26,7 @@ def unweigh(x: Any) -> tuple[Any, Tensor | None]:
     return (x[_ROWS], x[_WEIGHT]) if isinstance(x, dict) and _WEIGHT in x else (x, None)
 
 
-class _Weighted(Dataset):
+class _Weighted(torch.utils.data.Dataset):
     """A data set, with a weight packed into each row as it is fetched."""
 
     def __init__(self, dataset: Any, weights: np.ndarray) -> None:

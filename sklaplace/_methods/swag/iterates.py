@@ -62,7 +62,7 @@ class IterateMoments:
         return self._squares / self._count
 
     def deviations(self, order: Tensor) -> Tensor:
-        """Pop the last vectors, and return them minus the mean, with their elements in ``order``."""
+        """Pop the last vectors, and return them centred, with their elements in ``order``."""
         result = self.mean.new_empty((len(self._latest), len(order)))
         for row in result:
             row.copy_((self._latest.popleft() - self.mean)[order])
