@@ -25,8 +25,6 @@ _SAMPLED_ROWS = 64
 class DeepEnsemble(Wrapper):
     """A subclass supplies the predictions, and ``_default_member``, which wraps a bare net."""
 
-    n_estimators: int
-    n_jobs: Any
     _default_member: ClassVar[Callable[..., GaussianEstimator]]
 
     def _check_parameters(self) -> None:

@@ -63,7 +63,6 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
     """
 
     _default_member = MAPClassifier
-    classes_: np.ndarray
 
     def __init__(
         self,

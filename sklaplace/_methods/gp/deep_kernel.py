@@ -38,8 +38,6 @@ class _JointFit(NamedTuple):
 
 
 class _DeepKernel(VariationalEstimator):
-    net_learning_rate: float
-
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_positive("net_learning_rate", self.net_learning_rate, zero=True)

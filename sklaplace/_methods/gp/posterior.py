@@ -25,30 +25,6 @@ def tuning_size(n_outputs: int) -> int:
     return int(np.clip(100_000 // n_outputs, 100, 2000))
 
 
-def distinct(examples: Examples, inputs: Tensor | None) -> tuple[Examples, np.ndarray, np.ndarray]:
-    """Merge equal examples, adding their weights; return them, their positions and checksums.
-
-    They come shuffled, so the first few are a random sample. The shuffle starts from their order
-    along a fixed direction, which rounding, the order of the rows and a weight in place of a
-    repeat all leave as it is.
-    """
-    codes, heights = [], []
-    for part, x in examples.rows.batches(int(np.prod(examples.rows.data.shape[1:]))):
-        x = x.reshape(len(x), -1).double()
-        targets = examples.targets[part].reshape(len(x), -1)
-        table = torch.cat([x if inputs is None else x[:, inputs], targets], 1).cpu().numpy()
-        codes.append(row_hashes(table, hashlib.sha256))
-        heights.append(table @ np.random.default_rng(0).normal(size=table.shape[1]))
-    checksums, first, inverse = np.unique(
-        np.concatenate(codes).view("<i8"), return_index=True, return_inverse=True
-    )
-    weights = np.bincount(inverse, examples.weights.cpu().numpy())
-    order = np.random.default_rng(0).permutation(np.concatenate(heights)[first].argsort())
-    first, checksums, weights = first[order], checksums[order], weights[order]
-    merged = replace(examples.take(first), weights=examples.weights.new_tensor(weights))
-    return merged, first, checksums
-
-
 @dataclass(frozen=True)
 class Sample:
     """Distinct examples, with their held-out outputs and log noise variances if there are any."""
@@ -60,13 +36,31 @@ class Sample:
 
     @classmethod
     def of(cls, source: Examples | HeldOutOutputs, inputs: Tensor | None) -> "Sample":
-        """Merge the examples of ``source``. ``inputs`` masks the columns that are compared."""
+        """Merge equal examples, adding their weights. ``inputs`` masks the columns to compare.
+
+        They come shuffled, so the first few are a random sample. The shuffle starts from their
+        order along a fixed direction, which does not change with rounding, with the order of the
+        rows, or with a weight in place of a repeat.
+        """
+        examples = source if isinstance(source, Examples) else source.examples
+        codes, heights = [], []
+        for part, x in examples.rows.batches(int(np.prod(examples.rows.data.shape[1:]))):
+            x = x.reshape(len(x), -1).double()
+            targets = examples.targets[part].reshape(len(x), -1)
+            table = torch.cat([x if inputs is None else x[:, inputs], targets], 1).cpu().numpy()
+            codes.append(row_hashes(table, hashlib.sha256))
+            heights.append(table @ np.random.default_rng(0).normal(size=table.shape[1]))
+        checksums, first, inverse = np.unique(
+            np.concatenate(codes).view("<i8"), return_index=True, return_inverse=True
+        )
+        weights = np.bincount(inverse, examples.weights.cpu().numpy())
+        order = np.random.default_rng(0).permutation(np.concatenate(heights)[first].argsort())
+        first, checksums, weights = first[order], checksums[order], weights[order]
+        merged = replace(examples.take(first), weights=examples.weights.new_tensor(weights))
         if isinstance(source, Examples):
-            examples, _, checksums = distinct(source, inputs)
-            return cls(examples, checksums)
-        examples, first, checksums = distinct(source.examples, inputs)
+            return cls(merged, checksums)
         extras = _pick(source.outputs, first), _pick(source.log_variance, first)
-        return cls(examples, checksums, *extras)
+        return cls(merged, checksums, *extras)
 
     def take(self, positions: np.ndarray) -> "Sample":
         """Return some of the examples."""

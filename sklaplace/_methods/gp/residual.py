@@ -1,7 +1,6 @@
 """A Gaussian process on a model's residuals: Blight and Ott's method, RIO and GP-DSCS."""
 
 from dataclasses import replace
-from typing import Any
 
 from sklearn.base import clone
 from sklearn.gaussian_process import kernels
@@ -25,9 +24,6 @@ _KERNELS = ("rio", "rbf", "matern", "dscs")
 
 class ResidualGP(ProcessEstimator):
     """Chooses the residuals and the kernel. A task supplies ``_condition``."""
-
-    kernel: Any
-    residuals: str
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

@@ -25,7 +25,6 @@ from sklaplace._training.trained import TrainedNetwork
 class _SVGP(VariationalEstimator):
     # Not a parameter. It gives the tags of a built-in net, which takes raw tables.
     estimator = None
-    device: Any
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

@@ -28,12 +28,6 @@ from sklaplace._training.seeding import seeded
 class VariationalEstimator(ProcessEstimator):
     """A Gaussian process that GPyTorch trains."""
 
-    kernel: Any
-    n_inducing: int
-    max_iter: int
-    batch_size: int
-    learning_rate: float
-
     def _check_parameters(self) -> None:
         super()._check_parameters()
         for name in ("n_inducing", "max_iter", "batch_size"):

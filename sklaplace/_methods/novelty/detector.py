@@ -19,7 +19,7 @@ from sklaplace._data.tables import is_named, take_rows
 from sklaplace._methods.novelty import conformal, models
 from sklaplace._methods.novelty.inputs import as_rows, by_name
 from sklaplace._methods.novelty.methods import METHODS
-from sklaplace._methods.novelty.reference import Pool
+from sklaplace._methods.novelty.reference import POOL_SIZE, Pool
 from sklaplace._methods.novelty.scorer import Scorer
 from sklaplace._saving.tags import saved
 from sklaplace._training.builtin import BuiltinNet
@@ -236,7 +236,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
             X_val = take_rows(X, held_back)
 
         models.fit_model(model, original if encoding else X, y, weights, training)
-        pool = Pool.of(X, labels, weights, rng.permutation(training))
+        pool = Pool(X, labels, weights, rng.permutation(training)[:POOL_SIZE])
         most = int(self.max_reference_rows)
         scorer = Scorer.of(self.method, model, pool, most, encoding.fields if encoding else None)
         self.layer_ = None if scorer.reader.layer is None else scorer.reader.layer.name

@@ -47,10 +47,6 @@ class HiddenLayer:
         """What encodes raw rows for the network, if it takes those."""
         return getattr(self.trained.encoding, "encoder", None)
 
-    def of_encoded(self, encoded: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Return the activations and outputs for what the encoder has made of some rows."""
-        return self(self.trained.network.rows(encoded), slice(0, len(encoded)))
-
     def codes(self, X: Any) -> np.ndarray | None:
         """Mark the columns of the network's rows that an embedding looks up."""
         if self.encoder is not None:
@@ -180,7 +176,10 @@ class Reader:
                 part = slice(start, min(start + size, n_rows))
                 encoded, surprising = self.space.encode(X, part)
                 if layer is not None:
-                    both = layer.of_encoded(encoded) if numbers is None else layer(numbers, part)
+                    if numbers is None:
+                        both = layer(layer.trained.network.rows(encoded), slice(0, len(encoded)))
+                    else:
+                        both = layer(numbers, part)
                     hidden, logits = map(_clipped, both)
                 elif classifier:
                     block = take_rows(rows, np.arange(part.start, part.stop))

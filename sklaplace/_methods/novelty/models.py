@@ -43,10 +43,9 @@ def task_of(model: Any) -> str | None:
     """Return the task that a model or a net declares, if any."""
     if model is None:
         return None
-    model = thaw(model)
-    return (
-        "classification" if is_classifier(model) else "regression" if is_regressor(model) else None
-    )
+    if is_classifier(thaw(model)):
+        return "classification"
+    return "regression" if is_regressor(thaw(model)) else None
 
 
 def holds_trained_model(estimator: Any) -> bool:
@@ -137,9 +136,9 @@ def predicted_classes(model: Any, X: Any, positions: np.ndarray) -> np.ndarray:
 
 def _is_constant(y: Any) -> bool:
     values = np.asarray(y)
-    return (
-        len(set(map(repr, values))) == 1 if values.dtype == object else (values == values[0]).all()
-    )
+    if values.dtype == object:
+        return len(set(map(repr, values))) == 1
+    return (values == values[0]).all()
 
 
 def _snapshot(model: Any) -> FrozenEstimator:

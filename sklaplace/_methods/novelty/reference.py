@@ -1,6 +1,7 @@
 """The training rows that a detector keeps, and how they are drawn."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from sklaplace._methods.novelty.models import predicted_classes
 from sklaplace._methods.novelty.neighbors import Neighborhood
 
 #: The most training rows that the reference rows are drawn from.
-_POOL = 100_000
+POOL_SIZE = 100_000
 #: The most numbers of the input that are held at once.
 _MOST_MEMORY = 2**24
 #: A row that occurs so often, and is such a share of all, counts as its own neighbours.
@@ -38,13 +39,10 @@ class Pool:
     labels: np.ndarray | None
     weights: np.ndarray
     positions: np.ndarray
-    keys: np.ndarray
 
-    @classmethod
-    def of(
-        cls, X: Any, labels: np.ndarray | None, weights: np.ndarray, shuffled: np.ndarray
-    ) -> "Pool":
-        return cls(X, labels, weights, shuffled[:_POOL], row_keys(X, shuffled[:_POOL]))
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return row_keys(self.X, self.positions)
 
     def draw(self, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return up to ``most`` distinct rows' positions, their weights, and which are common.

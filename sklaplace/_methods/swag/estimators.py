@@ -29,14 +29,6 @@ _WORKING_COPIES = 10  # Of the weights, beside the low-rank part.
 
 
 class _SWAG(GaussianEstimator):
-    subset_of_weights: str
-    rank: int
-    covariance_scale: Any
-    learning_rate: Any
-    n_iterates: int
-    steps_per_iterate: int
-    batch_size: int
-
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_option("subset_of_weights", self.subset_of_weights, ("auto", "last_layer", "all"))
