@@ -128,9 +128,8 @@ def fit_softmax(data: ProcessData, kernel: Kernel, n_points: int, schedule: Sche
     require_batches(data.weights, n_points, schedule.batch_size, len(data.unit))
     (theta, low, high), rows = kernel.start(data.z, 1.0), data.labelled(schedule.seed)
     prior = Prior(kernel, theta, pick_points(kernel, theta, data.z, n_points, schedule.seed))
-    return Processes(
-        (refine_posterior(*learn_kernel(prior, low, high, rows, schedule), rows),), data.unit
-    )
+    process = refine_posterior(*learn_kernel(prior, low, high, rows, schedule), rows)
+    return Processes((process,), data.unit)
 
 
 def require_batches(weights: Tensor, n_points: int, batch_size: int, k: int) -> None:

@@ -147,7 +147,7 @@ class ProcessPosterior(Posterior):
         return sample, self.left_out.substitute(sample, self.latent(sample.examples.rows))
 
     def with_surprise(self, problem: Problem) -> "ProcessPosterior":
-        """Size the variance for values that a table's encoder has not seen."""
+        """Set the extra variance for rows with values that the table's encoder has not seen."""
         encoding, latent = problem.trained.encoding, self.left_out.latent
         if not encoding.raw:
             return self

@@ -124,15 +124,11 @@ def train(
     rate, total = schedule.learning_rate, float(weights.sum())
     hyperparameters = [p for model in models for p in (model.covariance.theta, model.log_noise)]
     points = [model.variational_strategy.inducing_points for model in models]
-    groups = [
-        {"params": hyperparameters, "lr": rate},
-        {"params": points, "lr": _POINT_RATE * rate},
-        *extra,
-    ]
+    groups = [{"params": hyperparameters, "lr": rate}, {"params": points, "lr": _POINT_RATE * rate}]
     natural = [p for model in models for p in model.inducing.parameters()]
     optimizers = [
         gpytorch.optim.NGD(natural, num_data=1, lr=NATURAL_RATE),
-        torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-8 * total),
+        torch.optim.Adam([*groups, *extra], betas=(0.9, 0.99), eps=1e-8 * total),
     ]
     rates = [(group, group["lr"]) for each in optimizers for group in each.param_groups]
     # GPyTorch makes a few tensors on the default device, which need not be a real one.
