@@ -222,3 +222,27 @@ def test_a_failed_prediction_leaves_no_hook_behind():
         model.predict_proba(1e300 * X)
     assert not any(part._forward_hooks for part in model._model.trained.network.module.modules())
     assert_allclose(model.predict_proba(X), expected)
+
+
+class Shifted(sl.LaplaceRegressor):
+    def predict(self, X, return_std=False):
+        mean, std = super().predict(X, return_std=True)
+        return (mean + 100, 2 * std) if return_std else mean + 100
+
+
+def test_intervals_and_ensembles_follow_a_subclasss_predict():
+    X, y = make_data("one_target")
+    model = Shifted(make_net("one_target")).fit(X, y)
+    expected = stats.norm(*model.predict(NEW, return_std=True)).interval(0.9)
+    assert_allclose(model.predict_interval(NEW).T, expected)
+    ensemble = sl.DeepEnsembleRegressor(model, n_estimators=1).fit(X, y)
+    assert_allclose(ensemble.predict(NEW), ensemble.estimators_[0].predict(NEW))
+    assert_allclose(ensemble.predict_interval(NEW), ensemble.estimators_[0].predict_interval(NEW))
+
+
+def test_assigning_a_kernel_variance_is_the_same_as_fitting_with_it():
+    X, y = make_data("one_target")
+    model, given = (sl.RGPRRegressor(make_net("one_target"), kernel_variance=v) for v in (1, 5))
+    model.fit(X, y)
+    model.kernel_variance_ = 5 * model.kernel_variance_
+    assert_allclose(model.predict_interval(NEW), given.fit(X, y).predict_interval(NEW))

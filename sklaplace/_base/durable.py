@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -54,7 +54,8 @@ class DurableEstimator(Saved, BaseEstimator):
         draft = self._copy()
         if not resume:
             draft.__dict__ = {k: v for k, v in vars(self).items() if k[-1] != "_" and k != "_model"}
-        with self._working(), search.belonging_to(search.CURRENT.get() or own):
+        watch = own.fitting() if own else nullcontext()
+        with self._working(), search.belonging_to(search.CURRENT.get() or own), watch:
             yield draft
         self.__dict__ = draft.__dict__
 

@@ -128,9 +128,6 @@ class GaussianEstimator(Wrapper):
             )
         return net
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return "_model" in vars(self)
-
     def __sklearn_tags__(self) -> Tags:
         tags: Tags = super().__sklearn_tags__()
         inner = self._builtin_type() if self.estimator is None else thaw(self.estimator)

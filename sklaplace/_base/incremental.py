@@ -105,9 +105,11 @@ class IncrementalEstimator(GaussianEstimator):
         while isinstance(net, GaussianEstimator):
             net = thaw(net.estimator)
         changed = [name for name, value in self._model.settings.items() if now.get(name) != value]
-        if net is not self.net_ or not self._model.settings:
+        module = getattr(net, "module_", None)
+        same = module is not None and _has_weights_of(module, self._model.trained.network.module)
+        if not self._model.settings or not (same or net is self.net_):
             changed = ["estimator"]
-        elif not _has_weights_of(net.module_, self._model.trained.network.module):
+        elif not same:
             raise ValueError(
                 "The frozen net has been trained further since the earlier rows were added, and "
                 "their curvature holds only for its old weights. Finish training it, then call fit."

@@ -43,7 +43,10 @@ class Posterior(ABC):
 
     @abstractmethod
     def marginals(self, batch: Batch, view: View) -> Gaussian:
-        """Return each row's own Gaussian, from one pass through the network."""
+        """Return each row's own Gaussian, from one pass through the network.
+
+        The first pass that it makes must be over ``batch.x``: that is the one which is recorded.
+        """
 
     @abstractmethod
     def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:

@@ -15,7 +15,7 @@ from sklaplace._checks import (
 )
 from sklaplace._data.targets import Values
 from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
-from sklaplace._likelihoods.distributions import Distribution
+from sklaplace._likelihoods.distributions import Distribution, NormalDistribution
 from sklaplace._training.problem import Problem
 from sklaplace.nets import TabularNetRegressor
 
@@ -63,7 +63,7 @@ class DistributionRegressor(RegressorMixin):
         The result is ``(n_samples, 2)``, or ``(n_samples, n_targets, 2)``: lower ends, then upper.
         """
         check_fraction("coverage", coverage)
-        return _shaped(np.stack(self._distribution(X).interval(coverage), axis=-1))
+        return _shaped(np.stack(distribution_of(self, X).interval(coverage), axis=-1))
 
     @prediction
     def predict_latent(self, X: Any) -> Latent:
@@ -120,6 +120,20 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def distribution_of(regressor: Any, X: Any) -> Distribution:
+    """Return the model's distribution, or a Gaussian where a subclass has changed ``predict``."""
+    own = regressor._distribution(X) if isinstance(regressor, DistributionRegressor) else None
+    if own is not None and type(regressor).predict is DistributionRegressor.predict:
+        return own
+    mean, std = (
+        np.reshape(part, (len(part), -1)) for part in regressor.predict(X, return_std=True)
+    )
+    if own is not None and np.array_equal([mean, std], [own.mean(), own.std()]):
+        return own
+    latent = 0 * std if own is None else np.minimum(own.variances()[1], std**2)
+    return NormalDistribution(mean, std**2 - latent, latent)
 
 
 def _shaped(values: np.ndarray) -> np.ndarray:

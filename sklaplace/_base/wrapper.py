@@ -93,6 +93,9 @@ class Wrapper(DurableEstimator):
             )
         return super().set_params(**params)
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_model" in vars(self)
+
     def __sklearn_clone__(self) -> Self:
         warn_if_trained(self.estimator)  # After cloning, nothing would show that it was.
         return super().__sklearn_clone__()

@@ -63,6 +63,8 @@ class FitData:
             raise ValueError(f"classes is for classifiers; {name} takes none.")
         check = check_labels if classifier else check_values
         y, X_val = check(computed(y), "y"), computed(X_val)
+        if not is_dask(X) and (n_rows := count_rows(X)) and not is_named(X):
+            check_consistent_length(range(n_rows), y)  # Or else the weights would be blamed.
         if y_val is not None:
             y_val = check(computed(y_val), "y_val")
             if (n_rows := count_rows(X_val)) != len(y_val):

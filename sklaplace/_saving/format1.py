@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from sklaplace._saving.tags import BY_TAG
+from sklaplace._saving.tags import BY_TAG, TAGS
 
 _MODULES = {
     "_bridge": "adapter saving sklearn_kernel",
@@ -53,12 +53,20 @@ LogLinear=noise.log_linear Surprise=surprise restore=format1.restore
 Latent=latent Uncertainty=uncertainty
 """
 
-#: The private attributes that estimators had.
-_PRIVATE = """
-_adapter _calibration _curvature _encoder _features _fields _fisher _folded _hyperparameters
-_kernels _key _labels _left_out _likelihood _model _n_rows _n_tuned _outputs _points _posterior
-_reader _row_shape _scorer _settings _surprise _targets
-"""
+#: The private attributes that estimators had: all Gaussian ones, and each method besides.
+_PRIVATE = {
+    "": "_adapter _fields _labels _likelihood _n_tuned _reader _row_shape _settings _targets",
+    "Laplace": "_curvature _folded _hyperparameters _key _outputs _surprise _n_rows",
+    "ICLA": "_curvature _folded _hyperparameters _key _outputs _surprise _fisher",
+    "SWAG": "_curvature _folded _hyperparameters _key _outputs _surprise",
+    "MAP": "_surprise",
+    "RGPR": "_features kernel_variance_",
+    "SVGP": "_left_out _points _posterior _surprise _encoder",
+    "DeepKernel": "_left_out _points _posterior _surprise",
+    "ResidualGP": "_left_out _points _posterior _surprise _encoder _model",
+    "DUQ": "_encoder _kernels",
+    "NoveltyDetector": "_calibration _scorer",
+}
 
 
 def _new(tag: str, /, **attributes: Any) -> Any:
@@ -141,6 +149,12 @@ sys.meta_path.append(_Finder())
 
 def migrated(estimator: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Return an estimator's attributes as they are now. Those inside it are converted already."""
+    ours = next(kind for kind in type(estimator).__mro__ if kind in TAGS).__name__
+    if (method := ours.removesuffix("Classifier").removesuffix("Regressor")) not in _PRIVATE:
+        return state  # An ensemble, a built-in net or an encoder.
+    private = f"{_PRIVATE['']} {_PRIVATE[method]}".split()
+    rest = {name: value for name, value in state.items() if name not in private}
+    state = {name: value for name, value in state.items() if name[0] != "_" or name in private}
     if "_scorer" in state:
         named = state["_fields"] and _new("encoding.named", fields=state["_fields"])
         parts = {"scorer": state["_scorer"], "calibration": state["_calibration"]}
@@ -151,9 +165,9 @@ def migrated(estimator: Any, state: dict[str, Any]) -> dict[str, Any]:
         model = _new("model", **vars(plain) | {"trained": trained})
     elif "_adapter" in state:
         model = _model(type(estimator).__name__, state)
-    else:  # It is not fitted, or is an ensemble, a built-in net or an encoder.
-        return state
-    return {k: v for k, v in state.items() if k not in _PRIVATE.split()} | {"_model": model}
+    else:  # It is not fitted.
+        return rest
+    return rest | {"_model": model}
 
 
 def _with_encoder(trained: Any, encoder: Any) -> Any:

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import types
 import warnings
+import weakref
 from itertools import chain
 from typing import Any, Self
 
@@ -29,6 +30,10 @@ from sklaplace._saving.tags import BY_TAG, TAGS, saved
 #: Raise it, and migrate in ``Saved.__setstate__``, when a released tag or attribute changes.
 FORMAT_VERSION = 2
 _TAG = "__sklaplace__"
+#: The containers that every module has. Empty ones are not saved.
+_BLANK = {name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set)}
+#: Views of tensors while a serialiser holds them, so that models which share one store it once.
+_ARRAYS: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 # Other libraries' classes that are taken apart too, since ours are made of them or sit in them.
 for _kind in (FrozenEstimator, FunctionTransformer, Pipeline):
@@ -46,7 +51,7 @@ class Saved:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_format_version": FORMAT_VERSION, **_Writer().values(vars(self))}
+        return {"_format_version": FORMAT_VERSION, **_Writer(self).values(vars(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -69,8 +74,9 @@ def _is_ours(value: Any) -> bool:
 class _Writer:
     """Turns one object graph into plain data."""
 
-    def __init__(self) -> None:
-        self._seen: dict[int, tuple[Any, Any]] = {}  # Holds each object, so its id stays its own.
+    def __init__(self, root: Any) -> None:
+        # It holds each object, so that its id stays its own.
+        self._seen: dict[int, tuple[Any, Any]] = {id(root): (root, root)}
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str | int | float | None):
@@ -95,9 +101,10 @@ class _Writer:
         if kind in (Tensor, nn.Parameter) and value.layout == torch.strided:
             order = value.dim_order()  # Rounding depends on how the axes lie in memory.
             data = value.detach().permute(order).contiguous().cpu()
+            data = data.float() if data.dtype == torch.bfloat16 else data
             return {
                 _TAG: "tensor",
-                "data": (data.float() if data.dtype == torch.bfloat16 else data).numpy(),
+                "data": _ARRAYS.setdefault((data.data_ptr(), data.shape, data.dtype), data.numpy()),
                 "axes": [order.index(axis) for axis in range(len(order))],
                 **self.values({"dtype": value.dtype, "device": value.device}),
                 "trainable": value.requires_grad if kind is nn.Parameter else None,
@@ -122,7 +129,7 @@ class _Writer:
 
     def _module(self, module: nn.Module) -> Any:
         if _is_ours(module) or all(type(part) in TAGS for part in module.modules()):
-            empty = [k for k, v in vars(module).items() if isinstance(v, dict | set) and not v]
+            empty = [k for k, v in vars(module).items() if k in _BLANK and not v]
             state = {name: item for name, item in vars(module).items() if name not in empty}
             return self._tagged(TAGS[type(module)], state=state)
         first = next(chain(module.parameters(), module.buffers()), None)
@@ -141,8 +148,9 @@ class _Writer:
         if not _is_ours(getattr(net, "module_", None)):
             return self._tagged("net", kind=type(net), state=net.__getstate__())
         # skorch's own pickle hides the module in bytes, and cuts the optimizer off from it.
-        state = {k: v for k, v in vars(net).items() if k not in ("optimizer_", "callbacks_")}
-        state["callbacks"] = clone(net.callbacks, safe=False)
+        state = {**vars(net), "optimizer_": net.optimizer_.state_dict()}
+        if net.iterator_train is BY_TAG["duq.batches"]:  # Our own schedule, which has run out.
+            state |= {"callbacks": clone(net.callbacks), "callbacks_": None}
         return self._tagged("net_around_our_module", kind=type(net), state=state)
 
 
@@ -213,7 +221,8 @@ def _net_around_our_module(kind: type, state: dict[str, Any]) -> NeuralNet:
     vars(net).update(state)
     if not torch.cuda.is_available():
         net.device = "cpu"
-    return net.initialize_callbacks().initialize_optimizer()
+    net.initialize_optimizer().optimizer_.load_state_dict(state["optimizer_"])
+    return net.initialize_callbacks() if net.callbacks_ is None else net
 
 
 _BUILDERS: dict[str, Any] = {

@@ -27,7 +27,7 @@ from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.cache import Cache, Memo
 from sklaplace._training.held_out import OutOfFold
 from sklaplace._training.problem import Problem
-from sklaplace._training.reuse import Trained, fit_once
+from sklaplace._training.reuse import TrainingResult, fit_once
 from sklaplace._training.seeding import seeded
 from sklaplace._training.supervision import Split, fit_supervised
 from sklaplace._training.trained import TrainedNetwork
@@ -94,19 +94,19 @@ def _network(
 
 def _builtin(
     net: Any, data: FitData, request: Request, frozen: bool
-) -> tuple[Trained, TrainedNetwork, FitData]:
+) -> tuple[TrainingResult, TrainedNetwork, FitData]:
     """A built-in net encodes raw rows, scales the targets, and measures its own errors."""
     require_table(data.X)
-    result, encoded = Trained(net, Split()), None
+    result, encoded = TrainingResult(net, Split()), None
     if not frozen:
         data = data.positive()
 
-        def fit() -> Trained:
+        def fit() -> TrainingResult:
             nonlocal encoded
             fresh = clone(net)
             with seeded(request.seed, net.device):
                 encoded = fresh._fit_and_encode(data.X, data.y, data.weights)
-            return Trained(fresh, Split())
+            return TrainingResult(fresh, Split())
 
         key, cache = [as_key(data.X), data.y, data.weights, request.seed], request.training_cache
         result = fit() if cache is None else fit_once(net, key, cache, fit)
@@ -130,10 +130,10 @@ def _builtin(
 
 def _own(
     net: NeuralNet, data: FitData, request: Request, frozen: bool
-) -> tuple[Trained, TrainedNetwork, FitData]:
+) -> tuple[TrainingResult, TrainedNetwork, FitData]:
     """A user's net takes numbers, with class codes or targets as they are."""
     encoding, numbers = encode_for_own_net(request.owner, data.X)
-    data, result = data.with_rows(numbers), Trained(net, Split())
+    data, result = data.with_rows(numbers), TrainingResult(net, Split())
     if not frozen:
         result = _train_own(net, encoding, data, request)
         if data.classifier:  # So that it can be frozen and used again.
@@ -141,7 +141,9 @@ def _own(
     return result, _network(result.net, encoding, data, request, frozen), data
 
 
-def _train_own(template: NeuralNet, encoding: Encoding, data: FitData, request: Request) -> Trained:
+def _train_own(
+    template: NeuralNet, encoding: Encoding, data: FitData, request: Request
+) -> TrainingResult:
     """Check an untrained clone, which is quick, and then train another."""
     warn_if_instance(template)
     network, failure, evidence, positive = None, None, [], data.positive()
@@ -163,11 +165,11 @@ def _train_own(template: NeuralNet, encoding: Encoding, data: FitData, request: 
         evidence = [network.module.state_dict(), network(sample.clone())]
     X, y = _as_skorch_takes(fresh, network, positive, getattr(encoding, "fields", None))
 
-    def fit() -> Trained:
+    def fit() -> TrainingResult:
         net = clone(template)
         with seeded(request.seed, template.device):
             try:
-                return Trained(net, fit_supervised(net, X, y, positive.weights))
+                return TrainingResult(net, fit_supervised(net, X, y, positive.weights))
             except (RuntimeError, TypeError, IndexError):
                 if failure is None:
                     raise

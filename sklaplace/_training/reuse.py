@@ -40,7 +40,7 @@ _SELF_CONTAINED = (
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingResult:
     """A trained net, which the caller may modify. ``key`` is its cache key, if it has one."""
 
     net: NeuralNet
@@ -48,7 +48,9 @@ class Trained:
     key: str | None = None
 
 
-def fit_once(template: NeuralNet, data: Any, cache: Cache, fit: Callable[[], Trained]) -> Trained:
+def fit_once(
+    template: NeuralNet, data: Any, cache: Cache, fit: Callable[[], TrainingResult]
+) -> TrainingResult:
     """Return ``fit()``, or a copy of its earlier result for the same net, code and ``data``."""
     params = sorted(template.get_params(deep=False).items())
     key = cache.key([type(template), params, data, _environment()])
@@ -59,11 +61,11 @@ def fit_once(template: NeuralNet, data: Any, cache: Cache, fit: Callable[[], Tra
             state, split = entry
             net: NeuralNet = object.__new__(type(template))
             vars(net).update(_copied(state))
-            return Trained(net, split, key.digest)
+            return TrainingResult(net, split, key.digest)
         trained = fit()
         with contextlib.suppress(Exception):  # A net that cannot be copied is not cached.
             cache.put(key, (_copied(vars(trained.net)), trained.split))
-        return Trained(trained.net, trained.split, key.digest)
+        return TrainingResult(trained.net, trained.split, key.digest)
 
 
 def _environment() -> list[Any]:

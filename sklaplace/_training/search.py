@@ -25,6 +25,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sklaplace._training.fingerprint import digest
+
 T = TypeVar("T")
 
 _MOST_REMEMBERED = 256
@@ -36,17 +38,37 @@ class Search:
     def __init__(self, name: str | None = None, folder: str = "") -> None:
         self.name, self.in_worker, self._folder = name or uuid.uuid4().hex, bool(name), folder
         self._remembered: dict[Any, tuple[Any, Any]] = {}
-        self._lock = threading.RLock()
+        self._steady: dict[int, tuple[Any, str | None]] = {}  # Code that no fit has changed.
+        self._n_running, self._lock = 0, threading.RLock()
 
     def once(self, function: Callable[[Any], T], item: Any) -> T:
         """Return ``function(item)`` as it was when this search first met that very object."""
         with self._lock:
             key = function, id(item)
+            if key not in self._remembered and not self.in_worker:
+                self._steady[id(item)] = item, _value_of(item)
             # The entry holds the item, so that no other object can take its id.
             self._remembered[key] = entry = self._remembered.pop(key, ()) or (item, function(item))
             if len(self._remembered) > _MOST_REMEMBERED:
                 del self._remembered[next(iter(self._remembered))]
             return entry[1]
+
+    @contextlib.contextmanager
+    def fitting(self) -> Iterator[None]:
+        """Enclose one fit. A visible edit since the last shows that this is no search after all."""
+        with self._lock:
+            if not self._n_running and len(self._unchanged()) < len(self._steady):
+                self._remembered, self._steady = {}, {}
+            self._n_running += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._n_running -= 1
+                self._steady = self._unchanged()
+
+    def _unchanged(self) -> dict[int, tuple[Any, str | None]]:
+        return {key: seen for key, seen in self._steady.items() if _value_of(seen[0]) == seen[1]}
 
     def export(self) -> tuple[str, str]:
         """Return the token as plain data. The first call makes a folder for workers to share."""
@@ -67,6 +89,12 @@ class Search:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _imported, self.export()
+
+
+def _value_of(code: Any) -> str | None:
+    with contextlib.suppress(TypeError):
+        return digest(code)
+    return None
 
 
 @functools.lru_cache(maxsize=4)

@@ -5,18 +5,21 @@ import io
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNet
 from skorch.exceptions import DeviceWarning
 from torch import nn
 
 from sklaplace import (
     LaplaceClassifier,
+    LaplaceRegressor,
     NoveltyDetector,
     RGPRClassifier,
     RGPRRegressor,
@@ -24,6 +27,7 @@ from sklaplace import (
 )
 from sklaplace._saving import plain as saving
 from sklaplace._saving.tags import TAGS
+from tests.saved.make import load
 from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
 from tests.test_every_estimator import KINDS, make, task_of
 
@@ -99,9 +103,40 @@ def test_a_tensor_keeps_its_values_its_type_and_its_layout(dtype):
     torch.testing.assert_close(found, holder.part_, rtol=0, atol=0, check_stride=True)
 
 
+def test_models_that_share_a_base_store_it_once():
+    X, y = make_data("one_target", 300)
+    base = FrozenEstimator(LaplaceRegressor().fit(X, y))
+    models = [RGPRRegressor(base, kernel_variance=value).fit(X, y) for value in (0.1, 1, 10)]
+    assert len(pickle.dumps(models)) < 1.1 * len(pickle.dumps(base))
+
+
+class Subclass(LaplaceRegressor):
+    pass
+
+
+def test_a_subclass_inside_another_estimator_carries_on_after_loading():
+    X, y = make_data("one_target", 400)
+    model = RGPRRegressor(Subclass(FrozenEstimator(quick_builtin(False).fit(X, y))))
+    model.partial_fit(X[:200], y[:200]).owner = {"model": model}
+    loaded = pickle.loads(pickle.dumps(model))
+    assert loaded.owner["model"] is loaded
+    found, expected = (everything(m.partial_fit(X[200:], y[200:]), X) for m in (loaded, model))
+    assert_array_equal(found, expected)
+
+
+def test_a_format_1_subclass_keeps_attributes_of_its_own(monkeypatch):
+    set_state, own = saving.Saved.__setstate__, {"_features": 1, "_calibration": 2}
+    monkeypatch.setattr(saving.Saved, "__setstate__", lambda m, state: set_state(m, state | own))
+    model = load(Path(__file__).parents[1] / "saved/format1/laplace_regressor.pickle.gz")
+    assert own.items() <= vars(model).items()
+    assert np.isfinite(model.predict_interval(make_data()[0])).all()
+
+
 def test_duqs_net_trains_on_after_loading():
     X, y = make_data()
     net = pickle.loads(pickle.dumps(make("DUQClassifier").fit(X, y))).net_
+    assert all(state["step"] == 3 for state in net.optimizer_.state.values())
+    assert len(net.optimizer_.state) == 7
     before = net.module_.projection.weight.clone()
     assert len(net.partial_fit(X, y).history) == 6
     assert not torch.equal(net.module_.projection.weight, before)

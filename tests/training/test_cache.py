@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from sklearn.base import clone
 from skorch.callbacks import Callback, Checkpoint, EarlyStopping, GradientNormClipping, LRScheduler
 
 from sklaplace import ICLAClassifier, LaplaceClassifier, RGPRClassifier
@@ -292,3 +293,19 @@ def test_a_tensor_counts_by_its_values_whatever_its_stride(size):
     column = torch.arange(5.0 * size).reshape(size, 5)[:, 2]
     assert digest(column) == digest(torch.tensor(column.tolist()))
     assert digest(column) != digest(torch.ones(size + 1))
+
+
+def test_a_loop_that_looks_like_a_search_notices_an_edit(trainings):
+    settings = {"rate": 0.1}
+
+    class Module(MLP):
+        def forward(self, x):
+            return super().forward(torch.nn.functional.dropout(x, settings["rate"], self.training))
+
+    base = clone(LaplaceClassifier(make_net(module=Module)))
+    for rate in (0.1, 0.1, 0.5, 0.5):
+        settings["rate"] = rate
+        model = clone(base).set_params(prior_precision=1.0).fit(X, y)
+    assert len(trainings) == 2
+    expected = probabilities(make_net(module=Module), prior_precision=1.0, memory=None)
+    assert_array_equal(model.predict_proba(X), expected)

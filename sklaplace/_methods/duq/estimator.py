@@ -224,9 +224,6 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         """Return each row's top kernel value, from 0 to 1; higher is more typical."""
         return np.asarray(expit(self._logits(X).max(axis=1)))
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return "_model" in vars(self)
-
     def __sklearn_tags__(self) -> Tags:
         tags: Tags = super().__sklearn_tags__()
         tags.input_tags = get_tags(MAPClassifier(self.estimator)).input_tags

@@ -11,7 +11,7 @@ from sklearn.utils.metaestimators import available_if
 
 from sklaplace._base.classifier import SCORES
 from sklaplace._base.estimator import Latent, Uncertainty
-from sklaplace._base.regressor import DistributionRegressor
+from sklaplace._base.regressor import DistributionRegressor, distribution_of
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import check_option
 from sklaplace._data.targets import Values
@@ -20,6 +20,7 @@ from sklaplace._likelihoods.distributions import Mixture
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.base import DeepEnsemble
 from sklaplace._methods.map import MAPClassifier, MAPRegressor
+from sklaplace._saving.tags import TAGS
 
 _SCORES = (*SCORES, "members")
 
@@ -130,11 +131,13 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         own: Any = 0.0
         for member in self.estimators_:
             if isinstance(member, DUQClassifier):
-                logs = member.predict_log_proba(X)
-                entropy = entr(np.exp(logs)).sum(1)
+                entropy = entr(np.exp(logs := member.predict_log_proba(X))).sum(1)
+            elif type(member) in TAGS:  # Not a subclass, so one pass gives both.
+                logs, _, entropy, _ = member._model.gather(
+                    X, "joint", ClassDistribution.uncertainty
+                )
             else:
-                read = ClassDistribution.uncertainty
-                logs, _, entropy, _ = member._model.gather(X, "joint", read)
+                logs, entropy = member.predict_log_proba(X), member.predict_uncertainty(X).aleatoric
             probabilities, own = probabilities + np.exp(logs), own + entropy
         total = entr(np.minimum(probabilities / len(self.estimators_), 1)).sum(1)
         aleatoric = np.minimum(own / len(self.estimators_), total)
@@ -205,10 +208,11 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         self.verbose = verbose
 
     def _distribution(self, X: Any) -> Mixture:
-        return Mixture([member._distribution(X) for member in self.estimators_])
+        return Mixture([distribution_of(member, X) for member in self.estimators_])
 
     def _mean(self, X: Any) -> np.ndarray:
-        return self._each(lambda member: member._mean(X)).mean(0)
+        means = self._each(lambda member: member.predict(X)).mean(0)
+        return means.reshape(len(means), -1)
 
     def _latent(self, X: Any) -> Latent:
         means, variances = self._latents(X)

@@ -276,9 +276,6 @@ class NoveltyDetector(OutlierMixin, Wrapper):
             )
         return model
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return "_model" in vars(self)
-
     def __sklearn_tags__(self) -> Tags:
         tags: Tags = super().__sklearn_tags__()
         inner = thaw(self.estimator)

@@ -1,6 +1,7 @@
 """ReLU-GP residuals (Kristiadi, Hein and Hennig, arXiv 2010.02709), over any Gaussian base."""
 
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from sklearn.base import clone
@@ -47,6 +48,17 @@ class _RGPR(IncrementalEstimator):
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
+
+    @property
+    def kernel_variance_(self) -> np.ndarray:
+        """The σ² in use. Assigning others changes the predictions, with no new fit."""
+        return cast(RGPRPosterior, self._model.posterior).kernel_variance
+
+    @kernel_variance_.setter
+    def kernel_variance_(self, value: Any) -> None:
+        variance = broadcast("kernel_variance_", value, 1 + len(self.layers_), "each kernel")
+        posterior = replace(cast(RGPRPosterior, self._model.posterior), kernel_variance=variance)
+        self._model = replace(self._model, posterior=posterior)
 
     def _check_parameters(self) -> None:
         check_numbers_or("kernel_variance", self.kernel_variance, ("auto", "nll", "ood"), zero=True)
@@ -144,7 +156,7 @@ class _RGPR(IncrementalEstimator):
         base = thaw(self.estimator_)
         posterior = RGPRPosterior(problem.network, base._model.posterior, features, variance)
         self._store(problem, posterior, base._model.likelihood)
-        self.layers_, self.kernel_variance_ = list(features.layer_names), variance
+        self.layers_ = list(features.layer_names)
         self._inherit(base, "net_", "prior_precision_", "log_marginal_likelihood_")
 
     def _fit_features(self, problem: Problem) -> SplineFeatures:
