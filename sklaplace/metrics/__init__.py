@@ -3,6 +3,7 @@
 from ._calibration import expected_calibration_error
 from ._classification import brier_score, mean_confidence, negative_log_likelihood
 from ._detection import fpr_at_tpr, ood_auprc_score, ood_auroc_score
+from ._quantiles import interval_score, quantile_crps
 from ._regression import (
     gaussian_crps,
     gaussian_interval,
@@ -20,10 +21,12 @@ __all__ = [
     "gaussian_interval",
     "gaussian_nll",
     "interval_coverage",
+    "interval_score",
     "interval_width",
     "mean_confidence",
     "negative_log_likelihood",
     "ood_auprc_score",
     "ood_auroc_score",
+    "quantile_crps",
     "regression_calibration_error",
 ]

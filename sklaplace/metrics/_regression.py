@@ -5,9 +5,17 @@ from typing import Any
 import numpy as np
 from scipy.special import erf, erfinv
 
-from sklaplace._checks import check_fraction, check_option
+from sklaplace._checks import check_fraction
 
-from ._validation import as_floats, relative_weights
+from ._targets import (
+    as_targets,
+    check_same_shape,
+    check_std,
+    interval_ends,
+    over_rows,
+    over_targets,
+)
+from ._validation import as_floats
 
 
 def gaussian_nll(
@@ -48,7 +56,7 @@ def gaussian_nll(
         )
     with np.errstate(over="ignore"):
         nll = 0.5 * (error / std) ** 2 + np.log(std) + 0.5 * np.log(2 * np.pi)
-    return _over_targets(_over_rows(nll, sample_weight), multioutput)
+    return over_targets(over_rows(nll, sample_weight), multioutput)
 
 
 def gaussian_crps(
@@ -82,7 +90,7 @@ def gaussian_crps(
     with np.errstate(over="ignore"):
         z = np.divide(error, std, out=np.full_like(error, np.inf), where=std > 0) / np.sqrt(2)
         crps = error * erf(z) + std * (np.sqrt(2) * np.exp(-(z**2)) - 1) / np.sqrt(np.pi)
-    return _over_targets(_over_rows(crps, sample_weight), multioutput)
+    return over_targets(over_rows(crps, sample_weight), multioutput)
 
 
 def regression_calibration_error(
@@ -117,10 +125,10 @@ def regression_calibration_error(
     levels = np.arange(1, 20) / 20 if coverage is None else as_floats(coverage, "coverage").ravel()
     error, std = _errors(y_true, y_mean, y_std)
     gaps = [
-        np.abs(_over_rows(error <= _half_width(level) * std, sample_weight) - level)
+        np.abs(over_rows(error <= _half_width(level) * std, sample_weight) - level)
         for level in levels
     ]
-    return _over_targets(np.mean(gaps, axis=0), multioutput)
+    return over_targets(np.mean(gaps, axis=0), multioutput)
 
 
 def gaussian_interval(y_mean: Any, y_std: Any, *, coverage: float = 0.9) -> np.ndarray:
@@ -145,8 +153,8 @@ def gaussian_interval(y_mean: Any, y_std: Any, *, coverage: float = 0.9) -> np.n
     >>> gaussian_interval([10.0], [1.0], coverage=0.95).round(2)
     array([[ 8.04, 11.96]])
     """
-    mean = _as_targets(y_mean, "y_mean")
-    half = _half_width(coverage) * _check_std(y_std, mean)
+    mean = as_targets(y_mean, "y_mean")
+    half = _half_width(coverage) * check_std(y_std, mean)
     return np.stack([mean - half, mean + half], axis=-1).reshape(*np.shape(y_mean), 2)
 
 
@@ -171,11 +179,11 @@ def interval_coverage(
     >>> interval_coverage([1.0, 5.0], [[0.0, 2.0], [0.0, 2.0]])
     0.5
     """
-    truth = _as_targets(y_true, "y_true")
-    lower, upper = _ends(y_interval)
-    _check_same_shape(lower, "y_interval", truth, "y_true")
+    truth = as_targets(y_true, "y_true")
+    lower, upper = interval_ends(y_interval)
+    check_same_shape(lower, "y_interval", truth, "y_true")
     inside = (lower <= truth) & (truth <= upper)
-    return _over_targets(_over_rows(inside, sample_weight), multioutput)
+    return over_targets(over_rows(inside, sample_weight), multioutput)
 
 
 def interval_width(
@@ -197,8 +205,8 @@ def interval_width(
     >>> interval_width([[0.0, 2.0], [1.0, 5.0]])
     3.0
     """
-    lower, upper = _ends(y_interval)
-    return _over_targets(_over_rows(upper - lower, sample_weight), multioutput)
+    lower, upper = interval_ends(y_interval)
+    return over_targets(over_rows(upper - lower, sample_weight), multioutput)
 
 
 def _half_width(coverage: Any) -> float:
@@ -206,64 +214,8 @@ def _half_width(coverage: Any) -> float:
     return float(np.sqrt(2) * erfinv(check_fraction("coverage", coverage)))
 
 
-def _as_targets(values: Any, name: str) -> np.ndarray:
-    """Return ``(n, k)``, so that a vector and a column never broadcast to a square."""
-    array = as_floats(values, name)
-    if array.ndim not in (1, 2):
-        raise ValueError(f"{name} must have shape (n,) or (n, k); got {array.shape}.")
-    return array.reshape(len(array), -1)
-
-
-def _check_same_shape(array: np.ndarray, name: str, other: np.ndarray, other_name: str) -> None:
-    if array.shape != other.shape:
-        raise ValueError(
-            f"{name} and {other_name} must have the same (rows, targets), but have "
-            f"{array.shape} and {other.shape}. They are never broadcast."
-        )
-
-
-def _check_std(y_std: Any, mean: np.ndarray) -> np.ndarray:
-    std = as_floats(y_std, "y_std")
-    std = np.full_like(mean, std) if std.ndim == 0 else _as_targets(std, "y_std")
-    _check_same_shape(std, "y_std", mean, "y_mean")
-    if std.min() < 0:
-        raise ValueError(
-            f"y_std is negative in row {np.argwhere(std < 0)[0, 0]}. "
-            "The arguments come in the order y_mean, y_std."
-        )
-    return std
-
-
 def _errors(y_true: Any, y_mean: Any, y_std: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return absolute errors and standard deviations, both ``(n, k)``."""
-    truth, mean = _as_targets(y_true, "y_true"), _as_targets(y_mean, "y_mean")
-    _check_same_shape(mean, "y_mean", truth, "y_true")
-    return np.abs(truth - mean), _check_std(y_std, mean)
-
-
-def _ends(y_interval: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Return lower and upper ends, both ``(n, k)``. An interval may be open-ended."""
-    interval = as_floats(y_interval, "y_interval", allow_infinity=True)
-    if interval.ndim not in (2, 3) or interval.shape[-1] != 2:
-        raise ValueError(
-            f"y_interval must have shape (n, 2) or (n, k, 2); got {interval.shape}. "
-            "Build it with numpy.stack([lower, upper], axis=-1)."
-        )
-    lower, upper = np.moveaxis(interval.reshape(len(interval), -1, 2), -1, 0)
-    bad = (lower > upper) | np.isposinf(lower) | np.isneginf(upper)
-    if bad.any():
-        raise ValueError(
-            f"y_interval does not run from a lower to an upper end in row {np.argwhere(bad)[0, 0]}."
-        )
-    return lower, upper
-
-
-def _over_rows(values: np.ndarray, sample_weight: Any) -> np.ndarray:
-    """Average each target's values. A row of no weight is dropped, even an infinite one."""
-    weights = relative_weights(sample_weight, len(values))
-    return np.average(values[weights > 0], axis=0, weights=weights[weights > 0])
-
-
-def _over_targets(values: np.ndarray, multioutput: str) -> float | np.ndarray:
-    check_option("multioutput", multioutput, ("uniform_average", "raw_values"))
-    return values if multioutput == "raw_values" else float(values.mean())
+    truth, mean = as_targets(y_true, "y_true"), as_targets(y_mean, "y_mean")
+    check_same_shape(mean, "y_mean", truth, "y_true")
+    return np.abs(truth - mean), check_std(y_std, mean)

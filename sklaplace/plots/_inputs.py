@@ -7,7 +7,7 @@ import numpy as np
 from sklaplace._checks import is_integer
 from sklaplace._data.tables import count_rows
 from sklaplace._predictions import outlier_rows
-from sklaplace.metrics._regression import _as_targets, _check_same_shape, _check_std
+from sklaplace.metrics._targets import as_targets, check_same_shape, check_std
 
 
 def name_of(estimator: Any, name: str | None) -> str:
@@ -18,11 +18,11 @@ def name_of(estimator: Any, name: str | None) -> str:
 def one_target(target: Any, **arrays: Any) -> list[np.ndarray]:
     """Return one target's column of each array. ``y_std`` may be a scalar, if not the first."""
     (first_name, first), *others = arrays.items()
-    columns = [_as_targets(first, first_name)]
+    columns = [as_targets(first, first_name)]
     for name, values in others:
         is_std = name == "y_std"
-        columns.append(_check_std(values, columns[0]) if is_std else _as_targets(values, name))
-        _check_same_shape(columns[-1], name, columns[0], first_name)
+        columns.append(check_std(values, columns[0]) if is_std else as_targets(values, name))
+        check_same_shape(columns[-1], name, columns[0], first_name)
     count = columns[0].shape[1]
     if target is None and count == 1:
         target = 0
