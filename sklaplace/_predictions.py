@@ -1,6 +1,7 @@
-"""Ask any library's fitted estimator for probabilities, deviations or scores, and check them."""
+"""Ask any library's fitted estimator for probabilities, distributions or scores, and check them."""
 
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,15 @@ from sklearn.compose import TransformedTargetRegressor
 from sklaplace._data.tables import count_rows
 
 from . import metrics
+from .metrics._targets import as_targets, check_same_shape
 from .metrics._validation import check_labels
+
+# The levels whose quantiles cut the CRPS's integral into pieces, closer together in the tails.
+_CUTS = np.r_[1e-6, np.sin(np.pi / 2 * (np.arange(30) + 0.5) / 30) ** 2, 1 - 1e-6]
+_N_NODES = 4
+
+#: The methods that can score a target, best first. sklaplace's own knows where it holds mass.
+LOG_SCORES = ("_log_score", "logpdf", "logpmf")
 
 
 def gives_probabilities(estimator: Any) -> bool:
@@ -78,6 +87,80 @@ def mean_and_std(estimator: Any, X: Any, needs: str) -> tuple[np.ndarray, np.nda
     if not isinstance(result, tuple) or len(result) != 2:  # it swallowed the keyword
         raise lacking
     return result
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What ``predict_distribution`` returned, read with SciPy's names. Results are ``(n, k)``."""
+
+    distribution: Any
+    shape: tuple[int, ...]
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether it is known to be Gaussian, so that closed forms apply."""
+        return bool(getattr(self.distribution, "_is_gaussian", False))
+
+    def quantiles(self, levels: Any) -> np.ndarray:
+        """Return ``(n, k, n_levels)`` quantiles."""
+        values = self.distribution.ppf(np.reshape(levels, (-1,) + (1,) * len(self.shape)))
+        return np.moveaxis(np.reshape(values, (len(levels), self.shape[0], -1)), 0, -1)
+
+    def log_score(self, y: Any) -> np.ndarray:
+        """Return the log of the density or of the mass at each target."""
+        name = next(name for name in LOG_SCORES if hasattr(self.distribution, name))
+        return self._at(name, self._checked(y))
+
+    def cdf_and_mass(self, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return P(Y ≤ y) and P(Y = y)."""
+        truth = self._checked(y)
+        has_atoms = hasattr(self.distribution, "pmf")
+        return self._at("cdf", truth), self._at("pmf", truth) if has_atoms else np.zeros_like(truth)
+
+    def crps(self, y: Any) -> np.ndarray:
+        """Return ∫ (F(t) − [t ≥ y])² dt, by Gauss-Legendre rules between quantiles and ``y``.
+
+        The quantile function jumps between modes and between whole numbers, so a mean of pinball
+        losses would need far more quantiles. ``F`` changes little within a piece, and is cheap.
+        """
+        truth = self._checked(y)
+        cuts = np.sort([*np.moveaxis(self.quantiles(_CUTS), -1, 0), truth], axis=0)
+        starts, widths = cuts[:-1], np.diff(cuts, axis=0)
+        total = np.zeros_like(truth)
+        for node, weight in zip(*np.polynomial.legendre.leggauss(_N_NODES), strict=True):
+            gaps = self._at("cdf", starts + widths * (node + 1) / 2) - (starts >= truth)
+            total += weight / 2 * (widths * gaps**2).sum(axis=0)
+        return total
+
+    def _checked(self, y: Any) -> np.ndarray:
+        truth = as_targets(y, "y_true")
+        check_same_shape(as_targets(np.zeros(self.shape), "y_mean"), "y_mean", truth, "y_true")
+        return truth
+
+    def _at(self, method: str, values: np.ndarray) -> np.ndarray:
+        """Call a method on values that end in ``(n, k)``, whichever shape the distribution has."""
+        result = getattr(self.distribution, method)(values.reshape(values.shape[:-2] + self.shape))
+        return np.asarray(result, dtype=np.float64).reshape(values.shape)
+
+
+def forecast(estimator: Any, X: Any, *one_of: str) -> Forecast | None:
+    """Return ``predict_distribution(X)``, or None if there is none that can be read.
+
+    It must hold a distribution for each row, with ``ppf`` and one of the named methods, if any.
+    """
+    if not callable(getattr(estimator, "predict_distribution", None)):
+        return None
+    try:
+        distribution = estimator.predict_distribution(X)
+    except NotImplementedError:
+        return None
+    if not hasattr(distribution, "ppf"):
+        return None
+    if one_of and not any(hasattr(distribution, name) for name in one_of):
+        return None
+    # The cdf is the cheaper: a quantile may need a search.
+    shape = np.shape(getattr(distribution, "cdf", distribution.ppf)(0.5))
+    return Forecast(distribution, shape) if len(shape) in (1, 2) else None
 
 
 def row_scores(estimator: Any, X: Any, asker: str) -> np.ndarray:

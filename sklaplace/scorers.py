@@ -6,12 +6,18 @@ pickles, and reaches through pipelines, ``FrozenEstimator`` and fitted searches.
 neg_ece
     Minus the top-label calibration error over 15 equal-width bins. For classifiers.
 neg_nll
-    Minus the mean negative log-likelihood. For classifiers, and for regressors whose
-    ``predict`` takes ``return_std``.
+    Minus the mean negative log-likelihood. For classifiers and regressors.
 neg_brier
     Minus the Brier score. For classifiers.
 neg_crps
-    Minus the Gaussian continuous ranked probability score. For regressors.
+    Minus the continuous ranked probability score. For regressors.
+neg_interval_score
+    Minus the interval score of the central 90% interval. For regressors.
+
+A regressor is scored by its ``predict_distribution``; failing that, as a Gaussian from
+``predict(X, return_std=True)``. Where the training targets were whole numbers, or piled up at
+their least or greatest value, ``neg_nll`` scores sklaplace's regressors by the probability of such
+a value, and another library's by its density. Compare those with ``neg_crps``.
 
 A class that the model never saw has probability zero. Each of its rows costs 36.04 nats in
 ``neg_nll``, and counts as a wrong prediction in ``neg_ece`` and ``neg_brier``.
@@ -36,15 +42,27 @@ from sklearn.utils.metadata_routing import MetadataRequest
 from . import metrics
 from ._data.tables import count_rows
 from ._predictions import (
+    LOG_SCORES,
     aligned_probabilities,
+    forecast,
     gives_probabilities,
     mean_and_std,
     outlier_rows,
     row_scores,
 )
 from ._unwrap import unwrap
+from .metrics._targets import over_rows
 
-__all__ = ["neg_brier", "neg_crps", "neg_ece", "neg_fpr95", "neg_nll", "ood_auprc", "ood_auroc"]
+__all__ = [
+    "neg_brier",
+    "neg_crps",
+    "neg_ece",
+    "neg_fpr95",
+    "neg_interval_score",
+    "neg_nll",
+    "ood_auprc",
+    "ood_auroc",
+]
 
 
 class _Scorer:
@@ -80,7 +98,7 @@ class _Scorer:
 
 
 class _LossScorer(_Scorer):
-    """Minus a loss of class probabilities, or of a predictive mean and deviation."""
+    """Minus a loss of class probabilities, or of a regressor's predictive distribution."""
 
     def __init__(
         self, name: str, *, classifier: Callable | None = None, regressor: Callable | None = None
@@ -111,8 +129,40 @@ class _LossScorer(_Scorer):
                 "classifier in CalibratedClassifierCV; score a regressor with neg_nll or neg_crps."
             )
         needs = "predict_proba or " if self._classifier_loss else ""
-        mean, std = mean_and_std(estimator, X, f"{self} needs {needs}")
-        return -self._regressor_loss(y, mean, std, sample_weight=sample_weight)
+        loss = _REGRESSOR_LOSSES[self._regressor_loss]
+        return -float(loss(estimator, X, y, sample_weight, f"{self} needs {needs}"))
+
+
+def _nll(estimator: Any, X: Any, y: Any, weights: Any, needs: str) -> Any:
+    if predicted := forecast(estimator, X, *LOG_SCORES):
+        return -over_rows(predicted.log_score(y), weights).mean()
+    return metrics.gaussian_nll(y, *mean_and_std(estimator, X, needs), sample_weight=weights)
+
+
+def _crps(estimator: Any, X: Any, y: Any, weights: Any, needs: str) -> Any:
+    if not (predicted := forecast(estimator, X, "cdf")):
+        mean, std = mean_and_std(estimator, X, needs)
+    elif predicted.is_gaussian:
+        mean, std = predicted.distribution.mean(), predicted.distribution.std()
+    else:
+        return over_rows(predicted.crps(y), weights).mean()
+    return metrics.gaussian_crps(y, mean, std, sample_weight=weights)
+
+
+def _interval_score(estimator: Any, X: Any, y: Any, weights: Any, needs: str) -> Any:
+    if predicted := forecast(estimator, X):
+        interval = predicted.quantiles([0.05, 0.95])
+    else:
+        interval = metrics.gaussian_interval(*mean_and_std(estimator, X, needs), coverage=0.9)
+    return metrics.interval_score(y, interval, coverage=0.9, sample_weight=weights)
+
+
+# A pickled scorer names its loss by the public metric, so the functions above are free to change.
+_REGRESSOR_LOSSES: dict[Callable, Callable] = {
+    metrics.gaussian_nll: _nll,
+    metrics.gaussian_crps: _crps,
+    metrics.interval_score: _interval_score,
+}
 
 
 class _OutlierScorer(_Scorer):
@@ -147,6 +197,7 @@ neg_nll = _LossScorer(
 )
 neg_brier = _LossScorer("neg_brier", classifier=metrics.brier_score)
 neg_crps = _LossScorer("neg_crps", regressor=metrics.gaussian_crps)
+neg_interval_score = _LossScorer("neg_interval_score", regressor=metrics.interval_score)
 
 
 def ood_auroc(outliers: Any) -> _OutlierScorer:

@@ -1,9 +1,11 @@
 import pickle
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from scipy.stats import norm
 from sklearn import config_context
 from sklearn.base import BaseEstimator, RegressorMixin, clone
@@ -27,6 +29,7 @@ from sklaplace.scorers import (
     neg_crps,
     neg_ece,
     neg_fpr95,
+    neg_interval_score,
     neg_nll,
     ood_auprc,
     ood_auroc,
@@ -74,6 +77,105 @@ def test_regressor_scores(y):
     assert ood_auroc(OUTLIERS)(model, X) == pytest.approx(auroc(-spread[0], -spread[1]))
 
 
+class Gives:
+    """A regressor of no library, which predicts a given distribution, or else unit Gaussians."""
+
+    def __init__(self, distribution):
+        self.distribution = distribution
+
+    def predict_distribution(self, X):
+        if self.distribution is NotImplemented:
+            raise NotImplementedError
+        return self.distribution
+
+    def predict(self, X, return_std):
+        return np.zeros(len(X)), np.ones(len(X))
+
+
+def integrated_crps(cdf, y, low, high):
+    """Integrate on either side of one target, by the midpoint rule on a fine grid."""
+    middles = (np.arange(200_000) + 0.5) / 200_000
+    below = np.mean(cdf(low + (y - low) * middles) ** 2) * (y - low)
+    return below + np.mean((1 - cdf(y + (high - y) * middles)) ** 2) * (high - y)
+
+
+def two_modes():
+    def cdf(t):
+        return 0.3 * norm.cdf(t, -5, 0.5) + 0.7 * norm.cdf(t, 5, 1)
+
+    grid = np.linspace(-10, 12, 5000)
+    return SimpleNamespace(cdf=cdf, ppf=lambda q: np.interp(q, cdf(grid), grid))
+
+
+def mostly_zero():
+    return SimpleNamespace(
+        cdf=lambda t: norm.cdf(t, -1) * (t >= 0), ppf=lambda q: np.maximum(norm.ppf(q, -1), 0)
+    )
+
+
+@pytest.mark.parametrize(
+    ("law", "targets"),
+    [
+        (norm(1, 2), [1, -2.5, 40]),
+        (stats.lognorm(1.5), [-1, 0.2, 3, 90]),
+        (stats.t(2), [0, 25]),
+        (stats.poisson(0.3), [0, 1, 9]),
+        (stats.poisson(4), [0, 4, 4.5]),
+        (stats.nbinom(2, 0.1), [0, 15, 70]),
+        (two_modes(), [-5, 0, 5.5]),
+        (mostly_zero(), [0, 0.7]),
+    ],
+)
+def test_the_crps_of_any_shape_matches_integration_in_every_row(law, targets):
+    row = SimpleNamespace(cdf=lambda t: law.cdf(t + np.zeros(1)), ppf=law.ppf)
+    for y in targets:
+        expected = integrated_crps(law.cdf, y, -100, 1000)
+        assert -neg_crps(Gives(row), X[:1], [y]) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(60,), (60, 1), (30, 2)])
+def test_a_scipy_distribution_is_scored_as_it_is(shape):
+    y, weights = np.exp(TARGET / 3).reshape(shape), WEIGHTS[: shape[0]]
+    law = stats.gamma(2, scale=WEIGHTS.reshape(shape))
+    arguments = Gives(law), X[: len(y)], y.squeeze(), weights
+    assert neg_nll(*arguments) == pytest.approx(np.average(law.logpdf(y), 0, weights).mean())
+    ends = np.stack(law.interval(0.9), axis=-1)
+    expected = metrics.interval_score(y, ends, sample_weight=weights)
+    assert neg_interval_score(*arguments) == pytest.approx(-expected)
+
+    scale = WEIGHTS.reshape(shape)
+    expected = metrics.gaussian_crps(y, np.ones(shape), scale, sample_weight=weights)
+    assert neg_crps(Gives(norm(1, scale)), *arguments[1:]) == pytest.approx(-expected, rel=1e-5)
+
+
+def test_a_discrete_scipy_distribution_is_scored_by_its_mass():
+    law, y = stats.poisson(WEIGHTS), np.arange(60) % 4
+    assert neg_nll(Gives(law), X, y) == pytest.approx(law.logpmf(y).mean())
+
+
+@pytest.mark.parametrize("unreadable", [None, NotImplemented, {"loc": 0}, np.ones(60), norm(5)])
+def test_a_distribution_that_cannot_be_read_gives_way_to_the_deviation(unreadable):
+    model, mean = Gives(unreadable), np.zeros(60)
+    assert neg_nll(model, X, TARGET) == -metrics.gaussian_nll(TARGET, mean, 1)
+    assert neg_crps(model, X, TARGET) == -metrics.gaussian_crps(TARGET, mean, 1)
+    expected = metrics.interval_score(TARGET, np.transpose(norm.interval(0.9, mean)))
+    assert neg_interval_score(model, X, TARGET) == pytest.approx(-expected)
+
+
+@pytest.mark.parametrize("scorer", [neg_nll, neg_crps, neg_interval_score])
+def test_bad_targets_and_weights_are_named_for_a_distribution_too(scorer):
+    model, scorer = Gives(norm(TARGET)), pickle.loads(pickle.dumps(scorer))
+    for y, weights, message in [
+        (TARGET * np.nan, None, "y_true holds NaN"),
+        (LABELS, None, "real numbers"),
+        (TARGET[:1], None, "never broadcast"),
+        (X, None, "never broadcast"),
+        (TARGET, -WEIGHTS, "must not be negative"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            scorer(model, X, y, weights)
+
+
 def test_a_regressor_with_predict_proba_is_still_a_regressor():
     class LikeSkorch(BayesianRidge):
         predict_proba = BayesianRidge.predict
@@ -108,7 +210,7 @@ def test_rare_and_lone_classes(scorer):
     ("final", "y", "scorers"),
     [
         (LogisticRegression(), LABELS, [neg_nll, neg_brier, neg_ece]),
-        (BayesianRidge(), TARGET, [neg_nll, neg_crps]),
+        (BayesianRidge(), TARGET, [neg_nll, neg_crps, neg_interval_score]),
     ],
 )
 def test_scorers_reach_through_wrappers(final, y, scorers, routing):
@@ -234,7 +336,7 @@ class SwallowsKeywords(RegressorMixin, BaseEstimator):
         return np.ones(len(X))
 
 
-@pytest.mark.parametrize("scorer", [neg_nll, neg_crps, ood_auroc(OUTLIERS)])
+@pytest.mark.parametrize("scorer", [neg_nll, neg_crps, neg_interval_score, ood_auroc(OUTLIERS)])
 @pytest.mark.parametrize(
     ("model", "message"),
     [
