@@ -9,6 +9,7 @@ from ._bands import BandDisplay
 from ._coverage import CoverageDisplay
 from ._detection import DetectionDisplay
 from ._embedding import EmbeddingDisplay
+from ._pit import PITDisplay
 from ._ray import RayDisplay
 from ._rejection import RejectionDisplay
 from ._reliability import ReliabilityDisplay
@@ -19,6 +20,7 @@ __all__ = [
     "CoverageDisplay",
     "DetectionDisplay",
     "EmbeddingDisplay",
+    "PITDisplay",
     "RayDisplay",
     "RejectionDisplay",
     "ReliabilityDisplay",

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from sklaplace._checks import is_integer
+from sklaplace._checks import check_fraction, is_integer
 from sklaplace._data.frames import Table
-from sklaplace._predictions import mean_and_std
+from sklaplace._predictions import Forecast, forecast, mean_and_std
 from sklaplace._unwrap import unwrap
 from sklaplace.metrics import gaussian_interval
 from sklaplace.metrics._validation import vector
@@ -27,11 +27,11 @@ class BandDisplay:
     grid, mean : ndarray of shape (n_points,)
         The column's values, ascending, and the predictions there.
     interval : ndarray of shape (n_points, 2)
-        The central Gaussian interval of the target.
+        The central interval of the target.
     coverage : float
         The probability inside the intervals.
     latent_interval : ndarray of shape (n_points, 2), default=None
-        The interval of the noise-free target.
+        The Gaussian interval of the noise-free target, cut off at the target's bounds.
     data_x, data_y : ndarray of shape (n_rows,), default=None
         Observed rows: points, or without ``data_y``, ticks along the bottom.
     xlabel, ylabel : str, default="x" and "Target"
@@ -83,7 +83,7 @@ class BandDisplay:
         Parameters
         ----------
         estimator : regressor, pipeline or fitted search
-            Anything whose ``predict`` takes ``return_std``.
+            Anything with ``predict_distribution``, or whose ``predict`` takes ``return_std``.
         X : array-like or data frame
             Raw rows, usually those it was trained on.
         y : array-like, default=None
@@ -106,7 +106,12 @@ class BandDisplay:
         row = _central_row(table, position) if row is None else _check_row(row, table.n_rows)
         rows = table.rewrite(np.full(len(grid), row), [position], grid[:, None])
         final, rows = unwrap(estimator, rows)
-        mean, std = mean_and_std(final, rows, f"{cls.__name__} needs ")
+        predicted = forecast(final, rows)
+        spread: Forecast | np.ndarray
+        if predicted and not predicted.is_gaussian:
+            mean, spread = final.predict(rows), predicted
+        else:
+            mean, spread = mean_and_std(final, rows, f"{cls.__name__} needs ")
         latent = final.predict_latent(rows) if hasattr(final, "predict_latent") else None
         latent_std = None if latent is None else np.sqrt(latent.variance)
 
@@ -114,7 +119,7 @@ class BandDisplay:
         xlabel = str(table.name(position)) if table.labels else "x" if alone else f"x[{position}]"
         points = vector(one_target(target, y=y)[0], "y", len(known)) if y is not None else None
         return cls(
-            **_bands(grid, mean, std, latent_std, coverage, target),
+            **_bands(grid, mean, spread, latent_std, coverage, target),
             data_x=observed[known],
             data_y=points[known] if alone and points is not None else None,
             xlabel=xlabel if alone else f"{xlabel} (other columns as in row {row})",
@@ -181,19 +186,30 @@ class BandDisplay:
 
 
 def _bands(
-    grid: Any, y_mean: Any, y_std: Any, latent_std: Any, coverage: float, target: int | None
+    grid: Any, y_mean: Any, spread: Any, latent_std: Any, coverage: float, target: int | None
 ) -> dict[str, Any]:
-    """Return the display's numbers, in the order of the grid."""
-    mean, std = one_target(target, y_mean=y_mean, y_std=y_std)
+    """Return the display's numbers, in the order of the grid.
+
+    ``spread`` is a ``Forecast``, or the standard deviations of Gaussians.
+    """
+    if isinstance(spread, Forecast):
+        tail = (1 - check_fraction("coverage", coverage)) / 2
+        (mean,) = one_target(target, y_mean=y_mean)
+        quantiles = spread.quantiles([0, tail, 1 - tail, 1])[:, target or 0]
+        interval, least, most = quantiles[:, 1:3], quantiles[:, :1], quantiles[:, 3:]
+    else:
+        mean, std = one_target(target, y_mean=y_mean, y_std=spread)
+        interval = gaussian_interval(mean, std, coverage=coverage)
+        least, most = np.array(-np.inf), np.array(np.inf)
     grid = vector(grid, "grid", len(mean))
     order, inner = np.argsort(grid), None
     if latent_std is not None:
         _, latent_std = one_target(target, y_mean=y_mean, latent_std=latent_std)
-        inner = gaussian_interval(mean, latent_std, coverage=coverage)[order]
+        inner = np.clip(gaussian_interval(mean, latent_std, coverage=coverage), least, most)[order]
     return {
         "grid": grid[order],
         "mean": mean[order],
-        "interval": gaussian_interval(mean, std, coverage=coverage)[order],
+        "interval": interval[order],
         "latent_interval": inner,
         "coverage": coverage,
     }

@@ -13,6 +13,7 @@ from sklaplace import plots
 CURVES = {
     plots.ReliabilityDisplay: (([0, 1, 1], [0.2, 0.4, 0.9]), {}),
     plots.CoverageDisplay: (([0, 1, 2], [0, 0, 0], 1.0), {}),
+    plots.PITDisplay: (([0.1, 0.5, 0.6],), {}),
     plots.DetectionDisplay: (([1, 2, 3], [0, 2]), {}),
     plots.RejectionDisplay: (([0, 1, 2], [0, 0, 0], [3, 2, 1]), {"metric": "mae"}),
     plots.RayDisplay: (
