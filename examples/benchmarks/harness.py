@@ -56,11 +56,11 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def load_table(name: str) -> pd.DataFrame:
-    """Read ``tables/NAME.csv.gz``, whose last column is ``target``, from ``SKLAPLACE_DATA``."""
+def load_table(name: str, folder: str = "tables") -> pd.DataFrame:
+    """Read ``FOLDER/NAME.csv.gz``, whose last column is ``target``, from ``SKLAPLACE_DATA``."""
     if not os.environ.get("SKLAPLACE_DATA"):
-        raise FileNotFoundError(f"Set SKLAPLACE_DATA to a folder with tables/{name}.csv.gz.")
-    return pd.read_csv(Path(os.environ["SKLAPLACE_DATA"], "tables", f"{name}.csv.gz"))
+        raise FileNotFoundError(f"Set SKLAPLACE_DATA to a folder with {folder}/{name}.csv.gz.")
+    return pd.read_csv(Path(os.environ["SKLAPLACE_DATA"], folder, f"{name}.csv.gz"))
 
 
 def peer_preprocessor() -> Any:
@@ -103,10 +103,13 @@ def run(
     n_splits: dict[str, int],
     options: argparse.Namespace,
     isolated: Collection[str] = (),
+    our_rows: list[str] = OUR_ROWS,
+    measure: str = "nll",
 ) -> pd.DataFrame:
     """Evaluate what is not yet saved, and return all results for the chosen sets and splits.
 
     Each fit on a set in ``isolated`` gets a fresh process, so that its peak memory is its own.
+    Our model gives the ``our_rows``, and every row has the ``measure``.
     """
     records = _read(options.results)
     saved = {tuple(record[field] for field in KEY) for record in records}
@@ -116,7 +119,7 @@ def run(
         for name in options.sets
         for model in dict.fromkeys(options.models)
         if split < n_splits[name]
-        and not {(name, split, row) for row in (OUR_ROWS if model == OURS else [model])} <= saved
+        and not {(name, split, row) for row in (our_rows if model == OURS else [model])} <= saved
     ]
     for variable in ("OMP", "OPENBLAS", "MKL"):
         os.environ[f"{variable}_NUM_THREADS"] = "1"
@@ -128,17 +131,17 @@ def run(
             if options.results:
                 with options.results.open("a") as file:
                     file.write("".join(json.dumps(record) + "\n" for record in new))
-            print(f"{name} {split} {model}: NLL {new[-1]['nll']:.3f}", file=sys.stderr)
+            print(f"{name} {split} {model}: {measure} {new[-1][measure]:.3f}", file=sys.stderr)
 
     wanted = [r for r in records if r["set"] in options.sets and r["split"] < options.splits]
     if not wanted:
         raise SystemExit("There are no results for these sets.")
     results = pd.DataFrame(wanted).drop_duplicates(KEY, keep="last")
-    if len(failed := results[results["nll"].isna()]):  # a mean would skip them silently
-        raise SystemExit(f"These fits have no NLL:\n{failed[KEY]}")
+    if len(failed := results[results[measure].isna()]):  # a mean would skip them silently
+        raise SystemExit(f"These fits have no {measure}:\n{failed[KEY]}")
     results["set"] = pd.Categorical(results["set"], options.sets)
-    peers = sorted(set(results["model"]) - set(OUR_ROWS))
-    results["model"] = pd.Categorical(results["model"], OUR_ROWS + peers)
+    peers = sorted(set(results["model"]) - set(our_rows))
+    results["model"] = pd.Categorical(results["model"], our_rows + peers)
     return results
 
 

@@ -59,6 +59,7 @@ class GaussianEstimator(Wrapper):
 
     def _fit(self, data: FitData) -> Problem:
         self._check_parameters()
+        self._check_targets(data)
         seed, repeatable = resolve_seed(self.random_state)
         cache, last_layer_name = open_cache(self.memory), getattr(self, "last_layer_name", None)
         name = type(self).__name__
@@ -67,10 +68,14 @@ class GaussianEstimator(Wrapper):
         problem = self._train(data.loaded(lazily=self._sums_rows()), request)
         problem, posterior, likelihood = self._infer(problem)
         self._store(problem, posterior, likelihood.measured(problem.network, problem.training))
+        self._finish(problem, data)
         return problem
 
     def _check_parameters(self) -> None:
         """Refuse bad parameters, before any work is done."""
+
+    def _check_targets(self, data: FitData) -> None:
+        """Refuse targets that the parameters rule out, before any work is done."""
 
     def _inspect(self, problem: Problem) -> None:
         """Refuse a network that cannot serve, given a problem in which it is not yet trained."""
@@ -99,6 +104,12 @@ class GaussianEstimator(Wrapper):
         trained = replace(problem.trained, folds=None, noise_features=None)
         self._model = Model(trained, posterior, likelihood)
         self._show(trained.encoding.columns() | likelihood.attributes(trained.targets))
+
+    def _finish(self, problem: Problem, data: FitData) -> None:
+        """Complete the stored model with whatever the task can only fit after the posterior."""
+
+    def _finish_like(self, other: Model) -> None:
+        """Complete it as another model of the same network was."""
 
     def _problem_for(self, data: FitData) -> Problem:
         """Encode rows for the fitted model, taking them to be its training rows."""

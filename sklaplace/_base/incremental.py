@@ -77,6 +77,7 @@ class IncrementalEstimator(GaussianEstimator):
     def _update(self, data: FitData) -> Problem:
         """Add rows to this fitted estimator."""
         self._check_parameters()
+        self._check_targets(data)
         earlier, problem = self._model, self._problem_for(data)
         if data.classes is not None:
             earlier.trained.targets.encode(data.classes, "classes")
@@ -84,6 +85,7 @@ class IncrementalEstimator(GaussianEstimator):
         problem, posterior, likelihood = self._infer_more(replace(problem, trained=trained))
         likelihood = likelihood.measured(problem.network, problem.training, earlier.likelihood)
         self._store(problem, posterior, likelihood)
+        self._finish_like(earlier)
         return problem
 
     def _infer_more(self, problem: Problem) -> Inference:

@@ -11,7 +11,9 @@ from sklaplace._base.posterior import Posterior
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.distributions import Distribution, Rescaled
+from sklaplace._likelihoods.flexible.shape import Shape
 from sklaplace._likelihoods.gaussian import View
+from sklaplace._likelihoods.support import Support
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
 from sklaplace._training.trained import TrainedNetwork
@@ -29,6 +31,9 @@ class Model:
     settings, n_tuned
         For ``partial_fit``: the parameters under which rows were added, and how many training
         rows the first call tuned on, if it had no validation rows.
+    shape, atoms
+        For a regressor: what replaces its Gaussian prediction, if anything, and the values that
+        its training targets took again and again.
     """
 
     trained: TrainedNetwork
@@ -36,23 +41,29 @@ class Model:
     likelihood: LikelihoodModel
     settings: dict[str, str] = field(default_factory=dict)
     n_tuned: int | None = None
+    shape: Shape | None = None
+    atoms: Support | None = None
 
     def predictive(self, rows: Rows, view: View, read: Callable[[Any], T]) -> Iterator[T]:
         """Yield what ``read`` makes of each batch's distribution. The network runs once for it."""
-        posterior, likelihood = self.posterior, self.likelihood
+        posterior, likelihood, shape = self.posterior, self.likelihood, self.shape
 
         def work(batch: Batch) -> T:
             latent = posterior.marginals(batch, view)
-            return read(likelihood.of_batch(batch).predictive(latent))
+            found = likelihood.of_batch(batch).predictive(latent)
+            return read(shape.predictive(batch, found, self.trained.targets) if shape else found)
 
-        names = posterior.layer_names + likelihood.layer_names
-        return posterior.network.map(work, rows, names, posterior.memory_per_row(view))
+        names = (
+            posterior.layer_names + likelihood.layer_names + (shape.layer_names if shape else ())
+        )
+        memory = posterior.memory_per_row(view) + (shape.memory_per_row if shape else 0)
+        return posterior.network.map(work, rows, names, memory)
 
     def distribution(self, X: Any) -> Distribution:
         """Return a regressor's predictive distribution, in the targets' units."""
         parts = list(self.predictive(self.trained.encode(X), "marginal", lambda each: each))
-        targets = self.trained.targets
-        return Rescaled(type(parts[0]).concatenate(parts), targets.offset, targets.scale)
+        joined, targets = type(parts[0]).concatenate(parts), self.trained.targets
+        return joined if self.shape else Rescaled(joined, targets.offset, targets.scale)
 
     def gather(self, X: Any, view: View, read: Callable[[Any], Sequence[Tensor]]) -> list[Any]:
         """Reduce each batch's distribution on the device, and return arrays for all the rows."""

@@ -1,21 +1,33 @@
 """What a predictive distribution of regression targets gives a user."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 
+from sklaplace._base.bounds import given_support, parse_bounds, shown_bounds, with_whole_numbers
 from sklaplace._base.estimator import GaussianEstimator, Latent, Uncertainty
+from sklaplace._base.model import Model
 from sklaplace._base.noise import estimate_noise, training_likelihood
+from sklaplace._base.predictive import PredictiveDistribution
+from sklaplace._base.shape import fit_shape
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import (
     check_fraction,
     check_numbers_or,
+    check_option,
 )
+from sklaplace._data.fit_data import FitData
+from sklaplace._data.partitions import computed
 from sklaplace._data.targets import Values
 from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
 from sklaplace._likelihoods.distributions import Distribution, NormalDistribution
+from sklaplace._likelihoods.flexible.shape import Shape
+from sklaplace._likelihoods.noise import Noise
+from sklaplace._likelihoods.support import Support
 from sklaplace._training.problem import Problem
 from sklaplace.nets import TabularNetRegressor
 
@@ -27,14 +39,48 @@ class DistributionRegressor(RegressorMixin):
     ``(n_samples, n_targets)``.
     """
 
+    _working: Any
     __metadata_request__predict: ClassVar = {"return_std": True}
+
+    # What a model that was saved without these has.
+    distribution: str = "normal"
+    target_bounds: Any = "auto"
+
+    @property
+    def distribution_(self) -> str:
+        """``"flexible"`` if any target's noise is a fitted mixture, and else ``"normal"``."""
+        check_is_fitted(self)
+        noises = [noise for model in self._models() if model.shape for noise in model.shape.noises]
+        return "flexible" if any(noises) else "normal"
+
+    @property
+    def target_bounds_(self) -> Any:
+        """The ``(low, high)`` in force, ``None`` being an open end; a list for several targets."""
+        check_is_fitted(self)
+        shape = self._models()[0].shape
+        return shown_bounds(shape.support if shape else None, len(self._targets().scale))
+
+    def _check_distribution(self) -> None:
+        check_option("distribution", self.distribution, ("auto", "normal", "flexible"))
+        parse_bounds(self.target_bounds)
+
+    def _distribution_overrides(self, wrapped: Any) -> dict[str, Any]:
+        """Return the settings to force on a wrapped regressor. "auto" leaves it its own."""
+        own = {"distribution": self.distribution, "target_bounds": self.target_bounds}
+        return {
+            k: v for k, v in own.items() if str(v) not in ("auto", str(getattr(wrapped, k, "")))
+        }
+
+    def _models(self) -> list[Model]:
+        """Return the fitted model, or the members' models."""
+        raise NotImplementedError
 
     def _distribution(self, X: Any) -> Distribution:
         """Return the predictive distribution, in the targets' units."""
         raise NotImplementedError
 
     def _mean(self, X: Any) -> np.ndarray:
-        """Return its mean, at less cost."""
+        """Return what ``predict`` does, at the least cost."""
         raise NotImplementedError
 
     def _latent(self, X: Any) -> Latent:
@@ -43,18 +89,24 @@ class DistributionRegressor(RegressorMixin):
 
     def _targets(self) -> Values:
         """Return what is known of the training targets."""
-        raise NotImplementedError
+        return self._models()[0].trained.targets
+
+    def _mean_given(self, X: Any, distribution: Distribution) -> np.ndarray:
+        """Return what ``predict`` does: a user's own net keeps its output, whatever the shape."""
+        own = any(model.shape and not model.trained.encoding.raw for model in self._models())
+        return self._mean(X) if own else distribution.mean()
 
     @prediction
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the predictive mean and, with ``return_std``, its standard deviation.
 
-        The deviation includes the noise, and is in the target's units.
+        The deviation includes the noise, and is in the target's units. Over a net of your own,
+        the mean is that net's output.
         """
         if not return_std:
             return _shaped(self._mean(X))
         distribution = self._distribution(X)
-        return _shaped(distribution.mean()), _shaped(distribution.std())
+        return _shaped(self._mean_given(X, distribution)), _shaped(distribution.std())
 
     @prediction
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
@@ -64,6 +116,33 @@ class DistributionRegressor(RegressorMixin):
         """
         check_fraction("coverage", coverage)
         return _shaped(np.stack(distribution_of(self, X).interval(coverage), axis=-1))
+
+    @prediction
+    def predict_quantiles(self, X: Any, quantiles: Any) -> np.ndarray:
+        """Return the quantiles at these levels, such as ``[0.1, 0.5, 0.9]``. They never cross.
+
+        The result is ``(n_samples, n_levels)``, or ``(n_samples, n_targets, n_levels)``.
+        """
+        levels = np.atleast_1d(quantiles)
+        valid = levels.ndim == 1 and levels.size and levels.dtype.kind in "fiu"
+        if not (valid and ((levels > 0) & (levels < 1)).all()):
+            raise ValueError(
+                "quantiles must be a list of levels strictly between 0 and 1, such as "
+                f"[0.1, 0.5, 0.9]; got {quantiles!r}."
+            )
+        found = distribution_of(self, X).ppf(levels.astype(float)[:, None, None])
+        return _shaped(np.moveaxis(found, 0, -1))
+
+    def predict_distribution(self, X: Any) -> PredictiveDistribution:
+        """Return each row's whole predictive distribution, in the target's units.
+
+        The result has the shape of ``predict(X)``, and SciPy's methods: ``mean``, ``var``, ``std``,
+        ``cdf``, ``sf``, ``ppf``, ``isf``, ``interval``, ``logpdf``, ``pmf`` and ``rvs``.
+        """
+        check_is_fitted(self)
+        with self._working():
+            found = distribution_of(self, computed(X))
+        return PredictiveDistribution(found, len(self._targets().scale), self._models()[0].atoms)
 
     @prediction
     def predict_latent(self, X: Any) -> Latent:
@@ -90,11 +169,49 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
     """The likelihood that all Gaussian regressors share, and their model's predictions."""
 
     noise: Any
+    noise_: np.ndarray
     _builtin_type = TabularNetRegressor
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_numbers_or("noise", self.noise, ("auto", "constant", "heteroscedastic"), zero=False)
+        self._check_distribution()
+        if self.distribution == "flexible" and not isinstance(self.noise, str):
+            raise ValueError(
+                "distribution='flexible' learns the noise, so noise cannot be a number as well. "
+                "Leave one of the two as 'auto'."
+            )
+
+    def _check_targets(self, data: FitData) -> None:
+        if (pairs := parse_bounds(self.target_bounds)) is not None:
+            given_support(pairs, data.y if data.kept is None else data.y[data.kept])
+            if data.y_val is not None and data.y_val.shape[1] == data.y.shape[1]:
+                given_support(pairs, data.y_val)
+
+    def _finish(self, problem: Problem, data: FitData) -> None:
+        """Choose the distribution. The Gaussian noise has set the curvature, and stays for it."""
+        y = data.y if data.kept is None else data.y[data.kept]
+        y = y if data.y_val is None else np.vstack([y, data.y_val])
+        atoms, pairs, shape = Support.of_atoms(y), parse_bounds(self.target_bounds), None
+        given = None if pairs is None else given_support(pairs, y)
+        learnt = isinstance(self.noise, str) and isinstance(self._model.likelihood, Noise)
+        if learnt and self.distribution != "normal":
+            support = with_whole_numbers(given or atoms.with_natural_zero(y), atoms)
+            options = {
+                "force": self.distribution == "flexible",
+                "varying": self.noise != "constant",
+            }
+            shape = fit_shape(self._model, problem, support, **options)
+        if shape is None and given is not None and given.bounded.any():
+            shape = Shape(given, (None,) * y.shape[1], None, None)
+        self._finish_like(replace(self._model, shape=shape, atoms=atoms))
+
+    def _finish_like(self, other: Model) -> None:
+        self._model = replace(self._model, shape=other.shape, atoms=other.atoms)
+        for j, noise in enumerate(other.shape.noises if other.shape else ()):
+            if noise is not None:
+                self.noise_[j] = noise.deviation
+                self.noise_model_ = "heteroscedastic" if noise.varies else "constant"
 
     def _estimate_likelihood(self, problem: Problem) -> LikelihoodEstimate:
         return estimate_noise(problem, self.noise)
@@ -106,15 +223,21 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         return self._model.distribution(X)
 
     def _mean(self, X: Any) -> np.ndarray:
-        outputs = self._model.posterior.means(self._model.trained.encode(X))
+        model = self._model
+        if model.shape and model.trained.encoding.raw:
+            rows = model.trained.encode(X)
+            return np.concatenate(
+                list(model.predictive(rows, "marginal", lambda each: each.mean()))
+            )
+        outputs = model.posterior.means(model.trained.encode(X))
         return self._targets().decode(outputs.cpu().numpy())
 
     def _latent(self, X: Any) -> Latent:
         (mean, variance), targets = self._model.latent(X), self._targets()
         return Latent(targets.decode(mean), variance * targets.scale**2)
 
-    def _targets(self) -> Values:
-        return self._model.trained.targets
+    def _models(self) -> list[Model]:
+        return [self._model]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -130,7 +253,7 @@ def distribution_of(regressor: Any, X: Any) -> Distribution:
     mean, std = (
         np.reshape(part, (len(part), -1)) for part in regressor.predict(X, return_std=True)
     )
-    if own is not None and np.array_equal([mean, std], [own.mean(), own.std()]):
+    if own is not None and np.array_equal([mean, std], [regressor._mean_given(X, own), own.std()]):
         return own
     latent = 0 * std if own is None else np.minimum(own.variances()[1], std**2)
     return NormalDistribution(mean, std**2 - latent, latent)

@@ -6,9 +6,22 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import log_ndtr, logsumexp, ndtr, ndtri
 
 _N_HALVINGS = 64
+
+
+def normal_log_density(z: np.ndarray) -> np.ndarray:
+    """Return the standard normal's log-density."""
+    return -(z**2 + np.log(2 * np.pi)) / 2
+
+
+def log_difference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return log(Φ(b) − Φ(a)), accurately in either tail."""
+    mirror = a > -b
+    lower, upper = log_ndtr(np.where(mirror, -b, a)), log_ndtr(np.where(mirror, -a, b))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(a >= b, -np.inf, upper + np.log(-np.expm1(lower - upper)))
 
 
 class Distribution(ABC):
@@ -41,6 +54,30 @@ class Distribution(ABC):
     @abstractmethod
     def isf(self, q: Any) -> np.ndarray:
         """Invert ``sf``."""
+
+    @abstractmethod
+    def log_density(self, y: Any) -> np.ndarray:
+        """Return the log-density, before any rounding, and without the mass at a bound."""
+
+    def log_mass(self, y: Any) -> np.ndarray:
+        """Return log P(Y = y)."""
+        return np.full(self.cdf(y).shape, -np.inf)
+
+    def logpdf(self, y: Any) -> np.ndarray:
+        """Return ``log_mass`` where a value has mass, and ``log_density`` elsewhere."""
+        return self.log_density(y)
+
+    def log_between(self, low: Any, high: Any) -> np.ndarray:
+        """Return log P(low < Y ≤ high)."""
+        mass = np.where(
+            self.cdf(low) < 0.5, self.cdf(high) - self.cdf(low), self.sf(low) - self.sf(high)
+        )
+        with np.errstate(divide="ignore"):
+            return np.log(mass.clip(0))
+
+    def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Return ``(size, n, k)`` independent draws."""
+        return self.ppf(rng.random((size, *self.mean().shape)))
 
     def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
         """Return the ends of the central intervals."""
@@ -78,6 +115,12 @@ class NormalDistribution(Distribution):
     def isf(self, q: Any) -> np.ndarray:
         return self.loc - ndtri(q) * self.std()
 
+    def log_density(self, y: Any) -> np.ndarray:
+        return normal_log_density((y - self.loc) / self.std()) - np.log(self.std())
+
+    def log_between(self, low: Any, high: Any) -> np.ndarray:
+        return log_difference((low - self.loc) / self.std(), (high - self.loc) / self.std())
+
 
 @dataclass(frozen=True)
 class Rescaled(Distribution):
@@ -109,6 +152,12 @@ class Rescaled(Distribution):
     def isf(self, q: Any) -> np.ndarray:
         return self.base.isf(q) * self.scale + self.offset
 
+    def log_density(self, y: Any) -> np.ndarray:
+        return self.base.log_density((y - self.offset) / self.scale) - np.log(self.scale)
+
+    def log_between(self, low: Any, high: Any) -> np.ndarray:
+        return self.base.log_between(*((end - self.offset) / self.scale for end in (low, high)))
+
 
 @dataclass(frozen=True)
 class Mixture(Distribution):
@@ -138,12 +187,42 @@ class Mixture(Distribution):
     def isf(self, q: Any) -> np.ndarray:
         return _bisect(lambda y: self.sf(y) > q, self._each("isf", q))
 
+    def log_density(self, y: Any) -> np.ndarray:
+        return self._log_mean("log_density", y)
+
+    def log_mass(self, y: Any) -> np.ndarray:
+        return self._log_mean("log_mass", y)
+
+    def logpdf(self, y: Any) -> np.ndarray:
+        mass = self.log_mass(y)
+        return np.where(mass > -np.inf, mass, self._log_mean("logpdf", y))
+
+    def log_between(self, low: Any, high: Any) -> np.ndarray:
+        return self._log_mean("log_between", low, high)
+
+    def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        draws = self._each("sample", size, rng)
+        return np.take_along_axis(draws, rng.integers(len(draws), size=draws[:1].shape), 0)[0]
+
+    def _log_mean(self, method: str, *arguments: Any) -> np.ndarray:
+        return logsumexp(self._each(method, *arguments), axis=0) - np.log(len(self.members))
+
 
 def _bisect(too_low: Callable[[np.ndarray], np.ndarray], own: np.ndarray) -> np.ndarray:
-    """Find a mixture's quantile, which lies among the members' ``own``."""
-    low, high = own.min(0), own.max(0)
+    """Find a mixture's quantile, which lies among the members' ``own``.
+
+    It halves the floats' ranks rather than their values, and so lands exactly on an atom.
+    """
+    low, high = _ranks(own.min(0).view(np.int64)) - 1, _ranks(own.max(0).view(np.int64))
     for _ in range(_N_HALVINGS):
-        middle = low / 2 + high / 2
-        below = too_low(middle)
+        if (low + 1 >= high).all():
+            break
+        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        below = too_low(_ranks(middle).view(np.float64))
         low, high = np.where(below, middle, low), np.where(below, high, middle)
-    return np.asarray(high)
+    return _ranks(high).view(np.float64)
+
+
+def _ranks(bits: np.ndarray) -> np.ndarray:
+    """Turn floats' bits into integers of the same order, or back."""
+    return np.where(bits < 0, np.iinfo(np.int64).min - bits, bits)

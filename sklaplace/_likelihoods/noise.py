@@ -54,8 +54,11 @@ class LogLinear:
 
     def of_batch(self, batch: Batch) -> Tensor:
         """Return a batch's variance / level."""
-        logs = self.features.of_batch(batch) @ self.slope + self.intercept
-        return logs.clamp(self.low, self.high).exp()
+        return self.of_features(self.features.of_batch(batch))
+
+    def of_features(self, features: Tensor) -> Tensor:
+        """Return variance / level, given the rows' features."""
+        return (features @ self.slope + self.intercept).clamp(self.low, self.high).exp()
 
     def at(self, network: Network, rows: Rows) -> Tensor:
         """Return variance / level for all the rows."""

@@ -137,6 +137,8 @@ class MAPRegressor(_MAP, GaussianRegressor):
         out-of-sample errors: ``"constant"``, ``"heteroscedastic"`` or ``"auto"``.
     random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
+    distribution, target_bounds
+        As for :class:`LaplaceRegressor`.
 
     Attributes
     ----------
@@ -146,6 +148,8 @@ class MAPRegressor(_MAP, GaussianRegressor):
         The noise's standard deviation; its root mean square over the training rows, if it varies.
     noise_model_ : {"constant", "heteroscedastic"}
         Whether it does.
+    distribution_, target_bounds_
+        As for :class:`LaplaceRegressor`.
 
     Examples
     --------
@@ -162,12 +166,16 @@ class MAPRegressor(_MAP, GaussianRegressor):
         estimator: Any = None,
         *,
         noise: Any = "auto",
+        distribution: str = "auto",
+        target_bounds: Any = "auto",
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
     ) -> None:
         self.estimator = estimator
         self.noise = noise
+        self.distribution = distribution
+        self.target_bounds = target_bounds
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

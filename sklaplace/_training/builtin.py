@@ -28,6 +28,8 @@ class BuiltinNet:
         Its ``of_features`` gives the same from ``module_``'s activations at its ``layer_name``.
     _out_of_fold_log_variance : ndarray of shape (m, k), or None
         The companions' values of those, for the rows of ``_out_of_fold``.
+    _shrinkage : float or ndarray of shape (k,)
+        What the companions' errors in ``_out_of_fold`` have been multiplied by.
     """
 
     encoder_: Any
@@ -36,6 +38,7 @@ class BuiltinNet:
     _out_of_fold: tuple[np.ndarray, np.ndarray] | None
     noise_module_: nn.Module | None = None
     _out_of_fold_log_variance: np.ndarray | None = None
+    _shrinkage: np.ndarray | float = 1.0
 
     _on_encoded: Callable[[Any, np.ndarray], None] | None = None
 

@@ -123,7 +123,7 @@ def _builtin(
         trained = replace(trained, noise_features=NoiseFeatures((head.layer_name,), head))
     if not frozen and fitted._out_of_fold is not None:  # A frozen net's rows may not be these.
         positions, outputs = fitted._out_of_fold
-        folds = OutOfFold(positions, outputs, fitted._out_of_fold_log_variance)
+        folds = OutOfFold(positions, outputs, fitted._out_of_fold_log_variance, fitted._shrinkage)
         trained = replace(trained, folds=folds)
     return result, trained, data
 

@@ -17,11 +17,15 @@ _MOST_SMOOTHED = 1500  # Leave-one-out decomposes two matrices of this side.
 
 
 class OutOfFold(NamedTuple):
-    """Training rows' positions, with what networks that did not train on them predicted."""
+    """Training rows' positions, with what networks that did not train on them predicted.
+
+    A regressor's errors have been multiplied by ``shrinkage``, to the size of the final network's.
+    """
 
     positions: np.ndarray
     outputs: np.ndarray
     log_variance: np.ndarray | None
+    shrinkage: np.ndarray | float = 1.0
 
 
 def out_of_fold(folds: OutOfFold, training: Examples) -> HeldOutOutputs:

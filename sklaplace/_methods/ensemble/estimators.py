@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 from scipy.special import entr
-from sklearn.base import ClassifierMixin
+from sklearn.base import ClassifierMixin, clone
 from sklearn.utils.metaestimators import available_if
 
 from sklaplace._base.classifier import SCORES
 from sklaplace._base.estimator import Latent, Uncertainty
+from sklaplace._base.model import Model
 from sklaplace._base.regressor import DistributionRegressor, distribution_of
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import check_option
-from sklaplace._data.targets import Values
 from sklaplace._likelihoods.categorical import ClassDistribution
 from sklaplace._likelihoods.distributions import Mixture
 from sklaplace._methods.duq.estimator import DUQClassifier
@@ -171,11 +171,15 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         Nothing in it may be frozen.
     n_estimators, n_jobs, random_state, memory, verbose
         As for :class:`DeepEnsembleClassifier`.
+    distribution, target_bounds
+        As for :class:`LaplaceRegressor`. Any value but ``"auto"`` replaces the members'.
 
     Attributes
     ----------
     estimators_ : list
         The fitted members.
+    distribution_, target_bounds_
+        As for :class:`LaplaceRegressor`.
 
     Examples
     --------
@@ -196,6 +200,8 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         *,
         n_estimators: int = 5,
         n_jobs: int | None = None,
+        distribution: str = "auto",
+        target_bounds: Any = "auto",
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -203,9 +209,20 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         self.estimator = estimator
         self.n_estimators = n_estimators
         self.n_jobs = n_jobs
+        self.distribution = distribution
+        self.target_bounds = target_bounds
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        self._check_distribution()
+
+    def _base(self) -> Any:
+        base = super()._base()
+        overrides = self._distribution_overrides(base)
+        return clone(base).set_params(**overrides) if overrides else base
 
     def _distribution(self, X: Any) -> Mixture:
         return Mixture([distribution_of(member, X) for member in self.estimators_])
@@ -218,5 +235,5 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         means, variances = self._latents(X)
         return Latent(means.mean(0), variances.mean(0) + means.var(0))
 
-    def _targets(self) -> Values:
-        return self.estimators_[0]._targets()
+    def _models(self) -> list[Model]:
+        return [member._model for member in self.estimators_]

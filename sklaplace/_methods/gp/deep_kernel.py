@@ -245,6 +245,8 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
         As for :class:`DeepKernelClassifier`.
     noise : float, array of shape (n_targets,) or str, default="auto"
         As for :class:`SVGPRegressor`.
+    distribution, target_bounds
+        As for :class:`LaplaceRegressor`.
 
     Attributes
     ----------
@@ -252,6 +254,8 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
         The fitted form of ``estimator``, and the skorch net in it, before any joint training.
     noise_, noise_model_, n_inducing_, n_iter_
         As for :class:`SVGPRegressor`.
+    distribution_, target_bounds_
+        As for :class:`LaplaceRegressor`.
 
     Examples
     --------
@@ -275,6 +279,8 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
         learning_rate: float = 0.1,
         net_learning_rate: float = 1e-4,
         noise: Any = "auto",
+        distribution: str = "auto",
+        target_bounds: Any = "auto",
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -287,6 +293,8 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
         self.learning_rate = learning_rate
         self.net_learning_rate = net_learning_rate
         self.noise = noise
+        self.distribution = distribution
+        self.target_bounds = target_bounds
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

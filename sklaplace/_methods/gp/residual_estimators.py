@@ -71,6 +71,8 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         As for :class:`SVGPRegressor`.
     random_state, memory, verbose
         As for :class:`LaplaceClassifier`. They cover the training of any model.
+    distribution, target_bounds
+        As for :class:`LaplaceRegressor`.
 
     Attributes
     ----------
@@ -82,6 +84,8 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         As for :class:`LaplaceRegressor`.
     n_inducing_ : int
         How many rows each target's process keeps.
+    distribution_, target_bounds_
+        As for :class:`LaplaceRegressor`.
 
     Examples
     --------
@@ -104,6 +108,8 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         cv: Any = 5,
         n_inducing: int | str = "auto",
         noise: Any = "auto",
+        distribution: str = "auto",
+        target_bounds: Any = "auto",
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -114,6 +120,8 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         self.cv = cv
         self.n_inducing = n_inducing
         self.noise = noise
+        self.distribution = distribution
+        self.target_bounds = target_bounds
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

@@ -147,6 +147,8 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
         The noise's standard deviation, in the target's units; or how to estimate it from the
         errors on ``X_val``, or else on rows left out in turn: ``"constant"``,
         ``"heteroscedastic"``, or ``"auto"``, which lets it vary if that is clearly better.
+    distribution, target_bounds
+        As for :class:`LaplaceRegressor`.
 
     Attributes
     ----------
@@ -154,6 +156,8 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
         As for :class:`LaplaceRegressor`.
     n_inducing_, n_iter_ : int
         The inducing points of each target, and the steps taken.
+    distribution_, target_bounds_
+        As for :class:`LaplaceRegressor`.
 
     Examples
     --------
@@ -176,6 +180,8 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
         learning_rate: float = 0.1,
         noise: Any = "auto",
         device: Any = "auto",
+        distribution: str = "auto",
+        target_bounds: Any = "auto",
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -187,6 +193,8 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
         self.learning_rate = learning_rate
         self.noise = noise
         self.device = device
+        self.distribution = distribution
+        self.target_bounds = target_bounds
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

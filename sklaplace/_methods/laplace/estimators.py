@@ -204,6 +204,12 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         ``"constant"``.
     last_layer_name, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
+    distribution : {"auto", "normal", "flexible"}, default="auto"
+        The noise's shape. ``"flexible"`` learns skew, tails and modes from the held-out errors.
+        ``"auto"`` does so where a Gaussian does worse, unless ``noise`` is a number.
+    target_bounds : "auto", None, (low, high) or list of pairs, default="auto"
+        What the target cannot pass, with ``None`` for an open end: ``(0, None)`` for a cost.
+        ``"auto"`` takes a bound only on evidence, and none if ``distribution="normal"``.
 
     Attributes
     ----------
@@ -217,6 +223,8 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         The prior precision arrived at, and the log evidence there, in the target's units.
     subset_of_weights_, hessian_structure_ : str
         The settings in use.
+    distribution_, target_bounds_
+        The noise's shape, ``"normal"`` or ``"flexible"``, and the bounds in force.
 
     Examples
     --------
@@ -239,6 +247,8 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         prior_precision: float | str = "auto",
         noise: Any = "auto",
         last_layer_name: str | None = None,
+        distribution: str = "auto",
+        target_bounds: Any = "auto",
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -250,6 +260,8 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         self.prior_precision = prior_precision
         self.noise = noise
         self.last_layer_name = last_layer_name
+        self.distribution = distribution
+        self.target_bounds = target_bounds
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

@@ -84,9 +84,13 @@ class _RGPR(IncrementalEstimator):
             return "nll" if self.outliers is None else "ood"
         return self.kernel_variance
 
+    def _overrides(self) -> dict[str, Any]:
+        """Return the parameters that replace the base's."""
+        return {} if self.prior_precision is None else {"prior_precision": self.prior_precision}
+
     def _make_base(self) -> GaussianEstimator:
         """Return the base: fitted if it was given frozen, and otherwise a clone to be fitted."""
-        given = thaw(self.estimator)
+        given, overrides = thaw(self.estimator), self._overrides()
         if given is None or isinstance(given, NeuralNet):
             base = self._default_base()
             base.set_params(
@@ -99,22 +103,22 @@ class _RGPR(IncrementalEstimator):
             )
         elif given is self.estimator:
             base = clone(given)
-        elif self.prior_precision is not None:
+        elif overrides:
             raise ValueError(
-                "prior_precision cannot be set on a frozen base. Leave it as None, or freeze only "
-                "the skorch net inside the base."
+                f"{next(iter(overrides))} cannot be set on a frozen base. Leave it at its default, "
+                "or freeze only the skorch net inside the base."
             )
         elif not given.__sklearn_is_fitted__():
             raise ValueError("estimator is frozen but not fitted. Fit it before freezing it.")
         else:
             base = given
         self._require_same_task(given if given is not None else base)
-        if self.prior_precision is not None:
-            if "prior_precision" not in base.get_params(deep=False):
+        for name, value in overrides.items():
+            if name not in base.get_params(deep=False):
                 raise ValueError(
-                    f"{type(base).__name__} has no prior_precision to override. Leave it as None."
+                    f"{type(base).__name__} has no {name} to override. Leave it at its default."
                 )
-            base.set_params(prior_precision=self.prior_precision)
+            base.set_params(**{name: value})
         return base
 
     def _sums_rows(self) -> bool:
@@ -156,6 +160,7 @@ class _RGPR(IncrementalEstimator):
         base = thaw(self.estimator_)
         posterior = RGPRPosterior(problem.network, base._model.posterior, features, variance)
         self._store(problem, posterior, base._model.likelihood)
+        self._finish_like(base._model)
         self.layers_ = list(features.layer_names)
         self._inherit(base, "net_", "prior_precision_", "log_marginal_likelihood_")
 
@@ -253,7 +258,7 @@ class RGPRClassifier(_RGPR, GaussianClassifier):
 class RGPRRegressor(_RGPR, GaussianRegressor):
     """A Gaussian regressor whose variance grows cubically with the distance from the data.
 
-    It leaves the base's mean and noise alone, and adds to each target's variance
+    It leaves the base's outputs and noise alone, and adds to each target's latent variance
     Σₗ σₗ² mean(|zₗ|³)/3, where z₀ is the standardised input and the other zₗ are standardised
     hidden activations.
 
@@ -266,6 +271,8 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
         for the built-in network are standardised targets.
     layers, outliers, prior_precision, random_state, memory, verbose
         As for :class:`RGPRClassifier`.
+    distribution, target_bounds
+        As for :class:`LaplaceRegressor`. Any value but ``"auto"`` replaces the base's, on a clone.
 
     Attributes
     ----------
@@ -277,6 +284,8 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
         The fitted base, and the skorch net in it.
     noise_, noise_model_, prior_precision_, log_marginal_likelihood_
         The base's.
+    distribution_, target_bounds_
+        As for :class:`LaplaceRegressor`.
 
     Examples
     --------
@@ -291,3 +300,35 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
     """
 
     _default_base = LaplaceRegressor
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        kernel_variance: Any = "auto",
+        layers: Any = "auto",
+        outliers: Any = None,
+        prior_precision: float | str | None = None,
+        distribution: str = "auto",
+        target_bounds: Any = "auto",
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.kernel_variance = kernel_variance
+        self.layers = layers
+        self.outliers = outliers
+        self.prior_precision = prior_precision
+        self.distribution = distribution
+        self.target_bounds = target_bounds
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        self._check_distribution()
+
+    def _overrides(self) -> dict[str, Any]:
+        return super()._overrides() | self._distribution_overrides(thaw(self.estimator))

@@ -206,12 +206,16 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
         As for :class:`MAPRegressor`. Its size is tuned together with ``covariance_scale``.
     last_layer_name, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
+    distribution, target_bounds
+        As for :class:`LaplaceRegressor`.
 
     Attributes
     ----------
     estimator_, net_, covariance_scale_, learning_rate_, subset_of_weights_
         As for :class:`SWAGClassifier`.
     noise_, noise_model_
+        As for :class:`LaplaceRegressor`.
+    distribution_, target_bounds_
         As for :class:`LaplaceRegressor`.
 
     Examples
@@ -238,6 +242,8 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
         batch_size: int = 32,
         noise: Any = "auto",
         last_layer_name: str | None = None,
+        distribution: str = "auto",
+        target_bounds: Any = "auto",
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -252,6 +258,8 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
         self.batch_size = batch_size
         self.noise = noise
         self.last_layer_name = last_layer_name
+        self.distribution = distribution
+        self.target_bounds = target_bounds
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

@@ -1,5 +1,7 @@
 """From the members' held-out errors to the errors to expect of the finished regressor."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
@@ -10,16 +12,23 @@ from sklaplace.nets._tabular.training import TrainedMembers
 _REDUCIBLE = 1 / 3
 
 
-@torch.no_grad()
-def calibrate(
-    trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray
-) -> tuple[tuple[np.ndarray, np.ndarray] | None, np.ndarray | None, NoiseHead | None]:
-    """Return out-of-fold predictions, their log noise variances, and a noise head to match.
+class Calibration(NamedTuple):
+    """Out-of-fold predictions with their rows and log noise variances, and a head to match.
 
-    All three are ``None`` if no rows were held out.
+    ``shrinkage`` is what their errors were multiplied by.
     """
+
+    out_of_fold: tuple[np.ndarray, np.ndarray] | None = None
+    log_variance: np.ndarray | None = None
+    head: NoiseHead | None = None
+    shrinkage: np.ndarray | float = 1.0
+
+
+@torch.no_grad()
+def calibrate(trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray) -> Calibration:
+    """Size the held-out errors, if any rows were held out."""
     if trained.out_of_fold is None:
-        return None, None, None
+        return Calibration()
     rows, held_out, trained_on, final, average = trained.out_of_fold
     targets, weights, k = targets[rows], weights[rows] / weights[rows].max(), targets.shape[1]
 
@@ -37,10 +46,11 @@ def calibrate(
     )
     excess = 1 - np.sqrt(seen / unseen).clip(max=1)
     remaining = 1 - (seen - finished) / unseen - _REDUCIBLE * excess
-    errors = (held_out[:, :k] - targets) * np.sqrt(remaining.clip(0.25, 1))
+    shrinkage = np.sqrt(remaining.clip(0.25, 1))
+    errors = (held_out[:, :k] - targets) * shrinkage
     # Heads learn from training errors, so their level is too low, and it moves in the refit.
     offset = np.log(mean(errors**2 / np.exp(log_variance(held_out))))
     drift = mean(log_variance(final) - log_variance(trained_on))
     shift = trained.spare_head[0].new_tensor(offset - drift)
     head = NoiseHead(trained.module, trained.spare_head, shift).eval()
-    return (rows, targets + errors), log_variance(held_out) + offset, head
+    return Calibration((rows, targets + errors), log_variance(held_out) + offset, head, shrinkage)

@@ -90,9 +90,9 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         offset, scale = _location_and_scale(targets[weights > 0], weights[weights > 0])
         targets = (targets - offset) / scale
         encoder, trained = self._train(X, targets, weights, GaussianLoss(targets.shape[1]))
-        self._out_of_fold, self._out_of_fold_log_variance, self.noise_module_ = calibrate(
-            trained, targets, weights
-        )
+        found = calibrate(trained, targets, weights)
+        self._out_of_fold, self._out_of_fold_log_variance = found.out_of_fold, found.log_variance
+        self.noise_module_, self._shrinkage = found.head, found.shrinkage
         self.encoder_, self.module_ = encoder, trained.module
         self.target_offset_, self.target_scale_ = offset, scale
         self._target_shape = y.shape[1:]

@@ -1,0 +1,148 @@
+"""Choose a regressor's distribution, once its posterior is fitted."""
+
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import numpy as np
+from scipy.stats import normaltest
+
+from sklaplace._base.model import Model
+from sklaplace._data.duplicates import Duplicates
+from sklaplace._data.rows import Examples
+from sklaplace._data.splits import equal_folds
+from sklaplace._likelihoods.distributions import NormalDistribution
+from sklaplace._likelihoods.flexible.features import Columns
+from sklaplace._likelihoods.flexible.shape import (
+    FlexibleNoise,
+    Shape,
+    in_units,
+    noise_inputs,
+    one_target,
+)
+from sklaplace._likelihoods.flexible.training import Errors, train
+from sklaplace._likelihoods.flexible.tuning import tune
+from sklaplace._likelihoods.noise import LogLinear, Noise
+from sklaplace._likelihoods.support import Support
+from sklaplace._training.fingerprint import digest
+from sklaplace._training.problem import Problem
+from sklaplace._training.seeding import seeded
+
+#: "auto" stays Gaussian with fewer held-out rows, or more targets: each has a network of its own.
+LEAST_ROWS, MOST_TARGETS = 50, 10
+_N_MEMBERS = 5
+#: The nats, over all the held-out rows, by which a mixture must beat the Gaussian.
+_LEAST_GAIN = 5.0
+#: A Gaussian will not do if it puts this share out of bounds, or spans this few whole numbers.
+_MOST_OUTSIDE, _FEW_STEPS = 0.005, 10
+
+
+class HeldOut(NamedTuple):
+    """Held-out rows, with the Gaussians that a model gives them, in the targets' units.
+
+    Attributes
+    ----------
+    shrinkage
+        For each target, the size of the final network's errors over the size of these.
+    columns, table, noise_ratio, ratio
+        What ``Shape`` is to read, each with its values on these rows.
+    """
+
+    examples: Examples
+    normal: NormalDistribution
+    shrinkage: np.ndarray
+    columns: Columns | None
+    table: np.ndarray | None
+    noise_ratio: LogLinear | None
+    ratio: np.ndarray | None
+
+
+def fit_shape(
+    model: Model, problem: Problem, support: Support, *, force: bool, varying: bool
+) -> Shape | None:
+    """Give each target a mixture where that does better, or by ``force``.
+
+    Return ``None`` if no target needs anything but the Gaussian. ``varying`` lets the noise
+    depend on the row.
+    """
+    if not force and (len(problem.training) < LEAST_ROWS or len(support.low) > MOST_TARGETS):
+        return None
+    held_out = _held_out(model, problem, varying)
+    if (n := len(held_out.examples)) < LEAST_ROWS:
+        if force:
+            raise ValueError(
+                f"distribution='flexible' needs {LEAST_ROWS} held-out rows to learn a shape from, "
+                f"but there are {n}. Pass more rows, or use distribution='auto'."
+            )
+        return None
+    noises = tuple(
+        _fit_noise(held_out, problem, support, j, force, varying) for j in range(len(support.low))
+    )
+    flexible = np.array([noise is not None for noise in noises])
+    support = replace(support, whole=support.whole & flexible)
+    if not flexible.any():
+        return Shape(support, noises, None, None) if support.bounded.any() else None
+    return Shape(support, noises, held_out.columns, held_out.noise_ratio)
+
+
+def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOut:
+    """Gather what a mixture may learn from, without letting a row's own target leak in.
+
+    An estimate that leaves one row out differs from the network's output by that row's error,
+    which a network that also saw the columns could work out. So only rows that were really held
+    out come with their columns.
+    """
+    trained, found = problem.trained, model.posterior.held_out(problem, model.likelihood)
+    examples, noise = found.examples, cast(Noise, model.likelihood)
+    normal, shrinkage = found.likelihood.predictive(found.latent), np.ones(len(noise.level))
+    source, ratio, unseen = noise.shape, None, problem.validation is not None
+
+    if not unseen and trained.folds is not None and problem.held_out.examples is examples:
+        # Go back to the folds' own outputs, which have been moved towards their targets.
+        unseen, shrinkage = True, shrinkage * trained.folds.shrinkage
+        targets, variance = examples.targets.cpu().numpy(), normal.noise
+        if source is not None and (logs := problem.held_out.log_variance) is not None:
+            ratio = source.of_features(logs).cpu().numpy()
+            variance = noise.level.cpu().numpy() * ratio
+        loc = targets + (normal.loc - targets) / shrinkage
+        normal = NormalDistribution(loc, variance / shrinkage**2, normal.latent / shrinkage**2)
+    elif source is not None and (unseen or source.features.head is None):
+        ratio = source.at(problem.network, examples.rows).cpu().numpy()
+
+    columns = table = None
+    if varying and unseen and trained.encoding.raw:
+        rows = examples.rows.array()[:, :-2]
+        columns = Columns.of(rows)
+        table = columns(rows)
+    normal, source = in_units(normal, trained.targets), None if ratio is None else source
+    return HeldOut(examples, normal, shrinkage, columns, table, source, ratio)
+
+
+def _fit_noise(
+    held_out: HeldOut, problem: Problem, support: Support, j: int, force: bool, varying: bool
+) -> FlexibleNoise | None:
+    """Return target ``j``'s mixture, or ``None`` to keep its Gaussian."""
+    examples, units, own = held_out.examples, problem.trained.targets, support[j]
+    y = _snapped(units.decode(examples.targets.cpu().numpy())[:, j], own, units.scale[j])
+    normal = one_target(held_out.normal, j)
+    if not np.ptp(y):
+        return None
+    outside = np.mean(normal.cdf(own.low) + normal.sf(own.high)) > _MOST_OUTSIDE
+    force = bool(force or outside or (own.whole and np.median(normal.std()) < _FEW_STEPS))
+    if not force and not normaltest((y - normal.loc) / normal.std()).pvalue < 0.01:
+        return None
+
+    with seeded(problem.seed):
+        folds = equal_folds(examples.targets.cpu(), Duplicates.among(examples), _N_MEMBERS).numpy()
+    features = noise_inputs(len(y), held_out.table, held_out.ratio, j)
+    errors = Errors(features, normal.loc, y, examples.weights.cpu().numpy(), own, folds)
+    key = digest([errors.features, errors.predicted, y, own, varying, problem.seed])
+    network = problem.memo(("mixture", key), lambda: train(errors, problem.seed, varying=varying))
+    noise, gain = tune(network, errors, normal, float(held_out.shrinkage[j]))
+    return noise if force or gain > _LEAST_GAIN else None
+
+
+def _snapped(y: np.ndarray, support: Support, unit: float) -> np.ndarray:
+    """Put targets back on their bounds and whole numbers, after the rounding error of scaling."""
+    for bound in (support.low, support.high):
+        y = np.where(np.isclose(y, bound, rtol=1e-14, atol=1e-12 * unit), bound, y)
+    return support.snap(y)

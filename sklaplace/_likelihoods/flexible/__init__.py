@@ -1,0 +1,1 @@
+"""Noise of any shape: a small mixture density network, fitted to held-out errors."""

@@ -1,0 +1,118 @@
+"""Train a mixture network on held-out errors, each member stopping early on a fold of them."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._likelihoods.flexible.network import MixtureNetwork, Warp
+from sklaplace._likelihoods.support import Support
+
+_STEPS_PER_ROOT_ROW, _BATCH_SIZE, _LEARNING_RATE, _DECAY = 10, 128, 0.02, 3.0
+_STEPS_PER_CHECK, _AVERAGING, _LONGEST_GRADIENT = 15, 0.15, 3.0
+
+
+@dataclass(frozen=True)
+class Errors:
+    """One target's held-out rows, in its own units.
+
+    Attributes
+    ----------
+    folds
+        ``(members, size)`` positions: those that each member does not train on.
+    """
+
+    features: np.ndarray
+    predicted: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+    support: Support
+    folds: np.ndarray
+
+    @cached_property
+    def cells(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of the errors that would have given each target; equal where only one would.
+
+        Rounding that is fine beside the errors is ignored.
+        """
+        coarse = np.median(abs(self.y - self.predicted)) < 10
+        return replace(self.support, whole=self.support.whole & coarse).cell(self.y)
+
+
+def train(errors: Errors, seed: int, *, varying: bool = True) -> MixtureNetwork:
+    """Maximise the likelihood of the cells, on the CPU: a step is too small for a GPU.
+
+    Unless the noise is ``varying``, the mixture is the same for every row.
+    """
+    n, folds, rng = len(errors.y), errors.folds, np.random.default_rng(seed)
+    warp = Warp.of(errors.y, errors.predicted, float(errors.support.low))
+    if not varying:
+        warp = warp.fixed(errors.y - errors.predicted)
+    network = MixtureNetwork.initial(warp, errors.features, errors.predicted, len(folds), seed)
+    loss = _Loss(network, errors)
+    theta = torch.tensor(network.parameters, requires_grad=True)
+    decay = network.decay() * _DECAY / n
+    adam = torch.optim.Adam([theta], betas=(0.9, 0.98), fused=True)
+    average, best = theta.detach().clone(), theta.detach().clone()
+    least, held_out = torch.full((len(folds),), math.inf), torch.from_numpy(folds)
+
+    n_steps = int(_STEPS_PER_ROOT_ROW * math.sqrt(n))
+    own = [np.setdiff1d(np.arange(n), fold) for fold in folds]
+    batches = np.stack([_shuffled(rows, n_steps, rng) for rows in own], axis=1)
+    for step, batch in enumerate(torch.from_numpy(batches)):
+        schedule = min((step + 1) / 10, 1, (1 - step / n_steps) / 0.7)
+        adam.param_groups[0]["lr"] = _LEARNING_RATE * schedule
+        with torch.enable_grad():
+            gradient = torch.autograd.grad(loss(theta, batch).sum(), theta)[0].nan_to_num_(0, 0, 0)
+        gradient /= (gradient.norm(dim=1, keepdim=True) / _LONGEST_GRADIENT).clamp_min(1)
+        theta.grad = gradient.addcmul_(theta.detach(), decay)
+        adam.step()
+        average.lerp_(theta.detach(), _AVERAGING)
+        if (n_steps - 1 - step) % _STEPS_PER_CHECK == 0:
+            now = loss(average, held_out)
+            best[now < least] = average[now < least]
+            least = least.fmin(now)
+    return replace(network, parameters=best.numpy())
+
+
+def _shuffled(rows: np.ndarray, n_steps: int, rng: np.random.Generator) -> np.ndarray:
+    """Return ``(n_steps, batch size)`` positions, from one shuffled pass after another."""
+    size = min(_BATCH_SIZE, len(rows))
+    passes = np.tile(rows, (n_steps * size // len(rows) + 1, 1))
+    return rng.permuted(passes, axis=1).ravel()[: n_steps * size].reshape(n_steps, size)
+
+
+class _Loss:
+    """Each member's mean negative log-likelihood on its own rows, in float32."""
+
+    def __init__(self, network: MixtureNetwork, errors: Errors) -> None:
+        # In units of the warp's, so that no target is too large or too small for float32.
+        warp, (below, above) = network.warp, errors.cells
+        self._network = replace(network, warp=replace(warp, unit=1, floor=warp.floor / warp.unit))
+        x, mean = network.inputs(errors.features, errors.predicted)
+        ends = (np.array([below, above]) - errors.predicted) / warp.unit
+        others = [*ends.clip(-1e9, 1e9), errors.weights / errors.weights.mean()]
+        self._x = x.float()
+        self._others = torch.cat([mean, torch.from_numpy(np.column_stack(others))], 1).float()
+        self._any_cell, self._any_point = (below < above).any(), (below == above).any()
+
+    def __call__(self, parameters: Tensor, rows: Tensor) -> Tensor:
+        mean, below, above, weights = self._others[rows].split(1, dim=2)
+        log_weights, loc, scale = self._network.forward(parameters, self._x[rows], mean)
+        b = (above - loc) / scale
+        logs = -0.5 * b.clamp(-1e4, 1e4).square() - scale.log() if self._any_point else b
+        if self._any_cell:
+            mass = _log_difference((below - loc) / scale, b)
+            logs = torch.where(below == above, logs, mass) if self._any_point else mass
+        return -((log_weights + logs).logsumexp(2, keepdim=True) * weights).mean((1, 2))
+
+
+def _log_difference(a: Tensor, b: Tensor) -> Tensor:
+    """Return log(Φ(b) − Φ(a)), with a finite gradient."""
+    mirror = a + b > 0
+    a, b = torch.where(mirror, -b, a).clamp(-30, 30), torch.where(mirror, -a, b).clamp(-29, 30)
+    lower, upper = torch.special.log_ndtr(torch.stack([a, b]))
+    return upper + (-torch.expm1(lower - upper)).clamp_min(1e-9).log()

@@ -1,0 +1,94 @@
+"""Fit a trained mixture network to a posterior, and compare the result with the Gaussian."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import logsumexp
+
+from sklaplace._likelihoods.censored import censored_moments
+from sklaplace._likelihoods.distributions import (
+    NormalDistribution,
+    log_difference,
+    normal_log_density,
+)
+from sklaplace._likelihoods.flexible.network import Components, MixtureNetwork
+from sklaplace._likelihoods.flexible.shape import FlexibleNoise, Widening, heights, tilted
+from sklaplace._likelihoods.flexible.training import Errors
+
+#: Thresholds, as multiples of a typical row's latent variance over its noise; and factors.
+_THRESHOLDS, _FACTORS = (0, 1, 3, 10, 30), (1, 0.9, 0.8, 0.65, 0.5)
+#: Held-out rows cannot tell settings apart that differ by fewer nats than this, in all.
+_TOLERANCE = 2.0
+_MOST_TILT = 0.5
+
+
+def tune(
+    network: MixtureNetwork, errors: Errors, normal: NormalDistribution, shrinkage: float
+) -> tuple[FlexibleNoise, float]:
+    """Return the noise, and the nats that it gains over ``normal`` on rows it did not train on.
+
+    It takes in as much of the latent variance as those rows allow. The final network's errors
+    are ``shrinkage`` times ``errors``, and ``normal`` has the variances that go with the latter.
+    """
+    rows, n = errors.folds.ravel(), len(errors.y)
+    members = network.members(errors.features, errors.predicted)
+    unseen = Components(
+        *(np.concatenate(np.take_along_axis(part, errors.folds[..., None], 1)) for part in members)
+    )
+    noise, latent = normal.noise[rows], normal.latent[rows]
+
+    def score(widening: Widening) -> float:
+        mixture, _ = widening.widened(widening.errors(unseen), noise, latent)
+        return _log_likelihood(mixture, errors, rows)
+
+    typical = float(np.median(latent / noise))
+    settings = product(_THRESHOLDS, _FACTORS) if typical else [(0, 1)]
+    scores = {w: score(w) for w in (Widening(f, t * typical, 1 / n) for t, f in settings)}
+    best = max(scores.values())
+    threshold = min(w.threshold for w in scores if scores[w] >= best - _TOLERANCE)
+    widening = max((w for w in scores if w.threshold == threshold), key=scores.__getitem__)
+
+    deviation = normal.std()[rows, None]
+    gaussian = Components(np.ones_like(deviation), np.zeros_like(deviation), deviation)
+    gain = scores[widening] - _log_likelihood(gaussian, errors, rows)
+    tilt, spread = _tilt(network(errors.features, errors.predicted), widening, errors, normal)
+    widening = replace(widening, factor=widening.factor * shrinkage)
+    return FlexibleNoise(network, widening, tilt, spread * shrinkage), gain
+
+
+def _log_likelihood(mixture: Components, errors: Errors, rows: np.ndarray) -> float:
+    weights, loc, scale = mixture
+    below, above = (end[rows] - errors.predicted[rows] for end in errors.cells)
+    a, b, cell = (below[:, None] - loc) / scale, (above[:, None] - loc) / scale, below < above
+    logs = normal_log_density(b) - np.log(scale)
+    logs[cell] = log_difference(a[cell], b[cell])
+    return float(errors.weights[rows] @ logsumexp(logs, axis=1, b=weights) / errors.weights.mean())
+
+
+def _tilt(
+    fitted: Components, widening: Widening, errors: Errors, normal: NormalDistribution
+) -> tuple[float, float]:
+    """Return the tilt at which the means add up to the targets, and the noise's deviation then.
+
+    Likelihood is won in the bulk of a distribution, but a long tail decides its mean.
+    """
+    plain = widening.errors(fitted)
+    logs = heights(plain, errors.predicted, errors.support)
+    (_, loc, scale), share = widening.widened(plain, normal.noise, normal.latent)
+    means, variances = censored_moments(errors.predicted[:, None] + loc, scale, errors.support)
+
+    def excess(tilt: float) -> float:
+        mean = (tilted(plain.weights, tilt * logs) * means).sum(1)
+        return float(errors.weights @ (mean - errors.y))
+
+    ends = -_MOST_TILT, _MOST_TILT
+    if excess(ends[0]) < 0 < excess(ends[1]):
+        tilt = brentq(excess, *ends, xtol=1e-6)
+    else:
+        tilt = min(ends, key=lambda end: abs(excess(end)))
+    weights = tilted(plain.weights, tilt * logs)
+    spread = variances + (means - (weights * means).sum(1, keepdims=True)) ** 2
+    aleatoric = (weights * spread).sum(1) * (1 - share)
+    return tilt, float(np.sqrt(np.average(aleatoric, weights=errors.weights)))
