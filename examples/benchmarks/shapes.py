@@ -50,8 +50,8 @@ def ours(X: pd.DataFrame, y: np.ndarray, X_test: pd.DataFrame, y_test: np.ndarra
         with harness.stopwatch() as cost:
             model = RGPRRegressor(distribution=name, memory=None).fit(X, y)
         distribution = model.predict_distribution(X_test)
-        below, upto = distribution.cdf(np.nextafter(y_test, -np.inf)), distribution.cdf(y_test)
-        pit = below + np.random.default_rng(0).random(len(y_test)) * (upto - below)
+        shares = np.random.default_rng(0).random(len(y_test))
+        pit = distribution.cdf(y_test) - shares * distribution.pmf(y_test)
         errors = model.predict(X_test) - y_test
         rows[name] = score(y_test, model.predict_quantiles(X_test, LEVELS)) | cost
         rows[name] |= {f"{c}%": np.mean(abs(pit - 0.5) < c / 200) for c in (50, 90, 99)}
