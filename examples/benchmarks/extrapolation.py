@@ -14,8 +14,9 @@ import pandas as pd
 from sklearn.cluster import KMeans
 from sklearn.preprocessing import scale
 
-UCI = ["boston", "concrete", "energy", "kin8nm", "power", "protein", "yacht", "airfoil", "auto_mpg"]
-SETS = [*UCI, "diamonds", "ames", "insurance"]
+UCI = ["boston", "concrete", "energy", "kin8nm", "power", "protein", "yacht"]
+FIELD = ["diamonds", "ames", "insurance"]
+SETS = [*UCI, "airfoil", "auto_mpg", *FIELD]
 QUICK_SETS = ["yacht"]
 KINDS = ["at random", "a tail", "a tail", "a cluster", "a cluster"]
 ROWS = ["normal", "auto"]
@@ -29,7 +30,7 @@ def load(name: str) -> tuple[pd.DataFrame, np.ndarray]:
         uci = load_uci(name)
         table = pd.DataFrame(uci.data).add_prefix("x").assign(target=uci.target)
     else:
-        table = harness.load_table(name, "field")
+        table = harness.load_table(name, "field" if name in FIELD else "tables")
     table = table.sample(min(len(table), 1500), random_state=0)
     return table.drop(columns="target"), scale(table["target"].to_numpy(float))
 

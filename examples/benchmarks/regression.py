@@ -4,6 +4,9 @@ The nine UCI sets have their standard 90/10 splits: 20, or 5 for protein. Airfoi
 are read from $SKLAPLACE_DATA/tables/NAME.csv.gz and have 20 seeded splits of the same sizes.
 Boston has a column built on a racial assumption; it is here because the peers report it.
 
+Published NLLs are those of continuous densities, so ours may put no mass on single values: it
+takes no bounds, and stays Gaussian where the targets are whole numbers.
+
     python examples/benchmarks/regression.py --quick
 """
 
@@ -62,19 +65,29 @@ def score(y: np.ndarray, mean: Any, std: Any) -> dict[str, float]:
     }
 
 
+def score_distribution(y: np.ndarray, distribution: Any) -> dict[str, float]:
+    """Score the result of ``predict_distribution``."""
+    return {
+        "nll": -distribution.logpdf(y).mean(),
+        "rmse": float(root_mean_squared_error(y, distribution.mean())),
+        "coverage": np.mean(abs(distribution.cdf(y) - 0.5) <= 0.45),
+    }
+
+
 def evaluate_ours(
     X: pd.DataFrame, y: np.ndarray, X_test: pd.DataFrame, y_test: np.ndarray
 ) -> harness.Scores:
     """Fit RGPR, and score it, its Laplace base and its plain network."""
     from sklaplace import RGPRRegressor
 
+    distribution = "normal" if (y == y.round()).all() else "auto"
     with harness.stopwatch() as cost:
-        model = RGPRRegressor(memory=None).fit(X, y)
+        model = RGPRRegressor(distribution=distribution, target_bounds=None, memory=None).fit(X, y)
     residual = root_mean_squared_error(y, model.net_.predict(X))
     return {
         "network": score(y_test, model.net_.predict(X_test), residual),
-        "laplace": score(y_test, *model.estimator_.predict(X_test, return_std=True)),
-        "rgpr": score(y_test, *model.predict(X_test, return_std=True)) | cost,
+        "laplace": score_distribution(y_test, model.estimator_.predict_distribution(X_test)),
+        "rgpr": score_distribution(y_test, model.predict_distribution(X_test)) | cost,
     }
 
 

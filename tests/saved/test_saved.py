@@ -40,9 +40,12 @@ def record(name):
 
 
 def assert_same(results, expected, **tolerance):
-    assert results.keys() == expected.keys()
+    """Later releases may add attributes and parameters, but lose none."""
+    assert results.keys() >= expected.keys()
     for key, value in expected.items():
-        if is_numeric(value):
+        if key.endswith(".get_params()"):
+            assert set(results[key]) >= set(value), key
+        elif is_numeric(value):
             assert np.shape(results[key]) == np.shape(value), key
             assert_allclose(results[key], value, err_msg=key, **tolerance)
         else:

@@ -12,6 +12,11 @@ from torch.nn import functional as F
 from sklaplace._saving.tags import saved
 
 N_COMPONENTS, _WIDTH = 5, 32
+#: The output's biases and slopes are multiplied by these, so that the shape that all rows share is
+#: learnt faster than how it varies.
+_BIAS_GAIN, _SLOPE_GAIN = 4, 2
+#: On the warped scale. A wider Gaussian would stand in for a one-sided tail, and lose its mean.
+_WIDEST = 0.5
 
 
 class Components(NamedTuple):
@@ -108,6 +113,7 @@ class MixtureNetwork:
         log_scales[:] = np.linspace(-1.2, 1, N_COMPONENTS)
         logits[:] = -2 * log_scales.clip(0)
         locations[:] = 0.3 * rng.normal(size=locations.shape)
+        b3 /= _BIAS_GAIN
         gate[:] = 1
         return cls(warp, inputs.mean(0), parameters.numpy())
 
@@ -131,15 +137,15 @@ class MixtureNetwork:
         w1, b1, w2, b2, w3, b3, slope, gate = _parts(parameters, len(self.centre))
         hidden = F.silu(2 * torch.baddbmm(b1, x, w1 * gate))
         hidden = F.silu(torch.baddbmm(b2, hidden, w2, beta=2))
-        logits, step, log_scale = torch.baddbmm(b3, hidden, w3, alpha=0.5).chunk(3, dim=2)
-        warp = self.warp
-        step = warp.error * torch.addcmul(step, slope, x[..., -1:])
+        outputs, warp = torch.baddbmm(b3, hidden, w3, beta=_BIAS_GAIN, alpha=0.5), self.warp
+        logits, step, log_scale = outputs.chunk(3, dim=2)
+        step = warp.error * torch.addcmul(step, slope, x[..., -1:], value=_SLOPE_GAIN)
         margin = 3 * warp.error
         step = step.clamp(warp.least - margin - mean, warp.most + min(margin, 0.2) - mean)
         # sinh(mean + step) − sinh(mean), in a form that keeps a small step's digits.
         loc = 2 * warp.unit * (mean + step / 2).cosh() * (step / 2).sinh()
-        width = (warp.error * log_scale.clamp(-9, 5).exp()).clamp_max(1) * (mean + step).cosh()
-        return logits.log_softmax(2), loc, warp.unit * width + warp.floor
+        width = (warp.error * log_scale.clamp(-9, 5).exp()).clamp_max(_WIDEST)
+        return logits.log_softmax(2), loc, warp.unit * width * (mean + step).cosh() + warp.floor
 
     def members(self, features: np.ndarray, predicted: np.ndarray) -> Components:
         """Return each member's mixture, ``(members, n, components)``."""
