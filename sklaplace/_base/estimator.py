@@ -114,7 +114,7 @@ class GaussianEstimator(Wrapper):
     def _problem_for(self, data: FitData) -> Problem:
         """Encode rows for the fitted model, taking them to be its training rows."""
         trained, data = self._model.trained, data.loaded(lazily=self._sums_rows())
-        return Problem.of(trained, data.with_rows(trained.encoding(data.X)))
+        return Problem.of(trained, data.with_rows(trained.encoding.of_training(data.X)))
 
     def _sums_rows(self) -> bool:
         """Tell whether fitting only sums over the rows, which then need not come all at once."""

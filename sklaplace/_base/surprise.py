@@ -17,20 +17,21 @@ class Surprise:
     """Each unseen category, or gap in a column that had none, adds ``variance`` to every output.
 
     The encoder can only blank such a cell, which makes the row look more ordinary, not less. It
-    counts them in its last two columns.
+    counts them in its last two columns, each by how unusual it is and, under a built-in network,
+    by its column's share in the outputs.
     """
 
     variance: float = 0.0
 
     @classmethod
     def of(
-        cls, latent: Gaussian, weights: Tensor, n_columns: int, outputs: Moments | None = None
+        cls, latent: Gaussian, weights: Tensor, most: int, outputs: Moments | None = None
     ) -> "Surprise":
-        """Take the training rows' mean variance, plus one column's share of the outputs' own.
+        """Take the training rows' mean variance, plus the outputs' own over the ``most`` surprises.
 
-        ``outputs`` describes the latter, if there are more training rows than these.
+        ``outputs`` describes them, if there are more training rows than these.
         """
-        spread = (outputs or Moments.of(latent.mean, weights)).deviation.square() / n_columns
+        spread = (outputs or Moments.of(latent.mean, weights)).deviation.square() / most
         return cls(float((weights @ latent.variance / weights.sum() + spread).mean()))
 
     def widen(self, latent: Gaussian, batch: Batch) -> Gaussian:

@@ -28,13 +28,22 @@ class Encoding(ABC):
         """The number of the user's columns."""
         return int(self.columns()["n_features_in_"])
 
+    @property
+    def most_surprises(self) -> int:
+        """What the two counts come to for a row of which nothing is known."""
+        return self.n_features
+
     @abstractmethod
     def columns(self) -> dict[str, Any]:
-        """Return ``n_features_in_`` and, if there were names, ``feature_names_in_``."""
+        """Return ``n_features_in_`` and, where they apply, ``feature_names_in_`` and ``readings_``."""
 
     @abstractmethod
     def __call__(self, X: Any, name: str = "X") -> Any:
         """Return an array, a CSR matrix or Dask partitions. Messages call ``X`` ``name``."""
+
+    def of_training(self, X: Any) -> Any:
+        """Encode rows that the encoding may have learnt from, without leaking their targets."""
+        return self(X)
 
 
 def warn_if_rescaled(training: Rows, validation: Rows) -> None:

@@ -25,6 +25,7 @@ from sklearn.utils import check_array
 from sklaplace._data.memory import TooLargeError, total_memory
 
 _MAX_DENSE_CELLS = 20_000_000
+_MOST_SPARSE_BYTES = 10e9
 
 
 def column_labels(X: Any) -> list[Any] | None:
@@ -124,21 +125,21 @@ class Table:
             return [_from_pandas(name, series) for name, series in self.data.items()]
         return list(map(_from_narwhals, self.labels, self._frame.iter_columns()))
 
-    def positions(self, columns: Any) -> list[int]:
+    def positions(self, columns: Any, name: str = "columns") -> list[int]:
         """Resolve names or positions; None is every column. A name wins over a position."""
         if columns is None:
             return list(range(self.n_columns))
         found = []
         for column in [columns] if isinstance(columns, str | Integral) else columns:
             if isinstance(column, bool | np.bool_):
-                raise ValueError("columns takes names or positions, not a boolean mask.")
+                raise ValueError(f"{name} takes names or positions, not a boolean mask.")
             if self.labels and column in self.labels:
                 found += [j for j, label in enumerate(self.labels) if label == column]
             elif isinstance(column, Integral) and -self.n_columns <= int(column) < self.n_columns:
                 found.append(int(column) % self.n_columns)
             else:
                 has = self.labels or f"{self.n_columns} columns with no names"
-                raise ValueError(f"columns holds {column!r}, but X has {has}.")
+                raise ValueError(f"{name} holds {column!r}, but X has {has}.")
         if not found:
             raise ValueError("columns is empty. Pass None for all of them.")
         return sorted(set(found))
@@ -222,7 +223,7 @@ def _as_array(X: Any, reader: str) -> np.ndarray:
     if not sparse.issparse(X):
         return X
     needed = 6 * 8 * X.shape[0] * X.shape[1]  # Encoding holds several copies.
-    if needed > total_memory():
+    if needed > min(total_memory(), _MOST_SPARSE_BYTES):
         raise TooLargeError(
             f"{reader} makes sparse rows dense, and {X.shape[0]:,} × {X.shape[1]:,} needs about "
             f"{needed / 1e9:,.0f} GB. Reduce the columns first, with TruncatedSVD for instance, or "

@@ -29,7 +29,19 @@ class TableEncoding(Encoding):
     raw = True
 
     def columns(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self.encoder).items() if k in _COLUMN_ATTRIBUTES}
+        found = {k: v for k, v in vars(self.encoder).items() if k in _COLUMN_ATTRIBUTES}
+        return found | {"readings_": self.encoder.readings_}
+
+    @property
+    def n_features(self) -> int:
+        return int(self.encoder.n_features_in_)
+
+    @property
+    def most_surprises(self) -> int:
+        return self.n_features if self.encoder._layout.shares is None else 1
+
+    def of_training(self, X: Any) -> Any:
+        return applied(lambda table: self.encoder._encode(table, training=True)[0], X)
 
     def __call__(self, X: Any, name: str = "X") -> Any:
         return applied(lambda table: self.encoder._encode(table)[0], X)

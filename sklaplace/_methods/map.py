@@ -59,7 +59,7 @@ class _MAP(GaussianEstimator):
         trained = self._model.trained
         if trained.encoding.raw:
             latent = self._model.posterior.latent(trained.encode(X))
-            n_columns = trained.encoding.n_features
+            n_columns = trained.encoding.most_surprises
             surprise = Surprise.of(latent, latent.mean.new_tensor(weights), n_columns)
             self._model = replace(self._model, posterior=PointMass(trained.network, surprise))
 

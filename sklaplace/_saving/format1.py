@@ -151,7 +151,7 @@ def migrated(estimator: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Return an estimator's attributes as they are now. Those inside it are converted already."""
     ours = next(kind for kind in type(estimator).__mro__ if kind in TAGS).__name__
     if (method := ours.removesuffix("Classifier").removesuffix("Regressor")) not in _PRIVATE:
-        return state  # An ensemble, a built-in net or an encoder.
+        return _encoder(state) if "_kinds" in state else state  # Or an ensemble, or a built-in net.
     private = f"{_PRIVATE['']} {_PRIVATE[method]}".split()
     rest = {name: value for name, value in state.items() if name not in private}
     state = {name: value for name, value in state.items() if name[0] != "_" or name in private}
@@ -168,6 +168,13 @@ def migrated(estimator: Any, state: dict[str, Any]) -> dict[str, Any]:
     else:  # It is not fitted.
         return rest
     return rest | {"_model": model}
+
+
+def _encoder(state: dict[str, Any]) -> dict[str, Any]:
+    names = ["kinds", "had_gaps", "quantities", "center", "scale", "vocabularies", "indicated"]
+    layout = BY_TAG["encoder.layout"](**{name: state.pop(f"_{name}") for name in names})
+    del state["_origin"], state["_numeric_mask"]
+    return state | {"_layout": layout}
 
 
 def _with_encoder(trained: Any, encoder: Any) -> Any:

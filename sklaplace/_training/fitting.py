@@ -113,7 +113,7 @@ def _builtin(
 
     fitted = result.net
     encoding = TableEncoding(fitted.encoder_)
-    data = data.with_rows(encoding(data.X) if encoded is None else encoded)
+    data = data.with_rows(encoding.of_training(data.X) if encoded is None else encoded)
     trained = _network(fitted, encoding, data, request, frozen)
     if not data.classifier:
         units = {"offset": fitted.target_offset_.copy(), "scale": fitted.target_scale_.copy()}

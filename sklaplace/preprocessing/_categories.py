@@ -11,32 +11,62 @@ from sklaplace.preprocessing._values import Key, kind_of
 MAX_REMEMBERED = 10_000
 MIN_IDENTIFIERS = 10
 UNSEEN = -1
+#: Words, and single ideographs, which no space separates.
+TOKEN = r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+"
+_ROUTINE = 0.05
 
 _DECIMAL = re.compile(r"\s*[-+]?\d*\.\d+([eE][-+]?\d+)?\s*")
 _WHOLE = re.compile(r"\s*[-+]?\d+\s*")
 
 
 def learn_vocabulary(
-    codes: np.ndarray, keys: list[Key], weights: np.ndarray, max_categories: int
+    codes: np.ndarray,
+    keys: list[Key],
+    weights: np.ndarray,
+    max_categories: int,
+    *,
+    least_share: float = 0.0,
+    routine: bool = False,
 ) -> tuple[list[Key], np.ndarray | None]:
     """Return the categories that get a column, and hashes of the rare ones.
 
-    The hashes are None if there are too many, or the column holds identifiers. Any new value
-    then counts as rare, and not as unseen.
+    The hashes are None if there are too many, or new values are ``routine``, as they are among
+    identifiers. Any new value then counts as rare, and not as unseen.
     """
     present = codes >= 0
     rows = np.bincount(codes[present])
     mass = np.bincount(codes[present], weights[present])
-    # The share of values seen once estimates how often an ordinary new row brings a new one.
     singles = np.count_nonzero(rows == 1)
-    identifiers = singles >= MIN_IDENTIFIERS and 2 * singles > rows.sum()
-    candidates = np.flatnonzero(rows > 1) if identifiers else np.arange(len(keys))
+    routine = routine or (singles >= MIN_IDENTIFIERS and 2 * singles > rows.sum())
+    candidates = np.flatnonzero(rows > 1) if routine else np.arange(len(keys))
     # Ties go by value, so the order of the rows does not matter.
     ranked = sorted(candidates.tolist(), key=lambda i: (-mass[i], _order(keys[i])))
-    common = sorted((keys[i] for i in ranked[:max_categories]), key=_order)
-    if identifiers or len(ranked) - max_categories > MAX_REMEMBERED:
+    size = min(max_categories, np.count_nonzero(mass[candidates] >= least_share * weights.sum()))
+    common = sorted((keys[i] for i in ranked[:size]), key=_order)
+    if routine or len(ranked) - size > MAX_REMEMBERED:
         return common, None
-    return common, np.sort(_fingerprints(keys[i] for i in ranked[max_categories:]))
+    return common, np.sort(_fingerprints(keys[i] for i in ranked[size:]))
+
+
+def how_unusual(codes: np.ndarray) -> float:
+    """Return 1 if a new value would be unheard of, less if some are to be expected, and then 0.
+
+    The share of rows whose value occurs once estimates how often a new row's is new (Good and
+    Turing). Where that is routine, held-out rows have shown the model what it costs.
+    """
+    singles = np.count_nonzero(np.bincount(codes[codes >= 0]) == 1)
+    if singles < MIN_IDENTIFIERS:
+        return 1.0
+    rate = singles / len(codes)
+    return 0.0 if rate >= _ROUTINE else 1 - rate / (2 * _ROUTINE)
+
+
+def are_prose(codes: np.ndarray, keys: list[Key]) -> bool:
+    """Tell whether values are better known by their words: they are long, or several and new."""
+    words = np.mean(
+        [len(re.findall(TOKEN, str(key)[:200])) for key in keys[:: len(keys) // 500 + 1]]
+    )
+    return bool(words >= 4 or (words >= 1.5 and len(keys) > 0.3 * np.count_nonzero(codes >= 0)))
 
 
 def look_up(keys: list[Key], common: list[Key], rare: np.ndarray | None) -> np.ndarray:

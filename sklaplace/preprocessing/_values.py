@@ -22,6 +22,7 @@ DURATION = "durations"
 CLOCK = "times of day"
 CATEGORY = "categories"
 EMPTY = "no values"
+DROPPED = "dropped"
 
 # A value in canonical form: text, a number (an int if it is whole), or (kind, seconds).
 Key = str | int | float | tuple[str, float]
@@ -130,7 +131,7 @@ def _key(value: Any, name: Any) -> Key | None:
         if isinstance(value, pandas.Timedelta):
             return _key(value.to_timedelta64(), name)
     if isinstance(value, dt.date | dt.time | dt.timedelta):
-        return _time_key(value)
+        return time_key(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, uuid.UUID):
@@ -143,7 +144,8 @@ def _key(value: Any, name: Any) -> Key | None:
     )
 
 
-def _time_key(value: dt.date | dt.time | dt.timedelta) -> Key:
+def time_key(value: dt.date | dt.time | dt.timedelta) -> tuple[str, float]:
+    """Return the kind of a date, a time or a duration, and its seconds."""
     if isinstance(value, dt.timedelta):
         return DURATION, value.total_seconds()
     if isinstance(value, dt.time):

@@ -143,8 +143,8 @@ def test_a_list_of_mixed_rows(expected):
 
 def test_outputs_are_traced_to_their_columns():
     encoder = TabularEncoder().fit([["a", 1, None], ["b", None, None], ["a", 2, None]])
-    assert encoder._origin.tolist() == [1, 0, 0, 1, -1, -1]
-    assert encoder._numeric_mask.tolist() == [True] + [False] * 5
+    assert encoder._layout.origin.tolist() == [1, 0, 0, 1, -1, -1]
+    assert encoder._layout.numeric.tolist() == [True] + [False] * 5
     encoded, surprises = encoder._encode([["a", None, None], ["c", 1, 5], [None, 1, None]])
     assert_array_equal(surprises, [[0, 0, 0], [1, 0, 1], [1, 0, 0]])
     assert_array_equal(encoded, [[0, 1, 0, 1, 0, 0], [-1, 0, 0, 0, 2, 0], [-1, 0, 0, 0, 0, 1]])

@@ -25,7 +25,7 @@ from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.fitting import warn_if_instance, warn_if_trained
 from sklaplace._training.problem import Problem
 from sklaplace.nets._tabular.net import TabularNet
-from sklaplace.preprocessing import TabularEncoder
+from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
 
 #: Added to each class's odds, so that a row near no centroid gets uniform probabilities.
 _LEAST_ODDS = 1e-3
@@ -145,7 +145,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         with ExitStack() as stack:
             if table is not None:
                 X_val = None if data.X_val is None else table(data.X_val)
-                data = replace(data, X=table(data.X), X_val=X_val)
+                data = replace(data, X=table.of_training(data.X), X_val=X_val)
                 stack.enter_context(steady_arithmetic())
             if torch.get_default_device().type != "cpu":  # Where skorch expects to be.
                 stack.enter_context(torch.device("cpu"))
@@ -178,8 +178,8 @@ class DUQClassifier(ClassifierMixin, Wrapper):
             return wrap_frozen_net(given, head, n_rows), copy.deepcopy(encoder)
         warn_if_trained(given)
         if isinstance(given, TabularNet):
-            encoder = TabularEncoder().fit(data.X, sample_weight=data.weights)
-            return make_table_net(given, head, n_rows, len(encoder._numeric_mask)), encoder
+            encoder = fit_for_model(given.encoder, data.X, data.y, data.weights, classes=True)
+            return make_table_net(given, head, n_rows, len(encoder._layout.origin)), encoder
         if isinstance(given, NeuralNetBinaryClassifier):
             raise ValueError(
                 "DUQ has one output for each class, which NeuralNetBinaryClassifier cannot train. "
@@ -198,7 +198,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         # takes one column's share off the kernel values.
         counts = rows.data[:, -2:].sum(axis=1)
         odd = counts > 0
-        share = math.log1p(1 / trained.encoding.n_features)
+        share = math.log1p(1 / trained.encoding.most_surprises)
         logs = log_expit(logits[odd]) - share * counts[odd, None]
         logits[odd] = logs - np.log(-np.expm1(logs))
         return logits

@@ -56,7 +56,9 @@ class DeepEnsemble(Wrapper):
         self.estimators_ = fit_members(
             members, self.n_jobs, self.verbose, X, y, data.weights, **validation
         )
-        self._inherit(self.estimators_[0], "classes_", "n_features_in_", "feature_names_in_")
+        self._inherit(
+            self.estimators_[0], "classes_", "n_features_in_", "feature_names_in_", "readings_"
+        )
 
         weights = np.ones(len(y)) if data.weights is None else data.weights
         kept = np.flatnonzero(weights)

@@ -152,4 +152,4 @@ class ProcessPosterior(Posterior):
         if not encoding.raw:
             return self
         even = torch.ones_like(latent.mean[:, 0])
-        return replace(self, surprise=Surprise.of(latent, even, encoding.n_features))
+        return replace(self, surprise=Surprise.of(latent, even, encoding.most_surprises))

@@ -156,7 +156,7 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         if not _is_non_net(thaw(self.estimator)):
             return super()._train(data, request)
         table, targets, k = fit_encoding(data), data.targets().standardized(), data.y.shape[1]
-        encoded = table(data.X)
+        encoded = table.of_training(data.X)
         model, out_of_fold = self._train_regressor(data, encoded, request)
         encoding = RegressorEncoding(table.encoder, model, targets)
         data = data.with_rows(encoding.with_predictions(data.X, encoded))

@@ -37,7 +37,7 @@ class _SVGP(VariationalEstimator):
             n_outputs = 1 if len(targets.classes) == 2 else len(targets.classes)
         else:
             targets, n_outputs = targets.standardized(), data.y.shape[1]
-        data = data.with_rows(encoding(data.X))
+        data = data.with_rows(encoding.of_training(data.X))
         network = prior_mean_network(
             data.X.shape[1], n_outputs, resolve_device(self.device), given=False
         )

@@ -14,13 +14,13 @@ from sklaplace._data.targets import Values
 from sklaplace._network.network import Network
 from sklaplace._saving.tags import saved
 from sklaplace._training.regressors import predictions
-from sklaplace.preprocessing import TabularEncoder
+from sklaplace.preprocessing._encoder import fit_for_model
 
 
 def fit_encoding(data: FitData) -> TableEncoding:
     """Fit an encoder to the rows of positive weight."""
     require_table(data.X)
-    return TableEncoding(TabularEncoder().fit(data.X, sample_weight=data.weights))
+    return TableEncoding(fit_for_model(None, data.X, data.y, data.weights, classes=data.classifier))
 
 
 @saved("encoding.regressor")
@@ -37,6 +37,9 @@ class RegressorEncoding(TableEncoding):
 
     def __call__(self, X: Any, name: str = "X") -> np.ndarray:
         return self.with_predictions(X, super().__call__(X, name))
+
+    def of_training(self, X: Any) -> np.ndarray:
+        return self.with_predictions(X, super().of_training(X))
 
     def with_predictions(self, X: Any, encoded: np.ndarray) -> np.ndarray:
         """Put the predictions before rows that are already encoded."""

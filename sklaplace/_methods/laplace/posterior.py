@@ -105,7 +105,7 @@ class LinearizedPosterior(Posterior):
         latent = problem.memo(("typical", self.key, at), lambda: plain.latent(few.rows))
         outputs = Moments.of(latent.mean, few.weights * training.weights.sum() / few.weights.sum())
         outputs = outputs if self.outputs is None else self.outputs.joined(outputs)
-        surprise = Surprise.of(latent, few.weights, encoding.n_features, outputs)
+        surprise = Surprise.of(latent, few.weights, encoding.most_surprises, outputs)
         return replace(plain, surprise=surprise, outputs=outputs)
 
     def _variance_path(self, problem: Problem) -> tuple[HeldOutOutputs, VariancePath, Likelihood]:

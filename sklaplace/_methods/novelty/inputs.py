@@ -18,8 +18,8 @@ from sklaplace._data.partitions import computed
 from sklaplace._data.rows import slices
 from sklaplace._data.tables import take_rows
 from sklaplace._saving.tags import saved
-from sklaplace.preprocessing import TabularEncoder
-from sklaplace.preprocessing._values import read_levels
+from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
+from sklaplace.preprocessing._layout import Layout
 
 #: How many deviations away an unseen category or an unexpected gap lies.
 _SURPRISE = 10.0
@@ -104,17 +104,20 @@ class InputSpace:
         ``encoder`` is the model's own, if it has one, so that rows are encoded once for both.
         """
         table = flat_block(X, slice(0, X.shape[0]))
-        encoder = encoder or TabularEncoder().fit(table, sample_weight=weights)
-        origin = encoder._origin[:-2]
+        if encoder is None:  # Pixels and codes are taken as they are.
+            tabular = not images and not (codes is not None and codes.any())
+            encoder = fit_for_model(TabularEncoder(robust=tabular), table, None, weights)
+        layout = encoder._layout
+        origin = layout.origin[:-2]
         scale, pixels = np.ones(len(origin)), np.zeros(len(origin) + 1, dtype=bool)
         varies = np.ptp(encoder._encode(table)[0], axis=0) > 0 if images else pixels
         for span in images:
-            run = np.flatnonzero(np.isin(encoder._quantities, np.arange(span.start, span.stop)))
-            common = np.sqrt(np.mean((encoder._scale[run] * varies[run]) ** 2)) or 1.0
-            scale[run], pixels[run] = encoder._scale[run] / common, True
+            run = np.flatnonzero(np.isin(layout.quantities, np.arange(span.start, span.stop)))
+            common = np.sqrt(np.mean((layout.scale[run] * varies[run]) ** 2)) or 1.0
+            scale[run], pixels[run] = layout.scale[run] / common, True
         if codes is not None:
             scale[codes[origin]] = 0
-        return cls(encoder, X.shape[1:], scale, pixels, _surprise_sizes(encoder, table))
+        return cls(encoder, X.shape[1:], scale, pixels, _surprise_sizes(layout, table))
 
     @property
     def size(self) -> int:
@@ -151,15 +154,16 @@ class InputSpace:
     def by_column(self, squares: np.ndarray, surprising: np.ndarray) -> np.ndarray:
         """Add up squared differences of coordinates by their original column."""
         totals = surprising * self.surprise**2
-        np.add.at(totals.T, self.encoder._origin[:-2], squares[:, :-1].T)
+        np.add.at(totals.T, self.encoder._layout.origin[:-2], squares[:, :-1].T)
         return totals
 
 
-def _surprise_sizes(encoder: TabularEncoder, X: Any) -> np.ndarray:
-    sizes = np.full(X.shape[1], _SURPRISE)
-    columns = Table(X, "NoveltyDetector").columns() if encoder._vocabularies else []
-    for position in encoder._vocabularies:
-        codes = read_levels(columns[position])[0]
+def _surprise_sizes(layout: Layout, X: Any) -> np.ndarray:
+    # A new value is news in any column, so one that does not matter to the model keeps half.
+    sizes = _SURPRISE * (1 + np.sqrt(layout.importance * X.shape[1]).clip(max=1)) / 2
+    columns = Table(X, "NoveltyDetector").columns() if layout.vocabularies else []
+    for position in layout.vocabularies:
+        codes = layout.levels(position, columns[position])[0]
         # The share of rows whose value occurs once estimates how often a new row's is new.
         rate = np.count_nonzero(np.bincount(codes[codes >= 0]) == 1) / len(codes)
         sizes[position] *= _RARE / max(rate, _RARE)

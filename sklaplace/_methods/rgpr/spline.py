@@ -109,8 +109,8 @@ def fit_spline_features(
 ) -> SplineFeatures:
     """Measure each unit's mean and population standard deviation, ``earlier``'s rows included.
 
-    An ``encoded`` table ends in two counts of surprises. They add to the input's sum of cubes, but
-    are zero on ordinary rows, so they are not among the units that it is averaged over.
+    An ``encoded`` table ends in two counts of surprises. They add to the input's sum of cubes as
+    they are, but are zero on ordinary rows, so they are not among the units it is averaged over.
     """
     summary = examples.reduce(partial(_summarize, network, layer_names, numeric), Summary.joined)
     if earlier is not None:
@@ -119,10 +119,10 @@ def fit_spline_features(
     # Input columns have units of their own, so a small deviation alone says nothing about them.
     quiet = summary.extremes.weight.amax(0) >= _QUIET * inputs.count
     share = max(len(quiet) - 2, 1) / len(quiet) if encoded else 1.0
-    scales = (
-        _scale(inputs, quiet) * share ** (1 / 3),
-        *(_scale(moments, None) for moments in hidden),
-    )
+    scale = _scale(inputs, quiet)
+    if encoded:
+        scale[-2:] = 1
+    scales = (scale * share ** (1 / 3), *(_scale(moments, None) for moments in hidden))
     return SplineFeatures(
         layer_names, numeric, tuple(m.mean for m in summary.moments), scales, summary
     )

@@ -24,6 +24,8 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
 
     Parameters
     ----------
+    encoder : TabularEncoder or None, default=None
+        Overrides how columns are read. A clone is fitted, with any switch left at ``None`` on.
     n_members : int or "auto", default="auto"
         How many networks are trained side by side and averaged.
     width : int or "auto", default="auto"
@@ -51,6 +53,8 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         A float64 network from encoded rows to logits.
     encoder_ : TabularEncoder
         Turns raw rows into the input of ``module_``.
+    readings_ : dict
+        How each column is read, in words.
     n_features_in_ : int
         The number of columns seen in ``fit``.
     feature_names_in_ : ndarray of shape (n_features_in_,)

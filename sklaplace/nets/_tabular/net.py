@@ -20,11 +20,12 @@ from sklaplace._data.tables import take_rows
 from sklaplace._network.device import resolve_device
 from sklaplace._saving.plain import Saved
 from sklaplace._training.builtin import BuiltinNet
+from sklaplace.nets._tabular.importance import column_shares
 from sklaplace.nets._tabular.losses import Loss
 from sklaplace.nets._tabular.options import choose_options, penalties_by_name
 from sklaplace.nets._tabular.recipe import choose_recipe
 from sklaplace.nets._tabular.training import TrainedMembers, train
-from sklaplace.preprocessing import TabularEncoder
+from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
 
 _ROWS_PER_PASS = 2048
 _SIZES = ("n_members", "width", "max_epochs")
@@ -33,9 +34,12 @@ _SIZES = ("n_members", "width", "max_epochs")
 class TabularNet(Saved, NeuralNet, BuiltinNet):
     """A skorch net with its own training loop, and so with few of skorch's training settings."""
 
+    encoder: TabularEncoder | None = None  # What a net that was saved without it has.
+
     def __init__(
         self,
         *,
+        encoder: TabularEncoder | None = None,
         n_members: int | str = "auto",
         width: int | str = "auto",
         max_epochs: int | str = "auto",
@@ -46,6 +50,7 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
         verbose: int = 0,
         device: str | torch.device = "auto",
     ) -> None:
+        self.encoder = encoder
         self.n_members = n_members
         self.width = width
         self.max_epochs = max_epochs
@@ -63,10 +68,10 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
         sizes = {name: check_count_or(name, getattr(self, name), "auto") for name in _SIZES}
         device = resolve_device(self.device)
         check_consistent_length(X, targets)
-        encoder = TabularEncoder().fit(X, sample_weight=weights)
+        encoder = fit_for_model(self.encoder, X, targets, weights, classes=is_classifier(self))
         rows = np.flatnonzero(weights)
         kept = X if weights.all() else take_rows(X, rows)
-        inputs = encoder._encode(kept)[0]
+        inputs = encoder._encode(kept, training=True)[0]
         if self._on_encoded is not None:
             self._on_encoded(kept, inputs)
         weights = weights[rows] / weights.max()
@@ -75,13 +80,16 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
             targets[rows],
             weights / weights.mean(),
             loss=loss,
-            numeric=encoder._numeric_mask,
+            numeric=encoder._layout.numeric,
             recipe=choose_recipe(
                 len(rows), classifier=is_classifier(self), n_outputs=loss.n_predictions, **sizes
             ),
             options=choose_options(self, kept, encoder),
             device=device,
             verbose=bool(self.verbose),
+        )
+        encoder._weigh_surprises(
+            column_shares(trained.module, inputs, encoder._layout.origin, encoder.n_features_in_)
         )
         if (folds := trained.out_of_fold) is not None:
             trained = trained._replace(out_of_fold=folds._replace(rows=rows[folds.rows]))
@@ -138,6 +146,11 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
         return self.encoder_.feature_names_in_
 
     @property
+    def readings_(self) -> dict[Any, str]:
+        """How each column is read, in words."""
+        return self.encoder_.readings_
+
+    @property
     def initialized_(self) -> bool:
         """Whether the net is fitted: its module cannot be built before the data are seen."""
         return "module_" in vars(self)
@@ -156,17 +169,19 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
         return tags
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return the constructor's parameters by name and, if ``deep``, those of the penalties."""
+        """Return the constructor's parameters by name and, if ``deep``, those of its parts."""
         params = {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
-        for key, (penalty, name) in self._penalty_params().items() if deep else ():
-            params[key] = getattr(penalty, name)
+        for key, (part, name) in self._nested_params().items() if deep else ():
+            params[key] = getattr(part, name)
         return params
 
     def set_params(self, **params: Any) -> Self:
         """Set any of those parameters; they take effect at the next ``fit``."""
         own = self.get_params(deep=False).keys()
         self.__dict__.update({key: params.pop(key) for key in own & params.keys()})
-        nested = self._penalty_params()
+        if self.encoder is None and any(key.startswith("encoder__") for key in params):
+            self.encoder = TabularEncoder()
+        nested = self._nested_params()
         for key, value in params.items():
             if key not in nested:
                 raise ValueError(
@@ -176,12 +191,17 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
             setattr(*nested[key], value)
         return self
 
-    def _penalty_params(self) -> dict[str, tuple[Any, str]]:
-        """Return the penalties' parameters under the keys that skorch would give them."""
+    def _nested_params(self) -> dict[str, tuple[Any, str]]:
+        """Return the encoder's and the penalties' parameters, under skorch's kind of keys."""
+        parts: dict[str, Any] = {
+            f"callbacks__{label}": part for label, part in penalties_by_name(self.callbacks).items()
+        }
+        if isinstance(self.encoder, TabularEncoder):
+            parts["encoder"] = self.encoder
         return {
-            f"callbacks__{label}__{name}": (penalty, name)
-            for label, penalty in penalties_by_name(self.callbacks).items()
-            for name in penalty.get_params(deep=False)
+            f"{prefix}__{name}": (part, name)
+            for prefix, part in parts.items()
+            for name in part.get_params(deep=False)
         }
 
     def get_metadata_routing(self) -> MetadataRequest:

@@ -1,0 +1,237 @@
+"""What a fitted encoder knows of its columns, and the way from a table to its encoding."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sklaplace._data.frames import Column, Table
+from sklaplace._saving.tags import saved
+from sklaplace.preprocessing import _categories, _values
+from sklaplace.preprocessing._calendar import calendar
+from sklaplace.preprocessing._cells import is_gap
+from sklaplace.preprocessing._effects import Effects, hashed
+from sklaplace.preprocessing._folding import folded_levels
+from sklaplace.preprocessing._spelling import Spelling, percent_error
+from sklaplace.preprocessing._tails import Compression
+from sklaplace.preprocessing._values import CATEGORY, DROPPED, EMPTY, NUMBER, Key
+
+#: The share that a column keeps however little it mattered, as a part of an even one.
+_LEAST_SHARE = 1e-3
+
+
+@saved("encoder.layout")
+@dataclass(frozen=True)
+class Layout:
+    """How each input column becomes outputs. Dicts are by input column.
+
+    Attributes
+    ----------
+    kinds, had_gaps
+        For each input column.
+    quantities, center, scale
+        The input columns that are standardised, and how.
+    vocabularies
+        The categories that have an output, and hashes of the rare ones.
+    indicated
+        The input columns whose gaps have an indicator.
+    parses_text, spellings, apart
+        Whether text may stand for numbers and dates, how it did in training, and the categories
+        whose spellings stay apart. Only the columns in ``apart`` are folded.
+    wild, compressions, calendars, effects
+        The values that are read as gaps, the scales for long tails, the parts of dates, and the
+        effects of many categories or of words.
+    unusual
+        How much a new category counts, from 0 to 1. Without an entry it is 1, and the column's
+        rare values have an output even if it has no common ones.
+    shares
+        For each input column, the share of a network's variance that blanking it costs, if known.
+    """
+
+    kinds: list[str]
+    had_gaps: np.ndarray
+    quantities: np.ndarray
+    center: np.ndarray
+    scale: np.ndarray
+    vocabularies: dict[int, tuple[list[Key], np.ndarray | None]]
+    indicated: np.ndarray
+    parses_text: bool = False
+    spellings: dict[int, Spelling] = field(default_factory=dict)
+    apart: dict[int, list[Key]] = field(default_factory=dict)
+    wild: dict[int, np.ndarray] = field(default_factory=dict)
+    compressions: dict[int, Compression] = field(default_factory=dict)
+    calendars: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    effects: Effects | None = None
+    unusual: dict[int, float] = field(default_factory=dict)
+    shares: np.ndarray | None = None
+
+    @cached_property
+    def outputs(self) -> list[tuple[int, str]]:
+        """Each output's input column, or −1, and what its name adds to that column's."""
+        outputs = [(j, "") for j in self.quantities.tolist()]
+        for j, (common, rare) in self.vocabularies.items():
+            outputs += [(j, f"={_values.describe(key)}") for key in common]
+            if (rare is None or len(rare)) and (common or j not in self.unusual):
+                outputs.append((j, ":rare"))
+        outputs += [(j, ":missing") for j in self.indicated.tolist()]
+        outputs += [(j, f":{name}") for j, names in self.calendars.items() for name in names]
+        for j, effect in self.effects.columns.items() if self.effects else ():
+            outputs += [(j, suffix) for suffix in effect.suffixes]
+        return [*outputs, (-1, "n_unseen_values"), (-1, "n_unexpected_gaps")]
+
+    @cached_property
+    def origin(self) -> np.ndarray:
+        """Each output's input column, or −1 for the two counts."""
+        return np.array([j for j, _ in self.outputs])
+
+    @cached_property
+    def numeric(self) -> np.ndarray:
+        """Which outputs are graded, and not indicators or counts."""
+        marks = ("=", ":rare", ":missing", ":new", "n_")
+        return np.array([not suffix.startswith(marks) for _, suffix in self.outputs])
+
+    @cached_property
+    def importance(self) -> np.ndarray:
+        """How much a surprise in each input column counts, before any discount for being usual."""
+        n_columns = len(self.kinds)
+        if self.shares is None:
+            return np.ones(n_columns)
+        # A column that never varied could not show what its other values would do.
+        untried = [kind == EMPTY for kind in self.kinds]
+        for j, (common, rare) in self.vocabularies.items():
+            untried[j] = len(common) == 1 and rare is not None and not len(rare)
+        return np.where(untried, 1 / n_columns, self.shares.clip(_LEAST_SHARE / n_columns, 1))
+
+    def describe(self, j: int) -> str:
+        """Say in words how an input column is read."""
+        said = [str(self.spellings.get(j, self.kinds[j]))]
+        if j in self.vocabularies:
+            effect = self.effects.columns.get(j) if self.effects else None
+            if effect is not None:
+                said = ["free text" if effect.words else "many categories", "by target encoding"]
+            elif not self.vocabularies[j][0] and j in self.unusual:
+                said = ["identifiers, or text with no effect found", "left out"]
+        said += ["with the calendar"] * (j in self.calendars)
+        said += ["long tail compressed"] * (j in self.compressions)
+        said += ["wild values read as gaps"] * (j in self.wild)
+        return ", ".join(said)
+
+    def levels(self, j: int, column: Column) -> tuple[np.ndarray, list[Key]]:
+        """Return each row's position among a column's categories (-1 in a gap), and those."""
+        if j in self.apart:
+            return folded_levels(column, self.apart[j])
+        return _values.read_levels(column)
+
+    def encode(self, table: Table, *, training: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Return the encoding, and a mask of the cells that are unseen values or unexpected gaps.
+
+        Rows for ``training`` get held-out effects, and their wild cells are no surprise.
+        """
+        encoded = np.zeros((table.n_rows, len(self.origin)))
+        unseen = np.zeros((table.n_rows, table.n_columns), dtype=bool)
+        cells: dict[int, Any] = {}
+        plain = self.kinds.count(NUMBER) == table.n_columns and not self.spellings
+        matrix = table.matrix() if plain else None
+        if matrix is None:
+            matrix = np.zeros(unseen.shape, order="F")
+            for j, column in enumerate(table.columns()):
+                if self.kinds[j] in (CATEGORY, EMPTY):
+                    matrix[:, j] = self._mark_categories(j, column, encoded, unseen[:, j], cells)
+                elif self.kinds[j] != DROPPED:
+                    matrix[:, j] = self._read_quantities(j, column)
+        elif self.wild or self.compressions:
+            matrix = matrix.copy()
+
+        expected = ~np.isnan(matrix) if training and self.wild else False
+        for j, values in self.wild.items():
+            matrix[np.isin(matrix[:, j], values), j] = np.nan
+        for j, compress in self.compressions.items():
+            matrix[:, j] = compress(matrix[:, j])
+        gaps = np.isnan(matrix)
+        self._standardize(matrix, gaps, table, out=encoded[:, : len(self.quantities)])
+
+        derived = [calendar(matrix[:, j], names) for j, names in self.calendars.items()]
+        rest = np.hstack([gaps[:, self.indicated], *derived])
+        n_effects = self.effects.held_out.shape[1] if self.effects else 0
+        end = len(self.origin) - 2 - n_effects
+        encoded[:, end - rest.shape[1] : end] = rest
+        if self.effects:
+            encoded[:, end:-2] = self.effects(encoded[:, :end], cells, training=training)
+
+        if not (gaps.any() or unseen.any()):
+            return encoded, unseen
+        unexpected = gaps & ~(self.had_gaps | expected)
+        usual = [self.unusual.get(j, 1.0) for j in range(table.n_columns)]
+        encoded[:, -2] = unseen @ (self.importance * usual)
+        encoded[:, -1] = unexpected @ self.importance
+        return encoded, unseen | unexpected
+
+    def _mark_categories(
+        self, j: int, column: Column, encoded: np.ndarray, unseen: np.ndarray, cells: dict[int, Any]
+    ) -> np.ndarray:
+        """Fill in a column's one-hot outputs, ``unseen`` and ``cells``. Return NaN in its gaps."""
+        codes, keys = self.levels(j, column)
+        common, rare = self.vocabularies.get(j, ([], np.empty(0)))
+        slots = _categories.look_up(keys, common, rare)
+        gaps = np.zeros(len(keys) + 1, dtype=bool)
+        gaps[-1] = True
+        for i in np.flatnonzero(slots == _categories.UNSEEN) if self.parses_text else ():
+            gaps[i] = is_gap(keys[i])
+        rows = np.flatnonzero(~gaps[codes])
+        slots = slots[codes[rows]]
+        known = slots != _categories.UNSEEN
+        unseen[rows[~known]] = True
+        if common or j not in self.unusual:
+            encoded[rows[known], np.argmax(self.origin == j) + slots[known]] = 1
+        if self.effects and j in self.effects.columns:
+            cells[j] = hashed(codes, keys, words=self.effects.columns[j].words)
+        return np.where(gaps[codes], np.nan, 0)
+
+    def _read_quantities(self, j: int, column: Column) -> np.ndarray:
+        """Return a column's quantities, provided that they are of the kind seen in training."""
+        spelling = self.spellings.get(j) or Spelling(self.kinds[j])
+        found, values = _values.read_quantities(column)
+        if found == EMPTY or (found == spelling.kind and spelling.unit != "%"):
+            return values
+        size = self._size(j)
+        if found == spelling.kind:
+            if 0 < np.nanmax(abs(values)) <= min(1, size / 10):
+                raise percent_error(column.name)
+            return values
+        if j in self.spellings or (self.parses_text and found == CATEGORY):
+            return spelling.read(column, size)
+        kind, keys = spelling.kind, _values.read_levels(column)[1]
+        stranger = next(key for key in keys if _values.kind_of(key) != kind)
+        what = "text" if isinstance(stranger, str) else _values.kind_of(stranger)
+        raise ValueError(
+            f"Column {column.name!r} held {kind} in fit, but now holds {what}, "
+            f"such as {_values.describe(stranger)!r}."
+        )
+
+    def _size(self, j: int) -> float:
+        """Return roughly the magnitude of a column's training values."""
+        if j in self.compressions:
+            return abs(self.compressions[j].median) + self.compressions[j].unit
+        position = np.searchsorted(self.quantities, j)
+        return float(np.hypot(self.center[position], self.scale[position]))
+
+    def _standardize(
+        self, matrix: np.ndarray, gaps: np.ndarray, table: Table, out: np.ndarray
+    ) -> None:
+        if len(self.quantities) < matrix.shape[1]:
+            matrix, gaps = matrix[:, self.quantities], gaps[:, self.quantities]
+        with np.errstate(over="ignore", under="ignore"):
+            np.subtract(matrix, self.center, out=out)
+            out /= self.scale
+        out[gaps] = 0
+        if np.isfinite(out).all():
+            return
+        row, position = np.argwhere(~np.isfinite(out))[0]
+        name = table.name(self.quantities[position])
+        if np.isinf(matrix[row, position]):
+            raise _values.infinity_error(name)
+        raise ValueError(
+            f"Column {name!r} holds {matrix[row, position]:g} in row {row}, which is too large "
+            "for float64 once it is standardised."
+        )

@@ -1,0 +1,191 @@
+"""From training rows to a ``Layout``: numbers first, then categories, then effects."""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from sklearn.preprocessing import StandardScaler
+
+from sklaplace._data.frames import Column, Table
+from sklaplace._data.rows import name_rows
+from sklaplace._data.tables import take_rows
+from sklaplace.preprocessing import _categories, _tails, _values
+from sklaplace.preprocessing._calendar import useful_parts
+from sklaplace.preprocessing._effects import Candidate, hashed, learn_effects, residuals
+from sklaplace.preprocessing._folding import folded_levels, told_apart
+from sklaplace.preprocessing._layout import Layout
+from sklaplace.preprocessing._spelling import Spelling, learn_spelling
+from sklaplace.preprocessing._values import CATEGORY, DATE, DROPPED, EMPTY, INSTANT, NUMBER
+
+#: With this many rows, a wild value is a code for "missing", and gets that column's indicator.
+_CODE_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Options:
+    """The encoder's parameters, checked, with ``read_as`` by position."""
+
+    max_categories: int
+    parse_text: bool
+    calendar: bool
+    robust: bool
+    target_encoding: bool
+    read_as: dict[int, str]
+
+
+class Learner:
+    """Reads one training table. ``targets``, if any, are those of the rows of positive weight."""
+
+    def __init__(
+        self, table: Table, targets: np.ndarray | None, weights: np.ndarray, options: Options
+    ) -> None:
+        self._table, self._options = table, options
+        self._rows = slice(None) if weights.all() else weights > 0
+        # A power of two keeps sums in range without breaking ties between categories.
+        self._weights = np.ldexp(weights, -np.frexp(weights.max())[1])[self._rows]
+        self._targets = targets
+
+    def layout(self) -> Layout:
+        """Decide how each column is read."""
+        options = self._options
+        kinds, spellings, matrix = self._read()
+        quantities = np.flatnonzero([kind not in (CATEGORY, EMPTY, DROPPED) for kind in kinds])
+        had_gaps, wild, compressions = np.isnan(matrix).any(axis=0), {}, {}
+        numbers = matrix.take(quantities, axis=1)
+        for at in np.flatnonzero(_tails.far_reaching(numbers)) if options.robust else ():
+            j, values = int(quantities[at]), numbers[:, at]
+            if len(found := _tails.wild_values(values)):
+                wild[j], cells = found, np.isin(values, found)
+                self._warn_of_wild(j, kinds[j], values, cells)
+                values[cells] = np.nan
+                had_gaps[j] |= cells.sum() >= _CODE_ROWS
+            if kinds[j] == NUMBER and (compress := _tails.compression_for(values, self._targets)):
+                compressions[j], values[:] = compress, compress(values)
+        center, scale = _moments(numbers, self._weights)
+        dates = [(j, numbers[:, at]) for at, j in enumerate(quantities.tolist())]
+        dates = [(j, seconds) for j, seconds in dates if kinds[j] in (DATE, INSTANT)]
+        calendars = {j: useful_parts(seconds) for j, seconds in dates if options.calendar}
+
+        layout = Layout(
+            *(kinds, had_gaps, quantities, center, scale, {}, np.empty(0, dtype=int)),
+            parses_text=options.parse_text,
+            spellings=spellings,
+            wild=wild,
+            compressions=compressions,
+            calendars={j: parts for j, parts in calendars.items() if parts},
+        )
+        return self._with_categories(layout, numbers)
+
+    @cached_property
+    def _columns(self) -> list[Column]:
+        if isinstance(self._rows, slice):
+            return self._table.columns()
+        return [
+            c._replace(values=c.values[self._rows], factors=None) for c in self._table.columns()
+        ]
+
+    def _read(self) -> tuple[list[str], dict[int, Spelling], np.ndarray]:
+        """Return each column's kind, the spellings, and the quantities with NaN in the gaps."""
+        matrix = None if self._options.read_as else self._table.matrix()
+        if matrix is not None and np.isfinite(matrix := matrix[self._rows]).all():
+            return [NUMBER] * matrix.shape[1], {}, matrix
+        kinds, spellings = [], {}
+        matrix = np.zeros((len(self._weights), len(self._columns)), order="F")
+        for j, column in enumerate(self._columns):
+            if (asked := self._options.read_as.get(j)) == "drop":
+                kinds.append(DROPPED)
+                continue
+            kind, matrix[:, j] = _values.read_quantities(column)
+            declared = asked in ("category", "text") or (column.categorical and asked is None)
+            wanted = asked is not None or (kind == CATEGORY and self._options.parse_text)
+            if declared and kind != EMPTY:
+                kind = CATEGORY
+            elif wanted and kind != EMPTY and (found := learn_spelling(column, asked)):
+                spellings[j], matrix[:, j] = found
+                kind = spellings[j].kind
+            kinds.append(kind)
+        return kinds, spellings, matrix
+
+    def _with_categories(self, layout: Layout, numbers: np.ndarray) -> Layout:
+        """Add the vocabularies, the indicators of gaps, and then the effects."""
+        options, weights, targets = self._options, self._weights, self._targets
+        relative, had_gaps = weights / weights.mean(), layout.had_gaps.copy()
+        positions = [j for j, kind in enumerate(layout.kinds) if kind == CATEGORY]
+        rest, vocabularies, apart, unusual, candidates = None, {}, {}, {}, {}
+        if positions and options.parse_text and targets is not None:
+            standardised = np.nan_to_num((numbers - layout.center) / layout.scale)
+            rest = residuals(standardised, targets, relative)[0]
+
+        for j in positions:
+            column, asked = self._columns[j], options.read_as.get(j)
+            if options.parse_text:
+                apart[j] = told_apart(column, rest)
+            codes, keys = (
+                folded_levels(column, apart[j]) if j in apart else _values.read_levels(column)
+            )
+            had_gaps[j], limit, least = (codes < 0).any(), options.max_categories, 0.0
+            if options.target_encoding or asked == "text":
+                unusual[j] = _categories.how_unusual(codes)
+                many = len(keys) > limit or not unusual[j] or asked == "text"
+                if many and targets is not None and keys:
+                    words = asked == "text" or (not asked and _categories.are_prose(codes, keys))
+                    marks_new = not (words or unusual[j])
+                    candidates[j] = Candidate(hashed(codes, keys, words=words), words, marks_new)
+                    least = 1 / limit if len(keys) > limit else 0
+            vocabularies[j] = _categories.learn_vocabulary(
+                codes, keys, weights, limit, least_share=least, routine=unusual.get(j) == 0
+            )
+            undeclared = len(keys) > limit and not (column.categorical or asked)
+            if undeclared and j not in apart and _categories.look_like_measurements(keys):
+                warnings.warn(
+                    f"Column {column.name!r} looks like numbers, but holds text, so it is "
+                    "encoded as categories and the numbers' sizes are lost. Pass parse_text=True, "
+                    "or give it a categorical dtype if that is what it is.",
+                    stacklevel=4,
+                )
+
+        indicated = np.flatnonzero(had_gaps & [kind != EMPTY for kind in layout.kinds])
+        found = {"vocabularies": vocabularies, "apart": apart, "unusual": unusual}
+        layout = replace(layout, had_gaps=had_gaps, indicated=indicated, **found)  # type: ignore[arg-type]
+        if not candidates or targets is None:
+            return layout
+        table = self._table
+        if not isinstance(self._rows, slice):
+            table = Table(take_rows(table.data, np.flatnonzero(self._rows)), "TabularEncoder")
+        plain = layout.encode(table, training=True)[0][:, :-2]
+        return replace(layout, effects=learn_effects(plain, candidates, targets, relative))
+
+    def _warn_of_wild(self, j: int, kind: str, values: np.ndarray, cells: np.ndarray) -> None:
+        rows, first = np.arange(self._table.n_rows)[self._rows][cells], float(values[cells][0])
+        shown: Any = f"{first:.12g}" if kind == NUMBER else _values.describe((kind, first))
+        warnings.warn(
+            f"Column {self._table.name(j)!r} has {shown} in row {rows[0]}, counting from 0, which "
+            f"is far beyond its other values. It is read as a gap in {name_rows(rows)}. Mend such "
+            "cells or, if they are right, pass TabularEncoder(robust=False).",
+            stacklevel=4,
+        )
+
+
+def _moments(matrix: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's mean and deviation, ignoring NaN.
+
+    A column that is constant up to rounding gets its absolute value as its deviation, so that its
+    encoding does not depend on its unit. If that value is negligible, the deviation is 1.
+    """
+    if not matrix.shape[1]:
+        return np.empty(0), np.empty(0)
+    low, high = np.nanmin(matrix, axis=0), np.nanmax(matrix, axis=0)
+    radius = high / 2 - low / 2
+    middle = low + radius
+    constant = radius <= 2 * np.spacing(np.abs(middle))
+    radius[constant] = 1
+    # On [-1, 1] no square overflows, and a small spread is not taken for rounding error.
+    unit = np.ascontiguousarray((matrix - middle) / radius)
+    unit[:, constant] = 0
+    scaler = StandardScaler().fit(unit, sample_weight=weights)
+    spreads = (radius * scaler.scale_)[~constant]
+    residue = 1e-10 * min(1, *spreads) if len(spreads) else 0  # Zero, up to rounding.
+    magnitude = np.where(np.abs(middle) <= residue, 1, np.abs(middle))
+    return middle + radius * scaler.mean_, np.where(constant, magnitude, radius * scaler.scale_)

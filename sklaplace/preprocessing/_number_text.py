@@ -1,0 +1,58 @@
+"""Read one number as people and spreadsheets write it."""
+
+import math
+import re
+
+_CURRENCY = (
+    r"[a-z]{0,2}[$€£¥₹₩₽₺₪₫฿₴₦₱]|kr\.?|fr\.|rs\.?|zł|kč|円|元"
+    r"|usd|eur|gbp|jpy|cny|chf|cad|aud|nzd|inr|brl|mxn|sek|nok|dkk|pln|czk|huf|zar|krw|hkd|sgd"
+)
+_NUMBER = re.compile(
+    rf"(?P<before>[-+(]?) ?(?P<currency>{_CURRENCY})? ?(?P<between>[-+(]?)"
+    r"(?P<digits>[.,]?[0-9](?:[0-9.,' ]*[0-9])?)\.?(?P<exponent>e[-+]?[0-9]{1,3})?"
+    rf" ?(?P<unit>{_CURRENCY}|[%‰]|°?[a-zμ]{{1,10}}[23]?(?:/[a-z]{{1,5}}[23]?)?|°)?(?P<after>[-)]?)"
+)
+#: Thousands come in threes; with commas, also in India's twos.
+_WITH_POINT = re.compile(r"(\d*|[1-9]\d{0,2}([,' ])\d{3}(\2\d{3})*|[1-9]\d?(,\d\d)+,\d{3})(\.\d+)?")
+_WITH_COMMA = re.compile(r"(\d*|[1-9]\d{0,2}([.' ])\d{3}(\2\d{3})*)(,\d+)?")
+_SIGNS = {"": 1, "+": 1, "-": -1, "()": -1}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
+#: Digits that start with a zero, or are too many for a float, are a code.
+_CODE = re.compile(r"0\d+|\d{16,}")
+
+
+def parse_number(text: str) -> tuple[str, float, float] | None:
+    """Return tidy lower-case text's unit, and its value with a decimal point and with a comma.
+
+    A value is NaN if the text cannot be read that way.
+
+    >>> parse_number("($1,234)"), parse_number("1.234,5 kg")
+    (('$', -1234.0, -1.234), ('kg', nan, 1234.5))
+    """
+    if text in _BOOLEANS:
+        return "", _BOOLEANS[text], _BOOLEANS[text]
+    if not (found := _NUMBER.fullmatch(text)):
+        return None
+    before, currency, between, digits, exponent, unit, after = found.groups("")
+    sign = _SIGNS.get(before + between + after)
+    if sign is None or (currency and unit and not is_currency(unit)):
+        return None
+
+    def value(pattern: re.Pattern[str], decimal: str) -> float:
+        if not pattern.fullmatch(digits):
+            return math.nan
+        whole, _, fraction = digits.partition(decimal)
+        number = sign * float(f"{re.sub('[^0-9]', '', whole)}.{fraction}{exponent}")
+        return number if math.isfinite(number) else math.nan
+
+    return currency or unit, value(_WITH_POINT, "."), value(_WITH_COMMA, ",")
+
+
+def is_currency(unit: str) -> bool:
+    """Tell whether a unit is money, whose sign a column may have on only some of its cells."""
+    return bool(re.fullmatch(_CURRENCY, unit))
+
+
+def is_code(text: str) -> bool:
+    """Tell whether digits are a label, such as a postal code, and no quantity."""
+    return bool(_CODE.fullmatch(text))
