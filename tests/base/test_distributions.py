@@ -60,7 +60,9 @@ def test_gaussian_noise_stays_gaussian():
     model, (X, _) = fitted("normal"), draw("normal", 20, seed=1)
     assert (model.distribution_, model.target_bounds_) == ("normal", (None, None))
     mean, std = model.predict(X, return_std=True)
-    assert_allclose(model.predict_quantiles(X, LEVELS), stats.norm(mean, std).ppf(LEVELS[:, None]).T)
+    assert_allclose(
+        model.predict_quantiles(X, LEVELS), stats.norm(mean, std).ppf(LEVELS[:, None]).T
+    )
 
 
 def test_skewed_noise_is_found_and_counted_as_aleatoric():
@@ -191,7 +193,9 @@ def test_given_bounds_clip_a_gaussian():
 def test_the_targets_unit_changes_nothing_else(unit):
     X, y = draw("claims", 200)
     plain, scaled = (sl.MAPRegressor(quick_builtin(False)).fit(X, y * u) for u in (1, unit))
-    assert_allclose(scaled.predict_interval(X) / unit, plain.predict_interval(X), atol=0.02 * y.std())
+    assert_allclose(
+        scaled.predict_interval(X) / unit, plain.predict_interval(X), atol=0.02 * y.std()
+    )
 
 
 def test_a_search_trains_the_net_and_the_mixture_once_a_fold(trainings, monkeypatch):

@@ -23,11 +23,13 @@ class Widening:
     """How a mixture that was fitted to held-out errors takes in the latent variance v.
 
     Those errors already hold the model's ordinary error, so adding all of v would count it twice.
-    What is added is v² / (v + ``threshold`` · noise): little for an ordinary row, and all of v
-    far from the data. The mixture itself is first multiplied by ``factor``.
+    Nothing is added until v reaches u, which is ``threshold`` times the mixture's variance. From
+    there it is v − u²/v, and so all of v far from the data.
 
     Attributes
     ----------
+    factor
+        The final network's errors over the held-out ones. It multiplies the mixture first.
     tail
         The weight of one more, wide component, for an error larger than any that was seen.
     """
@@ -49,15 +51,19 @@ class Widening:
     def widened(
         self, errors: Components, noise: np.ndarray, latent: np.ndarray
     ) -> tuple[Components, np.ndarray]:
-        """Add the latent variance, and return the share of the total that it makes.
+        """Add the latent variance, and return the epistemic share of the total.
 
-        While it is small, each component grows in proportion, so that a spike stays a spike.
+        While little is added, each component grows in proportion, so that a spike stays a spike.
         """
-        added = (latent * (latent / (latent + self.threshold * noise + 1e-300)))[:, None]
-        weights, loc, scale = errors
-        within = (weights * scale**2).sum(1, keepdims=True)
-        wider = np.sqrt(scale**2 + added * ((scale**2 + added) / (within + added)))
-        return Components(weights, loc, wider), (added / (added + _moments(errors)[1]))[:, 0]
+        (weights, loc, scale), variance = errors, variance_of(errors)
+        usual = np.minimum(self.threshold * variance, latent)
+        added = latent - usual * (usual / np.where(latent > 0, latent, 1))
+        squares, within = scale**2, (weights * scale**2).sum(1)
+        grown = added[:, None] * ((squares + added[:, None]) / (within + added)[:, None])
+        # The model's ordinary error blurs every component, so it cannot exceed the narrow ones.
+        ordinary = latent / (latent + noise) / (weights / squares).sum(1)
+        share = (added + ordinary) / (added + variance)
+        return Components(weights, loc, np.sqrt(squares + grown)), share
 
 
 @saved("flexible.noise")
@@ -177,6 +183,11 @@ def tilted(weights: np.ndarray, logs: np.ndarray) -> np.ndarray:
     """Multiply weights by exp(``logs``), and make them sum to 1 again."""
     weights = weights * np.exp(logs)
     return weights / weights.sum(1, keepdims=True)
+
+
+def variance_of(mixture: Components) -> np.ndarray:
+    """Return each row's variance, before any clipping or rounding."""
+    return _moments(mixture)[1][:, 0]
 
 
 def _moments(mixture: Components) -> tuple[np.ndarray, np.ndarray]:

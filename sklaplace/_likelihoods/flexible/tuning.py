@@ -1,7 +1,6 @@
 """Fit a trained mixture network to a posterior, and compare the result with the Gaussian."""
 
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 from scipy.optimize import brentq
@@ -14,13 +13,19 @@ from sklaplace._likelihoods.distributions import (
     normal_log_density,
 )
 from sklaplace._likelihoods.flexible.network import Components, MixtureNetwork
-from sklaplace._likelihoods.flexible.shape import FlexibleNoise, Widening, heights, tilted
+from sklaplace._likelihoods.flexible.shape import (
+    FlexibleNoise,
+    Widening,
+    heights,
+    tilted,
+    variance_of,
+)
 from sklaplace._likelihoods.flexible.training import Errors
 
-#: Thresholds, as multiples of a typical row's latent variance over its noise; and factors.
-_THRESHOLDS, _FACTORS = (0, 1, 3, 10, 30), (1, 0.9, 0.8, 0.65, 0.5)
+#: The candidates for the share of held-out rows that the latent variance does not widen.
+_ORDINARY = (0.75, 0.9, 0.97, 0.995)
 #: Held-out rows cannot tell settings apart that differ by fewer nats than this, in all.
-_TOLERANCE = 2.0
+_TOLERANCE = 3.0
 _MOST_TILT = 0.5
 
 
@@ -43,18 +48,16 @@ def tune(
         mixture, _ = widening.widened(widening.errors(unseen), noise, latent)
         return _log_likelihood(mixture, errors, rows)
 
-    typical = float(np.median(latent / noise))
-    settings = product(_THRESHOLDS, _FACTORS) if typical else [(0, 1)]
-    scores = {w: score(w) for w in (Widening(f, t * typical, 1 / n) for t, f in settings)}
-    best = max(scores.values())
-    threshold = min(w.threshold for w in scores if scores[w] >= best - _TOLERANCE)
-    widening = max((w for w in scores if w.threshold == threshold), key=scores.__getitem__)
+    fitted = network(errors.features, errors.predicted)
+    thresholds = np.quantile(normal.latent / variance_of(fitted), _ORDINARY).tolist()
+    scores = {w: score(w) for w in (Widening(1.0, t, 1 / n) for t in thresholds)}
+    widening = next(w for w in scores if not scores[w] < max(scores.values()) - _TOLERANCE)
 
     deviation = normal.std()[rows, None]
     gaussian = Components(np.ones_like(deviation), np.zeros_like(deviation), deviation)
     gain = scores[widening] - _log_likelihood(gaussian, errors, rows)
-    tilt, spread = _tilt(network(errors.features, errors.predicted), widening, errors, normal)
-    widening = replace(widening, factor=widening.factor * shrinkage)
+    tilt, spread = _tilt(fitted, widening, errors, normal)
+    widening = replace(widening, factor=shrinkage)
     return FlexibleNoise(network, widening, tilt, spread * shrinkage), gain
 
 
