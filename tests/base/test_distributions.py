@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, train_test_split
 
@@ -78,7 +79,11 @@ def test_the_chance_of_no_claim_is_predicted():
     model, (X, _) = fitted("claims"), draw("claims", 1000, seed=1)
     assert model.target_bounds_ == (0, None)
     assert model.predict_interval(X, 0.999).min() == 0
-    assert np.mean(abs(model.predict_distribution(X).pmf(0) - stats.norm.sf(X[:, 2] - 1))) < 0.04
+    X_fit, y_fit = draw("claims", 1500)
+    forest = RandomForestClassifier(min_samples_leaf=5, random_state=0).fit(X_fit, y_fit > 0)
+    found = [model.predict_distribution(X).pmf(0), forest.predict_proba(X)[:, 0]]
+    ours, forests = abs(found - stats.norm.sf(X[:, 2] - 1)).mean(1)
+    assert ours < forests
 
 
 def test_each_count_gets_its_probability():
