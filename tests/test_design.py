@@ -90,6 +90,9 @@ class LogisticDistribution(Distribution):
     def isf(self, q):
         return self.frozen.isf(q)
 
+    def log_density(self, y):
+        return self.frozen.logpdf(y)
+
 
 class Logistic(Likelihood, LikelihoodModel):
     """Standard logistic noise, whose Fisher information is 1/3. Latent variance widens it."""

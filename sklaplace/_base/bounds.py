@@ -1,11 +1,15 @@
 """The parameter ``target_bounds``."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sklaplace._likelihoods.support import Support
+
+#: A value between the bounds is worth a warning if it has this share of the rows, and this many.
+_SPIKE_SHARE, _SPIKE_ROWS = 0.2, 20
 
 
 def parse_bounds(setting: Any) -> np.ndarray | None:
@@ -47,6 +51,29 @@ def with_whole_numbers(bounds: Support, atoms: Support) -> Support:
     low = np.where(atoms.whole, np.ceil(bounds.low), bounds.low)
     high = np.where(atoms.whole, np.floor(bounds.high), bounds.high)
     return replace(bounds, low=low, high=high, whole=atoms.whole)
+
+
+def warn_of_misfits(support: Support, y: np.ndarray) -> None:
+    """Warn of targets beyond a bound that was found, and of a pile that is at no bound."""
+    for j, column in enumerate(y.T):
+        low, high, name = support.low[j], support.high[j], f"y[:, {j}]" if y.shape[1] > 1 else "y"
+        if len(beyond := np.flatnonzero((column < low) | (column > high))):
+            first = column[beyond[0]]
+            warnings.warn(
+                f"{name} piles up at {np.clip(first, low, high):g}, which is taken for a bound "
+                f"although {len(beyond)} value(s), such as {first:g}, lie beyond it. If that is "
+                "wrong, set target_bounds.",
+                stacklevel=2,
+            )
+        values, counts = np.unique(column[(low < column) & (column < high)], return_counts=True)
+        spike = len(values) and counts.max() >= max(_SPIKE_SHARE * len(column), _SPIKE_ROWS)
+        if spike and not support.whole[j]:
+            warnings.warn(
+                f"{counts.max() / len(column):.0%} of {name} is exactly {values[counts.argmax()]:g}. "
+                "Only a bound or a whole number gets a probability of its own, so the distribution "
+                "spreads that value out. For its chance, use a classifier.",
+                stacklevel=2,
+            )
 
 
 def shown_bounds(support: Support | None, n_targets: int) -> Any:

@@ -108,6 +108,9 @@ class GaussianEstimator(Wrapper):
     def _finish(self, problem: Problem, data: FitData) -> None:
         """Complete the stored model with whatever the task can only fit after the posterior."""
 
+    def _finish_more(self, earlier: Model, problem: Problem, data: FitData) -> None:
+        """Complete it after rows have been added to an ``earlier`` one."""
+
     def _finish_like(self, other: Model) -> None:
         """Complete it as another model of the same network was."""
 

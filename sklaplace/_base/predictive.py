@@ -1,5 +1,6 @@
 """The distribution that a regressor hands to its user."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -36,19 +37,19 @@ class PredictiveDistribution:
 
     def cdf(self, y: Any) -> np.ndarray:
         """Return P(Y ≤ y)."""
-        return self._out(self._inner.cdf(self._in(y)))
+        return self._out(self._inner.cdf(self._targets(y)))
 
     def sf(self, y: Any) -> np.ndarray:
         """Return P(Y > y), which stays accurate far into the upper tail."""
-        return self._out(self._inner.sf(self._in(y)))
+        return self._out(self._inner.sf(self._targets(y)))
 
     def pmf(self, y: Any) -> np.ndarray:
         """Return P(Y = y), which is zero except at a bound, and on a count's whole numbers."""
-        return self._out(np.exp(self._inner.log_mass(self._in(y))))
+        return self._out(np.exp(self._inner.log_mass(self._targets(y))))
 
     def logpdf(self, y: Any) -> np.ndarray:
         """Return the log-density or, at a value that has mass, the logarithm of ``pmf``."""
-        return self._out(self._inner.logpdf(self._in(y)))
+        return self._out(self._inner.logpdf(self._targets(y)))
 
     def ppf(self, q: Any) -> np.ndarray:
         """Return the least value whose ``cdf`` reaches ``q``."""
@@ -90,7 +91,7 @@ class PredictiveDistribution:
             below, above = atoms.cell(y)
             # A pile at the upper end counts itself, and ``log_between`` leaves out its lower end.
             mass = self._inner.log_between(np.nextafter(below, -np.inf), above)
-            score = np.where(below < above, mass, score)
+            score = np.where((below < above) & (y == atoms.snap(y)), mass, score)
         return self._out(np.where(score == -np.inf, _IMPOSSIBLE, score))
 
     def _levels(self, q: Any) -> np.ndarray:
@@ -98,6 +99,15 @@ class PredictiveDistribution:
         if not ((q >= 0) & (q <= 1)).all():
             raise ValueError("Quantile levels must lie between 0 and 1: write 0.9, not 90.")
         return q
+
+    def _targets(self, y: Any) -> np.ndarray:
+        if self._flat and np.shape(y)[1:] == (1,) and len(y) == len(self.mean()) > 1:
+            warnings.warn(
+                "y is a column with as many values as there are rows, so every value is tried on "
+                "every row. For one value a row, pass np.ravel(y).",
+                stacklevel=3,
+            )
+        return self._in(y)
 
     def _in(self, values: Any) -> np.ndarray:
         values = np.asarray(values, dtype=np.float64)

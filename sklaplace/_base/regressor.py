@@ -8,12 +8,18 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from sklaplace._base.bounds import given_support, parse_bounds, shown_bounds, with_whole_numbers
+from sklaplace._base.bounds import (
+    given_support,
+    parse_bounds,
+    shown_bounds,
+    warn_of_misfits,
+    with_whole_numbers,
+)
 from sklaplace._base.estimator import GaussianEstimator, Latent, Uncertainty
 from sklaplace._base.model import Model
 from sklaplace._base.noise import estimate_noise, training_likelihood
 from sklaplace._base.predictive import PredictiveDistribution
-from sklaplace._base.shape import fit_shape
+from sklaplace._base.shape import LEAST_ROWS, fit_shape
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import (
     check_fraction,
@@ -91,22 +97,28 @@ class DistributionRegressor(RegressorMixin):
         """Return what is known of the training targets."""
         return self._models()[0].trained.targets
 
-    def _mean_given(self, X: Any, distribution: Distribution) -> np.ndarray:
-        """Return what ``predict`` does: a user's own net keeps its output, whatever the shape."""
+    def _point(self, X: Any, distribution: Distribution) -> tuple[np.ndarray, np.ndarray]:
+        """Return what ``predict`` does, and its bias: a user's own net keeps its output."""
+        mean = distribution.mean()
         own = any(model.shape and not model.trained.encoding.raw for model in self._models())
-        return self._mean(X) if own else distribution.mean()
+        point = self._mean(X) if own else mean
+        return point, point - mean
+
+    def _mean_and_std(self, X: Any, distribution: Distribution) -> tuple[np.ndarray, np.ndarray]:
+        point, bias = self._point(X, distribution)
+        return point, np.hypot(distribution.std(), bias)
 
     @prediction
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the predictive mean and, with ``return_std``, its standard deviation.
 
         The deviation includes the noise, and is in the target's units. Over a net of your own,
-        the mean is that net's output.
+        the mean is that net's output, and the deviation is measured from it.
         """
         if not return_std:
             return _shaped(self._mean(X))
-        distribution = self._distribution(X)
-        return _shaped(self._mean_given(X, distribution)), _shaped(distribution.std())
+        mean, std = self._mean_and_std(X, self._distribution(X))
+        return _shaped(mean), _shaped(std)
 
     @prediction
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
@@ -152,7 +164,9 @@ class DistributionRegressor(RegressorMixin):
     @prediction
     def predict_uncertainty(self, X: Any) -> Uncertainty:
         """Split the predictive variance into noise (``aleatoric``) and the rest (``epistemic``)."""
-        aleatoric, epistemic = map(_shaped, self._distribution(X).variances())
+        distribution = self._distribution(X)
+        (aleatoric, epistemic), bias = distribution.variances(), self._point(X, distribution)[1]
+        aleatoric, epistemic = _shaped(aleatoric), _shaped(epistemic + bias**2)
         return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 
     @prediction
@@ -190,21 +204,34 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
 
     def _finish(self, problem: Problem, data: FitData) -> None:
         """Choose the distribution. The Gaussian noise has set the curvature, and stays for it."""
-        y = data.y if data.kept is None else data.y[data.kept]
-        y = y if data.y_val is None else np.vstack([y, data.y_val])
-        atoms, pairs, shape = Support.of_atoms(y), parse_bounds(self.target_bounds), None
+        y, weights = _all_targets(data)
+        atoms, pairs, shape = Support.of_atoms(y, weights), parse_bounds(self.target_bounds), None
         given = None if pairs is None else given_support(pairs, y)
-        learnt = isinstance(self.noise, str) and isinstance(self._model.likelihood, Noise)
-        if learnt and self.distribution != "normal":
+        if self._learns_shape():
             support = with_whole_numbers(given or atoms.with_natural_zero(y), atoms)
-            options = {
-                "force": self.distribution == "flexible",
-                "varying": self.noise != "constant",
-            }
-            shape = fit_shape(self._model, problem, support, **options)
+            if shape := self._fit_shape(problem, support):
+                warn_of_misfits(support, y)
         if shape is None and given is not None and given.bounded.any():
             shape = Shape(given, (None,) * y.shape[1], None, None)
         self._finish_like(replace(self._model, shape=shape, atoms=atoms))
+
+    def _finish_more(self, earlier: Model, problem: Problem, data: FitData) -> None:
+        """Drop the bounds that new targets break, and learn the shape anew on validation rows."""
+        y, shape = _all_targets(data)[0], earlier.shape
+        atoms = earlier.atoms and earlier.atoms.loosened(y)
+        shape = shape and replace(shape, support=shape.support.loosened(y))
+        if atoms and self._learns_shape() and len(problem.validation or ()) >= LEAST_ROWS:
+            unbounded = with_whole_numbers(given_support(np.array([[-np.inf, np.inf]]), y), atoms)
+            shape = self._fit_shape(problem, shape.support if shape else unbounded)
+        self._finish_like(replace(earlier, shape=shape, atoms=atoms))
+
+    def _learns_shape(self) -> bool:
+        learnt = isinstance(self.noise, str) and isinstance(self._model.likelihood, Noise)
+        return learnt and self.distribution != "normal"
+
+    def _fit_shape(self, problem: Problem, support: Support) -> Shape | None:
+        force, varying = self.distribution == "flexible", self.noise != "constant"
+        return fit_shape(self._model, problem, support, force=force, varying=varying)
 
     def _finish_like(self, other: Model) -> None:
         self._model = replace(self._model, shape=other.shape, atoms=other.atoms)
@@ -253,10 +280,18 @@ def distribution_of(regressor: Any, X: Any) -> Distribution:
     mean, std = (
         np.reshape(part, (len(part), -1)) for part in regressor.predict(X, return_std=True)
     )
-    if own is not None and np.array_equal([mean, std], [regressor._mean_given(X, own), own.std()]):
+    if own is not None and np.array_equal([mean, std], regressor._mean_and_std(X, own)):
         return own
     latent = 0 * std if own is None else np.minimum(own.variances()[1], std**2)
     return NormalDistribution(mean, std**2 - latent, latent)
+
+
+def _all_targets(data: FitData) -> tuple[np.ndarray, np.ndarray]:
+    """Return the targets of positive weight, those for validation too, and their weights."""
+    y, weights = data.y, np.ones(len(data.y)) if data.weights is None else data.weights
+    if data.y_val is not None:
+        y, weights = np.vstack([y, data.y_val]), np.append(weights, np.ones(len(data.y_val)))
+    return y[weights > 0], weights[weights > 0]
 
 
 def _shaped(values: np.ndarray) -> np.ndarray:

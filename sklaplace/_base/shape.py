@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
-from scipy.stats import normaltest
+from scipy.stats import shapiro
 
 from sklaplace._base.model import Model
 from sklaplace._data.duplicates import Duplicates
@@ -128,7 +128,7 @@ def _fit_noise(
         return None
     outside = np.mean(normal.cdf(own.low) + normal.sf(own.high)) > _MOST_OUTSIDE
     force = bool(force or outside or (own.whole and np.median(normal.std()) < _FEW_STEPS))
-    if not force and not normaltest((y - normal.loc) / normal.std()).pvalue < 0.01:
+    if not force and _look_gaussian((y - normal.loc) / normal.std(), normal.loc):
         return None
 
     with seeded(problem.seed):
@@ -139,6 +139,12 @@ def _fit_noise(
     network = problem.memo(("mixture", key), lambda: train(errors, problem.seed, varying=varying))
     noise, gain = tune(network, errors, normal, float(held_out.shrinkage[j]))
     return noise if force or gain > _LEAST_GAIN else None
+
+
+def _look_gaussian(errors: np.ndarray, predicted: np.ndarray) -> bool:
+    """Test standardised errors together, and by thirds, since their shapes can cancel."""
+    parts = [errors, *np.array_split(errors[predicted.argsort()], 3)]
+    return all(not np.ptp(part) or shapiro(part[:5000]).pvalue > 0.0025 for part in parts)
 
 
 def _snapped(y: np.ndarray, support: Support, unit: float) -> np.ndarray:

@@ -8,8 +8,12 @@ from scipy.stats import skew
 
 from sklaplace._saving.tags import saved
 
-#: A pile is at least this many rows, and this share of them.
+#: A pile counts as at least this many rows, and this share of them.
 _PILE_ROWS, _PILE_SHARE = 10, 0.01
+#: A pile of this share is a bound even if a few rows, at most the second share, lie beyond it.
+_GREAT_PILE, _STRAYS = 0.1, 0.005
+#: Whole numbers that start at 0 or 1, and go no further than this, may be a rating scale.
+_TOP_RATING = 10
 
 
 @saved("support")
@@ -25,27 +29,43 @@ class Support:
     whole: np.ndarray
 
     @classmethod
-    def of_atoms(cls, y: np.ndarray) -> "Support":
-        """Find the values that the training targets, ``(n, k)``, take again and again."""
-        ends, whole = [], []
+    def of_atoms(cls, y: np.ndarray, weights: np.ndarray | None = None) -> "Support":
+        """Find the values at which the training targets, ``(n, k)``, stop; and if they are whole."""
+        ends, wholes = [], []
         for column in y.T:
-            values, counts = np.unique(column, return_counts=True)
-            low = values[0] if _piles_up(counts) else -np.inf
-            ends.append((low, values[-1] if _piles_up(counts[::-1]) else np.inf))
+            values, inverse, rows = np.unique(column, return_inverse=True, return_counts=True)
+            counts = np.where(rows > 2, np.bincount(inverse, weights), rows)
             # Whole numbers that seldom recur may be a coincidence of a regular design.
             recur = 1 < len(values) <= len(column) / 2
-            whole.append(recur and (values == values.round()).all() and np.ptp(values) < 2**40)
+            whole = recur and (values == values.round()).all() and np.ptp(values) < 2**40
+            counted = whole and values[0] in (0, 1)
+            low = _pile(values, counts, natural=counted)
+            high = -_pile(
+                -values[::-1], counts[::-1], natural=counted and values[-1] <= _TOP_RATING
+            )
+            ends.append((low, high) if low < high else (-np.inf, np.inf))
+            wholes.append(whole)
         lows, highs = np.array(ends).T
-        return cls(lows, highs, np.array(whole))
+        return cls(lows, highs, np.array(wholes))
 
     def with_natural_zero(self, y: np.ndarray) -> "Support":
-        """Bound at zero the counts that reach it, and the positive targets with a long tail."""
-        low = self.low.copy()
+        """Bound at zero the counts that reach it, and the targets of one sign with a long tail."""
+        low, high = self.low.copy(), self.high.copy()
         for j, column in enumerate(y.T):
             if low[j] == -np.inf and column.min() >= 0:
                 counts = self.whole[j] and column.min() == 0
                 low[j] = 0.0 if counts or _has_long_tail(column) else -np.inf
-        return Support(low, self.high, self.whole)
+            elif high[j] == np.inf and column.max() <= 0 and _has_long_tail(-column):
+                high[j] = 0.0
+        return Support(low, high, self.whole)
+
+    def loosened(self, y: np.ndarray) -> "Support":
+        """Give up whatever more targets, ``(n, k)``, contradict."""
+        return Support(
+            np.where((y < self.low).mean(0) > _STRAYS, -np.inf, self.low),
+            np.where((y > self.high).mean(0) > _STRAYS, np.inf, self.high),
+            self.whole & (y == y.round()).all(0),
+        )
 
     def __getitem__(self, targets: Any) -> "Support":
         return Support(self.low[targets], self.high[targets], self.whole[targets])
@@ -72,15 +92,22 @@ class Support:
         )
 
 
-def _piles_up(counts: np.ndarray) -> bool:
-    """Tell whether rows stop at the first of the values that have these ``counts``.
+def _pile(values: np.ndarray, counts: np.ndarray, *, natural: bool) -> float:
+    """Return the least of sorted values if rows pile up there, and else minus infinity.
 
-    Were the counts to run on as they do, many rows would lie beyond it. Copies of rows raise
-    all the counts, so the next value's is taken to be at least the typical one.
+    A pile stands out from the next value, and from the typical one, which copies of rows raise.
+    At a ``natural`` end it is enough that many rows would lie beyond, were the counts to run on.
     """
-    if len(counts) < 2 or counts[0] < max(_PILE_ROWS, _PILE_SHARE * counts.sum()):
-        return False
-    return bool(counts[0] ** 2 / max(counts[1], np.median(counts)) >= _PILE_ROWS)
+    total = counts.sum()
+    for i, count in enumerate(counts[:-1]):
+        if i and counts[:i].sum() > max(_STRAYS * total, 1):
+            break
+        if count >= max(_PILE_ROWS, (_GREAT_PILE if i else _PILE_SHARE) * total):
+            usual = max(counts[i + 1], np.median(counts))
+            stands_out = count >= max(2 * usual, usual + 4 * np.sqrt(usual))
+            if stands_out or (natural and not i and count**2 / usual >= _PILE_ROWS):
+                return float(values[i])
+    return -np.inf
 
 
 def _has_long_tail(column: np.ndarray) -> bool:

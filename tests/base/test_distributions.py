@@ -9,8 +9,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import Ridge
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.model_selection import GridSearchCV, train_test_split
+from skorch import NeuralNetRegressor
+from torch import nn
 
 import sklaplace as sl
 from sklaplace import scorers
@@ -136,6 +139,81 @@ def test_over_a_users_net_the_mean_is_its_output_and_the_shape_is_learnt(frozen)
     gaussian = stats.norm(*model.predict(X_new, return_std=True))
     assert_allclose(gaussian.mean(), model.net_.predict(X_new)[:, 0])
     assert scorers.neg_nll(model, X_new, y_new) > gaussian.logpdf(y_new).mean() + 0.05
+
+
+def frozen_line(X, y):
+    """Return a frozen net that is the least-squares line."""
+    line, layer = LinearRegression().fit(X, y), nn.Linear(1, 1).double()
+    layer.weight.data[:], layer.bias.data[:] = line.coef_[0], line.intercept_
+    return FrozenEstimator(NeuralNetRegressor(layer).initialize())
+
+
+def test_over_a_biased_net_the_deviation_is_that_of_its_errors():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-2, 2, (500, 1))
+    y = np.exp(X[:, 0]) + 0.1 * rng.normal(size=500)
+    model = sl.LaplaceRegressor(frozen_line(X, y)).fit(X, y)
+    mean, std = model.predict(X, return_std=True)
+    assert_allclose(np.mean(std**2), np.mean((y - mean) ** 2), rtol=0.15)
+    assert_allclose(model.predict_uncertainty(X).total, std**2)
+    assert model.predict_distribution(X).std().mean() < 0.3
+
+
+@pytest.mark.parametrize("validation", [False, True])
+def test_later_rows_open_a_bound_that_they_break(validation):
+    rng = np.random.default_rng(0)
+    X = np.linspace(0, 10, 900)[:, None]
+    y = (X[:, 0] + 0.3 * rng.normal(size=900)).round().clip(0)
+    model = sl.LaplaceRegressor(frozen_line(X, y)).partial_fit(X[:450], y[:450])
+    assert model.target_bounds_ == (0, 5)
+    held_out = {"X_val": X[1::3], "y_val": y[1::3]} if validation else {}
+    model.partial_fit(X[450:], y[450:], **held_out)
+    low, high = model.predict_interval(X[450:]).T
+    assert model.target_bounds_ == (0, None)
+    assert np.mean((low <= y[450:]) & (y[450:] <= high)) > 0.85
+
+
+def test_a_target_beyond_a_bound_scores_as_impossible():
+    assert_allclose(scorers.neg_nll(fitted("claims"), np.zeros((1, 4)), [-5.0]), -52 * np.log(2))
+
+
+def test_two_modes_are_found_where_their_pooled_moments_look_gaussian():
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(500, 1))
+        y = np.where(rng.logistic(size=500) < 2 * X[:, 0], 5, -5) + 0.1 * rng.normal(size=500)
+        predicted = 5 * np.tanh(X[:, 0])
+        assert not shape._look_gaussian((y - predicted) / np.sqrt(25 - predicted**2), predicted)
+
+
+def test_one_refund_does_not_lose_the_zeros_and_is_named():
+    X, y = draw("claims", 300)
+    with pytest.warns(UserWarning, match="such as -20, lie beyond"):
+        model = sl.MAPRegressor(quick_builtin(False)).fit(X, np.r_[-20, y[1:]])
+    assert_allclose(model.predict_distribution(X).pmf(0).mean(), np.mean(y == 0), atol=0.08)
+
+
+def test_a_pile_between_the_bounds_is_named():
+    X, y = draw("claims", 300)
+    with pytest.warns(UserWarning, match="is exactly 0"):
+        sl.MAPRegressor(quick_builtin(False)).fit(X, y * np.sign(X[:, 3]) + 0.0)
+
+
+def test_a_column_of_targets_is_not_silently_broadcast():
+    X, y = draw("normal", 5)
+    with pytest.warns(UserWarning, match="np.ravel"):
+        fitted("normal").predict_distribution(X).logpdf(y[:, None])
+
+
+def test_an_ensemble_rounds_with_all_its_members_or_none(monkeypatch):
+    X, y = draw("skewed", 400)
+    verdicts = iter([True, False])
+    monkeypatch.setattr(shape, "_look_gaussian", lambda *_: next(verdicts))
+    monkeypatch.setattr(shape, "_LEAST_GAIN", -np.inf)
+    model = sl.DeepEnsembleRegressor(quick_builtin(False), n_estimators=2).fit(X, (15 * y).round())
+    assert [member.distribution_ for member in model.estimators_] == ["normal", "flexible"]
+    masses = model.predict_distribution(X[:3]).pmf(np.arange(-1000, 1000)[:, None])
+    assert_allclose(masses.sum(0), 1, atol=1e-4)
 
 
 def test_each_of_several_targets_has_its_own_shape():

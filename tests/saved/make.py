@@ -372,6 +372,16 @@ CASES = {
         then=LAPLACE,
         n_rows=100,
     ),
+    "flexible_builtin": Case(
+        lambda: sl.RGPRRegressor(small_builtin(False), distribution="flexible"),
+        raw,
+        "fanning",
+        n_rows=100,
+    ),
+    "flexible_with_bounds": Targets(
+        lambda: sl.MAPRegressor(regression(), distribution="flexible", target_bounds=(-20, None)),
+        n_rows=80,
+    ),
     "map_builtin": Case(lambda: sl.MAPClassifier(small_builtin()), raw, then=BASE),
     "swag_builtin": Targets(
         lambda: sl.SWAGRegressor(small_builtin(False), n_iterates=3, steps_per_iterate=2), raw

@@ -103,7 +103,9 @@ class MixtureNetwork:
     ) -> "MixtureNetwork":
         """Start with components of graded widths, the wider ones rarer, that ignore the inputs."""
         inputs, rng = _inputs(warp, features, predicted), np.random.default_rng(seed)
-        parameters = torch.zeros(n_members, sum(map(math.prod, _shapes(inputs.shape[1]))))
+        parameters = torch.zeros(
+            n_members, sum(map(math.prod, _shapes(inputs.shape[1]))), device="cpu"
+        )
         w1, _, w2, _, _, b3, _, gate = (
             part.numpy() for part in _parts(parameters, inputs.shape[1])
         )
@@ -122,7 +124,7 @@ class MixtureNetwork:
 
         On the first weights and on the inputs' gates together, it switches idle inputs off.
         """
-        decay, d = torch.zeros(1, self.parameters.shape[1]), len(self.centre)
+        decay, d = torch.zeros(1, self.parameters.shape[1], device="cpu"), len(self.centre)
         w1, _, w2, _, w3, _, _, gate = _parts(decay, d)
         w1[:], w2[:], w3[:], gate[:] = 1, 1, 1, 0.5 * max(1, (d / 40) ** 2)
         return decay
@@ -149,7 +151,7 @@ class MixtureNetwork:
 
     def members(self, features: np.ndarray, predicted: np.ndarray) -> Components:
         """Return each member's mixture, ``(members, n, components)``."""
-        parameters = torch.tensor(self.parameters, dtype=torch.float64)
+        parameters = torch.tensor(self.parameters, dtype=torch.float64, device="cpu")
         x, mean = self.inputs(features, predicted)
         logs, loc, scale = self.forward(parameters, x.expand(len(parameters), -1, -1), mean)
         return Components(logs.exp().numpy(), loc.numpy(), scale.numpy())

@@ -53,11 +53,11 @@ def train(errors: Errors, seed: int, *, varying: bool = True) -> MixtureNetwork:
         warp = warp.fixed(errors.y - errors.predicted)
     network = MixtureNetwork.initial(warp, errors.features, errors.predicted, len(folds), seed)
     loss = _Loss(network, errors)
-    theta = torch.tensor(network.parameters, requires_grad=True)
+    theta = torch.tensor(network.parameters, device="cpu", requires_grad=True)
     decay = network.decay() * _DECAY / n
     adam = torch.optim.Adam([theta], betas=(0.9, 0.98), fused=True)
     average, best = theta.detach().clone(), theta.detach().clone()
-    least, held_out = torch.full((len(folds),), math.inf), torch.from_numpy(folds)
+    least, held_out = theta.new_full((len(folds),), math.inf), torch.from_numpy(folds)
 
     n_steps = int(_STEPS_PER_ROOT_ROW * math.sqrt(n))
     own = [np.setdiff1d(np.arange(n), fold) for fold in folds]

@@ -1,6 +1,7 @@
 """Equal mixtures of classifiers, and of Gaussian regressors."""
 
 import math
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -15,8 +16,10 @@ from sklaplace._base.model import Model
 from sklaplace._base.regressor import DistributionRegressor, distribution_of
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import check_option
+from sklaplace._data.fit_data import FitData
 from sklaplace._likelihoods.categorical import ClassDistribution
 from sklaplace._likelihoods.distributions import Mixture
+from sklaplace._likelihoods.flexible.shape import Shape
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.base import DeepEnsemble
 from sklaplace._methods.map import MAPClassifier, MAPRegressor
@@ -223,6 +226,16 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         base = super()._base()
         overrides = self._distribution_overrides(base)
         return clone(base).set_params(**overrides) if overrides else base
+
+    def _fit(self, data: FitData) -> None:
+        """Fit the members. If one rounds a target, all must, or masses would mix with densities."""
+        super()._fit(data)
+        supports = [model.shape.support for model in self._models() if model.shape]
+        if supports and (whole := np.any([each.whole for each in supports], axis=0)).any():
+            support = replace(supports[0], whole=whole)
+            for member in self.estimators_:
+                shape = member._model.shape or Shape(support, (None,) * len(whole), None, None)
+                member._model = replace(member._model, shape=replace(shape, support=support))
 
     def _distribution(self, X: Any) -> Mixture:
         return Mixture([distribution_of(member, X) for member in self.estimators_])
