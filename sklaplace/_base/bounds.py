@@ -69,7 +69,8 @@ def warn_of_misfits(support: Support, y: np.ndarray) -> None:
         spike = len(values) and counts.max() >= max(_SPIKE_SHARE * len(column), _SPIKE_ROWS)
         if spike and not support.whole[j]:
             warnings.warn(
-                f"{counts.max() / len(column):.0%} of {name} is exactly {values[counts.argmax()]:g}. "
+                f"{counts.max() / len(column):.0%} of {name} is exactly "
+                f"{values[counts.argmax()]:g}. "
                 "Only a bound or a whole number gets a probability of its own, so the distribution "
                 "spreads that value out. For its chance, use a classifier.",
                 stacklevel=2,

@@ -30,7 +30,7 @@ class Support:
 
     @classmethod
     def of_atoms(cls, y: np.ndarray, weights: np.ndarray | None = None) -> "Support":
-        """Find the values at which the training targets, ``(n, k)``, stop; and if they are whole."""
+        """Find the values at which the targets, ``(n, k)``, stop; and whether they are whole."""
         ends, wholes = [], []
         for column in y.T:
             values, inverse, rows = np.unique(column, return_inverse=True, return_counts=True)

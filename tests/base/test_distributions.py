@@ -164,7 +164,7 @@ def test_later_rows_open_a_bound_that_they_break(validation):
     rng = np.random.default_rng(0)
     X = np.linspace(0, 10, 900)[:, None]
     y = (X[:, 0] + 0.3 * rng.normal(size=900)).round().clip(0)
-    model = sl.LaplaceRegressor(frozen_line(X, y)).partial_fit(X[:450], y[:450])
+    model = sl.LaplaceRegressor(frozen_line(X, y)).partial_fit(X[:450], y[:450].clip(0, 5))
     assert model.target_bounds_ == (0, 5)
     held_out = {"X_val": X[1::3], "y_val": y[1::3]} if validation else {}
     model.partial_fit(X[450:], y[450:], **held_out)
