@@ -11,7 +11,7 @@ from torch import Tensor
 from sklaplace._likelihoods.flexible.network import MixtureNetwork, Warp
 from sklaplace._likelihoods.support import Support
 
-_STEPS_PER_ROOT_ROW, _BATCH_SIZE, _LEARNING_RATE, _DECAY = 13, 128, 0.02, 3.0
+_STEPS_PER_ROOT_ROW, _BATCH_SIZE, _LEARNING_RATE, _DECAY = 11, 128, 0.02, 3.0
 _STEPS_PER_CHECK, _AVERAGING, _LONGEST_GRADIENT = 15, 0.15, 30.0
 
 
@@ -53,11 +53,11 @@ def train(errors: Errors, seed: int, *, varying: bool = True) -> MixtureNetwork:
         warp = warp.fixed(errors.y - errors.predicted)
     network = MixtureNetwork.initial(warp, errors.features, errors.predicted, len(folds), seed)
     loss = _Loss(network, errors)
-    theta = torch.tensor(network.parameters, requires_grad=True)
+    theta = torch.tensor(network.parameters, device="cpu", requires_grad=True)
     decay = network.decay() * _DECAY / n
     adam = torch.optim.Adam([theta], betas=(0.9, 0.98), fused=True)
     average, best = theta.detach().clone(), theta.detach().clone()
-    least, held_out = torch.full((len(folds),), math.inf), torch.from_numpy(folds)
+    least, held_out = theta.new_full((len(folds),), math.inf), torch.from_numpy(folds)
 
     n_steps = int(_STEPS_PER_ROOT_ROW * math.sqrt(n))
     own = [np.setdiff1d(np.arange(n), fold) for fold in folds]
