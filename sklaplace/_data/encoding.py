@@ -35,7 +35,7 @@ class Encoding(ABC):
 
     @abstractmethod
     def columns(self) -> dict[str, Any]:
-        """Return ``n_features_in_`` and, where they apply, ``feature_names_in_`` and ``readings_``."""
+        """Return ``n_features_in_``, and any ``feature_names_in_`` and ``readings_``."""
 
     @abstractmethod
     def __call__(self, X: Any, name: str = "X") -> Any:

@@ -37,11 +37,11 @@ def learn_vocabulary(
     rows = np.bincount(codes[present])
     mass = np.bincount(codes[present], weights[present])
     singles = np.count_nonzero(rows == 1)
-    routine = routine or (singles >= MIN_IDENTIFIERS and 2 * singles > rows.sum())
+    routine = routine or bool(singles >= MIN_IDENTIFIERS and 2 * singles > rows.sum())
     candidates = np.flatnonzero(rows > 1) if routine else np.arange(len(keys))
     # Ties go by value, so the order of the rows does not matter.
     ranked = sorted(candidates.tolist(), key=lambda i: (-mass[i], _order(keys[i])))
-    size = min(max_categories, np.count_nonzero(mass[candidates] >= least_share * weights.sum()))
+    size = min(max_categories, int((mass[candidates] >= least_share * weights.sum()).sum()))
     common = sorted((keys[i] for i in ranked[:size]), key=_order)
     if routine or len(ranked) - size > MAX_REMEMBERED:
         return common, None

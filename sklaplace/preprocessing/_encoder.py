@@ -210,7 +210,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
             raise ValueError(
                 f"read_as must be a dict, such as {{'zip': 'category'}}; got {self.read_as!r}."
             )
-        read_as = {}
+        read_as: dict[int, str] = {}
         for column, reading in (self.read_as or {}).items():
             if not isinstance(reading, str) or not (reading in _READINGS or "%" in reading):
                 raise ValueError(

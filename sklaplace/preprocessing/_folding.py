@@ -18,13 +18,13 @@ _BOOLEANS = {"true": 1, "false": 0}
 #: A spelling can stand apart with this many rows; without targets, it needs this share too.
 _LEAST_ROWS, _LEAST_SHARE = 5, 0.25
 #: How often stray spellings may be taken for meaningful ones, in a column.
-_CHANCE = 1e-3
+_CHANCE = 1e-5
 
 
 def folded_levels(column: Column, apart: Collection[Key]) -> tuple[np.ndarray, list[Key]]:
     """Return what ``read_levels`` does, with one key for all the spellings of a category.
 
-    Those that fold to one of ``apart`` keep their case and their leading zeros. Blank text is a gap.
+    Those that fold to one of ``apart`` keep their case and leading zeros. Blank text is a gap.
     """
     codes, keys = read_levels(column)
     apart = set(apart)

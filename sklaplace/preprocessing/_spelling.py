@@ -73,7 +73,7 @@ class Spelling:
         return replace(self, style=_styles(self.kind)[way])
 
     def both_ways(self, cells: Cells) -> np.ndarray:
-        """Return the keys' values under each convention, ``(2, keys)``; NaN where they have none."""
+        """Return the keys' values under each convention, ``(2, keys)``, or else NaN."""
         values = [(c.usual, c.other) if self._takes(c) else (np.nan, np.nan) for c in cells.parsed]
         return np.reshape(values, (-1, 2)).T
 
@@ -135,7 +135,7 @@ def learn_spelling(column: Column, asked: str | None) -> tuple[Spelling, np.ndar
             _warn(
                 f"Column {column.name!r} looks like {spelling.kind}, but has other text, units or "
                 f"spellings too, such as {_some(strays)}. It is read as categories, and the sizes "
-                "are lost. Write it in one way, or give it a categorical dtype if that is what it is."
+                "are lost. Write it in one way, or give it a categorical dtype if it is one."
             )
         return None
     if strays:

@@ -12,7 +12,7 @@ from sklaplace._data.moments import Moments
 from sklaplace._data.rows import HeldOutOutputs
 from sklaplace._data.splits import subsample
 from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
-from sklaplace._likelihoods.gaussian import Gaussian, View
+from sklaplace._likelihoods.gaussian import Gaussian, View, directions
 from sklaplace._methods.laplace.approximation import Approximation
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
@@ -102,8 +102,12 @@ class LinearizedPosterior(Posterior):
             return plain
         training = problem.training
         few = training.take(np.unique(np.linspace(0, len(training) - 1, 64).astype(int)))
-        latent = problem.memo(("typical", self.key, at), lambda: plain.latent(few.rows))
-        outputs = Moments.of(latent.mean, few.weights * training.weights.sum() / few.weights.sum())
+        # A shift of all the logits is held by the prior alone, and most links ignore it.
+        centered = training.classifier and self.likelihood.view != "marginal"
+        view: View = "centered" if centered else "marginal"
+        latent = problem.memo(("typical", self.key, at, view), lambda: plain.latent(few.rows, view))
+        means = latent.mean @ directions(view, latent.mean)
+        outputs = Moments.of(means, few.weights * training.weights.sum() / few.weights.sum())
         outputs = outputs if self.outputs is None else self.outputs.joined(outputs)
         surprise = Surprise.of(latent, few.weights, encoding.most_surprises, outputs)
         return replace(plain, surprise=surprise, outputs=outputs)

@@ -145,7 +145,9 @@ class _RGPR(IncrementalEstimator):
         base.prior_precision = self._make_base().get_params()["prior_precision"]
         problem = base._update(data)
         names, numeric = earlier.features.layer_names, earlier.features.numeric
-        features = _spline_features(problem, names, numeric, earlier.features)
+        features = fit_spline_features(
+            problem.network, problem.training, names, numeric, earlier.features
+        )
         if problem.validation is None and self._objective() is not None:
             self._warn_if_tuned_on_few("the kernel variance")
             self._extend_base(problem, features, earlier.kernel_variance)
@@ -177,7 +179,10 @@ class _RGPR(IncrementalEstimator):
                 )
         if numeric is None:
             numeric = ~code_columns(network, problem.training.rows)
-        return _spline_features(problem, tuple(names), numeric, None)
+        if problem.trained.encoding.raw:  # The counts of surprises are the base's to weigh.
+            numeric = numeric.clone()
+            numeric[-2:] = False
+        return fit_spline_features(network, problem.training, tuple(names), numeric)
 
     def _kernel_variance(self, problem: Problem, features: SplineFeatures, data: FitData) -> Any:
         """Return the σ² that were given, or tune them."""
@@ -193,13 +198,6 @@ class _RGPR(IncrementalEstimator):
                 outliers = outliers(X)
             rows = problem.trained.encode(computed(outliers), "outliers")
         return best_kernel_variance(base.posterior, base.likelihood, features, problem, rows)
-
-
-def _spline_features(
-    problem: Problem, names: tuple[str, ...], numeric: Any, earlier: SplineFeatures | None
-) -> SplineFeatures:
-    network, encoded = problem.network, problem.trained.encoding.raw
-    return fit_spline_features(network, problem.training, names, numeric, earlier, encoded=encoded)
 
 
 class RGPRClassifier(_RGPR, GaussianClassifier):

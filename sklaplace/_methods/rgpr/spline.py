@@ -104,25 +104,15 @@ def fit_spline_features(
     layer_names: tuple[str, ...],
     numeric: Tensor,
     earlier: SplineFeatures | None = None,
-    *,
-    encoded: bool = False,
 ) -> SplineFeatures:
-    """Measure each unit's mean and population standard deviation, ``earlier``'s rows included.
-
-    An ``encoded`` table ends in two counts of surprises. They add to the input's sum of cubes as
-    they are, but are zero on ordinary rows, so they are not among the units it is averaged over.
-    """
+    """Measure each unit's mean and population standard deviation, ``earlier``'s rows included."""
     summary = examples.reduce(partial(_summarize, network, layer_names, numeric), Summary.joined)
     if earlier is not None:
         summary = earlier.summary.joined(summary)
     inputs, *hidden = summary.moments
     # Input columns have units of their own, so a small deviation alone says nothing about them.
     quiet = summary.extremes.weight.amax(0) >= _QUIET * inputs.count
-    share = max(len(quiet) - 2, 1) / len(quiet) if encoded else 1.0
-    scale = _scale(inputs, quiet)
-    if encoded:
-        scale[-2:] = 1
-    scales = (scale * share ** (1 / 3), *(_scale(moments, None) for moments in hidden))
+    scales = (_scale(inputs, quiet), *(_scale(moments, None) for moments in hidden))
     return SplineFeatures(
         layer_names, numeric, tuple(m.mean for m in summary.moments), scales, summary
     )
