@@ -11,7 +11,7 @@ from torch import Tensor
 from sklaplace._likelihoods.flexible.network import MixtureNetwork, Warp
 from sklaplace._likelihoods.support import Support
 
-_STEPS_PER_ROOT_ROW, _BATCH_SIZE, _LEARNING_RATE, _DECAY = 11, 128, 0.02, 3.0
+_STEPS_PER_ROOT_ROW, _BATCH_SIZE, _LEARNING_RATE, _DECAY = 13, 128, 0.02, 3.0
 _STEPS_PER_CHECK, _AVERAGING, _LONGEST_GRADIENT = 15, 0.15, 30.0
 
 
