@@ -23,14 +23,15 @@ from sklaplace.metrics import gaussian_nll
 from sklaplace.preprocessing import TabularEncoder
 from sklaplace.scorers import neg_nll
 
-TABLES = (
-    "adult airfoil auto_mpg dry_bean german_credit glass heart letter pendigits penguins satimage "
-    "segment titanic yeast"
-).split()
-FIELD = (
-    "aggression ames bikes check_times churn computers diamonds exams flight_delays insurance "
-    "loans medical_costs parkinsons rain remifentanil ridership visits wages working_hours"
-).split()
+TABLES = [
+    *("adult", "airfoil", "auto_mpg", "dry_bean", "german_credit", "glass", "heart", "letter"),
+    *("pendigits", "penguins", "satimage", "segment", "titanic", "yeast"),
+]
+FIELD = [
+    *("aggression", "ames", "bikes", "check_times", "churn", "computers", "diamonds", "exams"),
+    *("flight_delays", "insurance", "loans", "medical_costs", "parkinsons", "rain"),
+    *("remifentanil", "ridership", "visits", "wages", "working_hours"),
+]
 QUICK_SETS = ["penguins"]
 FORMS = ["clean", "respelt", "identifier", "names", "wild cell"]
 N_SPLITS = 3
