@@ -69,7 +69,9 @@ def test_a_respelt_table_with_identifiers_gives_the_clean_model(clean_model, spe
 def test_the_detector_reads_prices():
     X = respelt(sales()[0], NUMBERS[1], DATES[0], str)
     rows = X[:2].assign(price=["$99,000,000.00", "$2,000.00"])
-    assert NoveltyDetector().fit(X).predict(rows).tolist() == [-1, 1]
+    detector = NoveltyDetector().fit(X)
+    assert detector.predict(rows).tolist() == [-1, 1]
+    assert detector.readings_["price"].startswith("numbers from text")
 
 
 def test_many_shops_come_near_ridge_and_a_new_one_is_covered():
@@ -87,7 +89,9 @@ def test_many_shops_come_near_ridge_and_a_new_one_is_covered():
 def test_messages_decide_the_label():
     rng = np.random.default_rng(0)
     y, words = rng.integers(2, size=400), [["great", "thanks"], ["broken", "refund"]]
-    X = [[" ".join([*map("w{}".format, rng.integers(300, size=6)), rng.choice(words[k])])] for k in y]
+    X = [
+        [" ".join([*map("w{}".format, rng.integers(300, size=6)), rng.choice(words[k])])] for k in y
+    ]
     chances = RGPRClassifier().fit(X[:300], y[:300]).predict_proba(X[300:])[:, 1]
     assert roc_auc_score(y[300:], chances) > 0.99
 
@@ -116,10 +120,10 @@ def test_a_wild_cell_costs_neither_its_column_nor_the_detector():
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"age": rng.uniform(18, 90, 500), "x": rng.normal(size=500)})
     y = X["age"] / 10 + 0.3 * rng.normal(size=500)
-    X.loc[250, "age"] = 1e12
+    X.loc[251, "age"] = 1e12
     model, detector = RGPRRegressor(), NoveltyDetector()
     for estimator, target in [(model, y[:400]), (detector, None), (clone(detector), y[:400])]:
-        with pytest.warns(UserWarning, match=r"'age' has 1e\+12 in row 250,"):
+        with pytest.warns(UserWarning, match=r"'age' has 1e\+12 in row 251,"):
             estimator.fit(X[:400], target)
     assert model.score(X[400:], y[400:]) > 0.96
     assert (detector.predict(X[400:].assign(age=5000)) == -1).all()

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -24,6 +26,8 @@ _MOST_CPU_ROWS = 2048
 #: The most rows that are fetched from a cluster: as many as tuning takes.
 MOST_GATHERED = 5000
 
+_CALLERS_ROWS: ContextVar[np.ndarray | None] = ContextVar("callers_rows", default=None)
+
 
 def batch_size(memory_per_row: int) -> int:
     """Return how many rows of this cost make a batch."""
@@ -35,6 +39,25 @@ def slices(n_rows: int, memory_per_row: int) -> Iterator[slice]:
     size = batch_size(memory_per_row)
     for start in range(0, n_rows, size):
         yield slice(start, min(start + size, n_rows))
+
+
+@contextmanager
+def working_on(positions: np.ndarray | None) -> Iterator[None]:
+    """Within this block the rows are those at ``positions`` of the ones outside it, or all."""
+    token = _CALLERS_ROWS.set(_CALLERS_ROWS.get() if positions is None else callers_rows(positions))
+    try:
+        yield
+    finally:
+        _CALLERS_ROWS.reset(token)
+
+
+def callers_rows(positions: np.ndarray) -> np.ndarray:
+    """Return where some of the rows at hand stood in the table that the user passed."""
+    outer = _CALLERS_ROWS.get()
+    # A user's own transformer or resampler in between may have made other rows.
+    return (
+        positions if outer is None or positions.max(initial=0) >= len(outer) else outer[positions]
+    )
 
 
 def name_rows(positions: Sequence[int] | np.ndarray) -> str:

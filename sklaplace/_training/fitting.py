@@ -19,6 +19,7 @@ from sklaplace._data.fields import Fields
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.inputs import TableEncoding, encode_for_own_net, require_table
 from sklaplace._data.partitions import Partitioned
+from sklaplace._data.rows import working_on
 from sklaplace._data.tables import as_key
 from sklaplace._likelihoods.noise import NoiseFeatures
 from sklaplace._network.network import ForwardError, Network
@@ -99,12 +100,12 @@ def _builtin(
     require_table(data.X)
     result, encoded = TrainingResult(net, Split()), None
     if not frozen:
-        data = data.positive()
+        kept, data = data.kept, data.positive()
 
         def fit() -> TrainingResult:
             nonlocal encoded
             fresh = clone(net)
-            with seeded(request.seed, net.device):
+            with seeded(request.seed, net.device), working_on(kept):
                 encoded = fresh._fit_and_encode(data.X, data.y, data.weights)
             return TrainingResult(fresh, Split())
 

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.preprocessing import StandardScaler
 
 from sklaplace._data.frames import Column, Table
-from sklaplace._data.rows import name_rows
+from sklaplace._data.rows import callers_rows, name_rows
 from sklaplace._data.tables import take_rows
 from sklaplace.preprocessing import _categories, _tails, _values
 from sklaplace.preprocessing._calendar import useful_parts
@@ -160,7 +160,8 @@ class Learner:
         return replace(layout, effects=learn_effects(plain, candidates, targets, relative))
 
     def _warn_of_wild(self, j: int, kind: str, values: np.ndarray, cells: np.ndarray) -> None:
-        rows, first = np.arange(self._table.n_rows)[self._rows][cells], float(values[cells][0])
+        rows = callers_rows(np.arange(self._table.n_rows)[self._rows][cells])
+        rows, first = np.sort(rows), float(values[cells][rows.argmin()])
         shown: Any = f"{first:.12g}" if kind == NUMBER else _values.describe((kind, first))
         warnings.warn(
             f"Column {self._table.name(j)!r} has {shown} in row {rows[0]}, counting from 0, which "

@@ -275,13 +275,13 @@ PORTABLE = {
     "detector duq": Case(detector(duq())),
     "detector dict": Case(detector(point(partial(own, module=Named))), form=named),
     "detector images": Case(detector(point(partial(own, module=convolutions))), form=images),
-    "detector no model": Case(detector(None), form=dated, with_y=False),
     "detector few references": Case(
         detector(None, max_reference_rows=20), form=compressed, with_y=False
     ),
 }
 
 CASES = PORTABLE | {
+    "detector no model": Case(detector(None), form=dated, with_y=False),
     "float32 laplace": Case(laplace(single), weights=True),
     "float32 laplace split": Case(laplace(single_split, **KRON), "targets"),
     "float32 rgpr frozen": Case(rgpr(single_frozen), "one_logit", validation=True),

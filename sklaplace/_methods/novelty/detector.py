@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import OutlierMixin
 from sklearn.utils import Tags, check_consistent_length, get_tags
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 from skorch import NeuralNet
 
 from sklaplace._base.durable import DurableEstimator
@@ -85,6 +85,8 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         was no ``estimator``, and no ``y`` that varies.
     layer_ : str or None
         The name of the hidden layer in use, if one is.
+    readings_ : dict
+        How each column is read, in words.
     offset_ : float
         The score below which a row is flagged.
     false_alarm_rate_ : float
@@ -160,6 +162,12 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         with self._draft() as draft:
             draft._fit_detector(X, y, sample_weight, X_val)
         return self
+
+    @property
+    def readings_(self) -> dict[Any, str]:
+        """How each column is read, in words."""
+        check_is_fitted(self)
+        return self._model.scorer.reader.space.encoder.readings_
 
     def fit_predict(self, X: Any, y: Any = None, **params: Any) -> np.ndarray:
         """Fit, passing on ``y`` and ``params``, and flag the same rows.

@@ -13,7 +13,7 @@ from skorch import NeuralNet
 
 from sklaplace._base.durable import DurableEstimator
 from sklaplace._data.fit_data import check_labels
-from sklaplace._data.rows import slices
+from sklaplace._data.rows import slices, working_on
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty.inputs import width_of
 from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
@@ -110,7 +110,8 @@ def fit_model(model: Any, X: Any, y: Any, weights: np.ndarray, training: np.ndar
         return
     if len(training) < len(weights):
         X, y, weights = take_rows(X, training), take_rows(y, training), weights[training]
-    model.fit(X, y, **({} if (weights == 1).all() else {weight_keyword(model): weights}))
+    with working_on(training):
+        model.fit(X, y, **({} if (weights == 1).all() else {weight_keyword(model): weights}))
 
 
 def detached(model: Any) -> Any:

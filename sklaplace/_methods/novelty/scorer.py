@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sklaplace._data.fields import Fields
 from sklaplace._data.memory import TooLargeError, total_memory
+from sklaplace._data.rows import working_on
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty import models
 from sklaplace._methods.novelty.features import Reader, find_hidden_layer
@@ -95,5 +96,6 @@ def _fit_reader(model: Any, pool: Pool, fields: Fields | None) -> Reader:
     if fields is not None:
         pairs = zip(fields.fields, spans(fields), strict=True)
         images = [span for field, span in pairs if len(field.shape) > 1]
-    space = InputSpace.of(sample, pool.weights[positions], codes, images, encoder)
+    with working_on(positions):
+        space = InputSpace.of(sample, pool.weights[positions], codes, images, encoder)
     return Reader(space, model, layer)
