@@ -49,7 +49,7 @@ def tidy(text: str) -> str:
     """Return text with plain characters and single spaces, and with no space at its ends."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).translate(_PUNCTUATION)
-    return " ".join(text.split())
+    return " ".join(text.replace("\0", " ").split())
 
 
 def is_gap(key: Key) -> bool:

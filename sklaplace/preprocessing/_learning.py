@@ -17,6 +17,7 @@ from sklaplace.preprocessing._effects import Candidate, hashed, learn_effects, r
 from sklaplace.preprocessing._folding import folded_levels, told_apart
 from sklaplace.preprocessing._layout import Layout
 from sklaplace.preprocessing._spelling import Spelling, learn_spelling
+from sklaplace.preprocessing._thousands import misread_thousands
 from sklaplace.preprocessing._values import CATEGORY, DATE, DROPPED, EMPTY, INSTANT, NUMBER
 
 #: With this many rows, a wild value is a code for "missing", and gets that column's indicator.
@@ -56,6 +57,9 @@ class Learner:
         quantities = np.flatnonzero([kind not in (CATEGORY, EMPTY, DROPPED) for kind in kinds])
         had_gaps, wild, compressions = np.isnan(matrix).any(axis=0), {}, {}
         numbers = matrix.take(quantities, axis=1)
+        for j, (whole, split) in misread_thousands(matrix).items() if options.parse_text else ():
+            if j not in spellings and j not in options.read_as:
+                self._warn_of_thousands(j, whole, split)
         for at in np.flatnonzero(_tails.far_reaching(numbers)) if options.robust else ():
             j, values = int(quantities[at]), numbers[:, at]
             if len(found := _tails.wild_values(values)):
@@ -158,6 +162,16 @@ class Learner:
             table = Table(take_rows(table.data, np.flatnonzero(self._rows)), "TabularEncoder")
         plain = layout.encode(table, training=True)[0][:, :-2]
         return replace(layout, effects=learn_effects(plain, candidates, targets, relative))
+
+    def _warn_of_thousands(self, j: int, whole: float, split: float) -> None:
+        name = self._table.name(j)
+        warnings.warn(
+            f"Column {name!r} mixes whole numbers such as {whole:g} with smaller ones such as "
+            f"{split:g}, as if points for thousands had been read as decimal points. Read the file "
+            f"with read_csv(thousands='.', decimal=',') or, if the values are right, pass "
+            f"TabularEncoder(read_as={{{name!r}: 'number'}}).",
+            stacklevel=4,
+        )
 
     def _warn_of_wild(self, j: int, kind: str, values: np.ndarray, cells: np.ndarray) -> None:
         rows = callers_rows(np.arange(self._table.n_rows)[self._rows][cells])

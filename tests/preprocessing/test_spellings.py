@@ -1,5 +1,7 @@
 """Columns of text that stand for numbers, dates or the same categories."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -75,6 +77,15 @@ def test_an_ambiguous_column_is_named_with_the_choice_and_can_be_settled(text, t
     with pytest.warns(UserWarning, match=f"'c' is ambiguous.*read with .* {taken}.*'{other}'"):
         fitted(text)
     assert other in fitted(text, read_as={"c": other}).readings_["c"]
+
+
+def test_thousands_that_read_csv_took_for_decimals_are_named():
+    areas = np.random.default_rng(0).integers(300, 4000, 60)
+    text = "c\n" + "\n".join(f"{area:,}".replace(",", ".") for area in areas)
+    misread = pd.read_csv(io.StringIO(text))["c"]
+    with pytest.warns(UserWarning, match=r"'c' mixes whole numbers.*thousands='\.'"):
+        fitted(misread)
+    assert_allclose(first(fitted(misread, read_as={"c": "number"}), misread), scale(misread))
 
 
 def test_an_ambiguous_date_after_true_dates_is_refused():
