@@ -75,8 +75,9 @@ def network_nll(model: RGPRClassifier | RGPRRegressor, train: tuple, test: tuple
     """Score the plain network; a regressor has its training RMSE for a deviation."""
     if isinstance(model, RGPRClassifier):
         return -neg_nll(model.net_, *test)
-    deviation = np.sqrt(np.mean((model.net_.predict(train[0]) - train[1]) ** 2))
-    return gaussian_nll(test[1], model.net_.predict(test[0]), np.full(len(test[1]), deviation))
+    deviation = np.sqrt(np.mean((model.net_.predict(train[0]).ravel() - train[1]) ** 2))
+    mean = model.net_.predict(test[0]).ravel()
+    return gaussian_nll(test[1], mean, np.full(len(mean), deviation))
 
 
 def evaluate(name: str, split: int, _: str) -> harness.Scores:
