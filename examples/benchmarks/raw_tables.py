@@ -2,7 +2,8 @@
 
 Each table of $SKLAPLACE_DATA/tables and /field has at most 1,500 rows at random, of which each of
 three splits holds out a third. "Respelt" goes through a file as a German spreadsheet saves it, with
-stray case and spaces in a tenth of the text cells. "Names" are drawn from a Zipf law, so that some
+stray case and spaces in a tenth of the text cells. "Identifier" adds a code and the row's number.
+"Names" are drawn from a Zipf law, so that some
 are common and a quarter are new. The wild cell is 999,999,999, in the column of numbers that has
 the most values. Last come the time and the memory of encoding ten times the rows.
 
@@ -68,7 +69,13 @@ def forms(X: pd.DataFrame, rng: np.random.Generator) -> list[pd.DataFrame]:
     wild[column] = wild[column].astype(float).mask(wild.index == 0, 999_999_999)
     identifiers = [f"ID-{number:06d}" for number in rng.permutation(len(X))]
     names = [f"Name{number}" for number in rng.zipf(1.25, len(X))]
-    return [X, respelt(X, rng), X.assign(id=identifiers), X.assign(surname=names), wild]
+    return [
+        X,
+        respelt(X, rng),
+        X.assign(code=identifiers, row=X.index),
+        X.assign(surname=names),
+        wild,
+    ]
 
 
 def network_nll(model: RGPRClassifier | RGPRRegressor, train: tuple, test: tuple) -> float:

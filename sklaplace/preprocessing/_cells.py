@@ -99,6 +99,16 @@ class Cells:
             len(sample) > 20 and np.mean([parse(k).kind == CATEGORY for k in sample]).item() > 0.8
         )
 
+    def seem_codes(self) -> bool:
+        """Tell whether digits are labels: many are padded, or some are and all have one width."""
+        codes = self.tally("code")
+        if not codes[True] or 20 * codes[True] >= codes.total():
+            return bool(codes[True])
+        texts = [tidy(str(key)) for key in self.keys]
+        widths = [len(text) if text.isdigit() else 0 for text in texts]
+        rows = np.bincount(widths, self.rows * self.filled)
+        return bool(rows[1:].max(initial=0) >= 0.98 * rows.sum())
+
     def tally(self, field: str) -> Counter[Any]:
         """Count the filled rows by one field of their reading."""
         counts: Counter[Any] = Counter()

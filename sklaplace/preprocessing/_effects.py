@@ -19,7 +19,7 @@ from sklaplace.preprocessing._categories import TOKEN
 from sklaplace.preprocessing._values import Key
 
 _N_HASHES, MOST_TOKENS = 2**30, 100_000
-_MOST_CHARACTERS = 10_000
+_MOST_CHARACTERS, _MOST_BENT = 10_000, 30
 _N_FOLDS, _ENOUGH_ROWS = 5, 10_000
 _PENALTIES = {False: (0.1, 0.3, 1, 3, 10, 30, 100), True: (0.1, 0.5, 2.5)}
 #: A column is kept if it lowers the held-out error by this many standard errors.
@@ -118,19 +118,36 @@ def residuals(plain: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tu
     """Return what a ridge regression on ``plain`` leaves of the targets, and its penalty."""
     if len(plain) < 2 * _N_FOLDS or not plain.any():
         return targets, 1.0
+    plain = _bent(plain)
     ridge = RidgeCV(np.logspace(0, 4, 5)).fit(plain, targets, weights)
     return targets - ridge.predict(plain).reshape(targets.shape), float(ridge.alpha_)
 
 
+def _bent(plain: np.ndarray) -> np.ndarray:
+    """Add hinges, if there is room, so that one column's curve does not hide another's effect."""
+    graded = plain[:, ((plain != 0) & (plain != 1)).any(axis=0)]
+    if graded.shape[1] > min(_MOST_BENT, len(plain) / 10):
+        return plain
+    return np.hstack([plain, *((graded - knot).clip(0, 3) for knot in (-1, 0, 1))])
+
+
 def learn_effects(
-    plain: np.ndarray, candidates: dict[int, Candidate], targets: np.ndarray, weights: np.ndarray
+    plain: np.ndarray,
+    origin: np.ndarray,
+    candidates: dict[int, Candidate],
+    targets: np.ndarray,
+    weights: np.ndarray,
 ) -> Effects | None:
-    """Fit the columns that tell something beyond ``plain``, the rest of the encoded table."""
+    """Fit the candidates that tell something beyond the other columns.
+
+    ``plain`` is the table encoded without effects, and ``origin`` has each output's input column.
+    """
     if not candidates or len(plain) < 4 * _N_FOLDS:
         return None
-    dense = plain if plain.shape[1] else np.zeros((len(plain), 1))
-    rest, penalty = residuals(dense, targets, weights)
-    fold = _folds(plain, [each.cells for each in candidates.values()], targets)
+    others = ~np.isin(origin, list(candidates))
+    dense = plain[:, others] if others.any() else np.zeros((len(plain), 1))
+    (rest, penalty), dense = residuals(dense, targets, weights), _bent(dense)
+    fold = _folds(dense, [each.cells for each in candidates.values()], targets)
     splits = [(np.flatnonzero(fold != f), np.flatnonzero(fold == f)) for f in np.unique(fold)]
     tokens = {j: _commonest(each.cells) for j, each in candidates.items()}
     terms = {

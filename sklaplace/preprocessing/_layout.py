@@ -45,6 +45,8 @@ class Layout:
     unusual
         How much a new category counts, from 0 to 1. Without an entry it is 1, and the column's
         rare values have an output even if it has no common ones.
+    row_numbers
+        The input columns that are dropped because they only label the rows.
     shares
         For each input column, the share of a network's variance that blanking it costs, if known.
     """
@@ -64,6 +66,7 @@ class Layout:
     calendars: dict[int, tuple[str, ...]] = field(default_factory=dict)
     effects: Effects | None = None
     unusual: dict[int, float] = field(default_factory=dict)
+    row_numbers: tuple[int, ...] = ()
     shares: np.ndarray | None = None
 
     @cached_property
@@ -105,6 +108,8 @@ class Layout:
 
     def describe(self, j: int) -> str:
         """Say in words how an input column is read."""
+        if j in self.row_numbers:
+            return "identifiers, left out"
         said = [str(self.spellings.get(j, self.kinds[j]))]
         if j in self.vocabularies:
             effect = self.effects.columns.get(j) if self.effects else None
@@ -196,7 +201,7 @@ class Layout:
             return values
         size = self._size(j)
         if found == spelling.kind:
-            if 0 < np.nanmax(abs(values)) <= min(1, size / 10):
+            if 0 < np.nanmax(abs(values)) <= max(min(1, size / 10), size / 30):
                 raise percent_error(column.name)
             return values
         if j in self.spellings or (self.parses_text and found == CATEGORY):

@@ -11,13 +11,13 @@ from sklearn.preprocessing import StandardScaler
 from sklaplace._data.frames import Column, Table
 from sklaplace._data.rows import callers_rows, name_rows
 from sklaplace._data.tables import take_rows
-from sklaplace.preprocessing import _categories, _tails, _values
+from sklaplace.preprocessing import _categories, _row_numbers, _tails, _values
 from sklaplace.preprocessing._calendar import useful_parts
+from sklaplace.preprocessing._doubts import misread_thousands
 from sklaplace.preprocessing._effects import Candidate, hashed, learn_effects, residuals
 from sklaplace.preprocessing._folding import folded_levels, told_apart
 from sklaplace.preprocessing._layout import Layout
 from sklaplace.preprocessing._spelling import Spelling, learn_spelling
-from sklaplace.preprocessing._thousands import misread_thousands
 from sklaplace.preprocessing._values import CATEGORY, DATE, DROPPED, EMPTY, INSTANT, NUMBER
 
 #: With this many rows, a wild value is a code for "missing", and gets that column's indicator.
@@ -54,6 +54,8 @@ class Learner:
         """Decide how each column is read."""
         options = self._options
         kinds, spellings, matrix = self._read()
+        row_numbers = self._row_numbers(kinds, matrix) if options.target_encoding else ()
+        kinds = [DROPPED if j in row_numbers else kind for j, kind in enumerate(kinds)]
         quantities = np.flatnonzero([kind not in (CATEGORY, EMPTY, DROPPED) for kind in kinds])
         had_gaps, wild, compressions = np.isnan(matrix).any(axis=0), {}, {}
         numbers = matrix.take(quantities, axis=1)
@@ -78,6 +80,7 @@ class Learner:
             *(kinds, had_gaps, quantities, center, scale, {}, np.empty(0, dtype=int)),
             parses_text=options.parse_text,
             spellings=spellings,
+            row_numbers=row_numbers,
             wild=wild,
             compressions=compressions,
             calendars={j: parts for j, parts in calendars.items() if parts},
@@ -114,6 +117,32 @@ class Learner:
             kinds.append(kind)
         return kinds, spellings, matrix
 
+    def _row_numbers(self, kinds: list[str], matrix: np.ndarray) -> tuple[int, ...]:
+        """Return the columns of whole numbers that label the rows, and show no effect."""
+        names = {j: self._table.name(j) for j, kind in enumerate(kinds) if kind == NUMBER}
+        found = [
+            j
+            for j, name in names.items()
+            if j not in self._options.read_as and _row_numbers.could_be_one(matrix[:, j], name)
+        ]
+        if not found or len(found) == len(kinds):
+            return ()
+        if self._targets is None:
+            return tuple(found)
+        others = matrix[:, [j for j in names if j not in found]]
+        center, scale = _moments(others, self._weights)
+        others = np.nan_to_num((others - center) / scale)
+        rest = residuals(others, self._targets, self._weights / self._weights.mean())[0]
+        useful = [j for j in found if _row_numbers.has_effect(matrix[:, j], rest, others)]
+        for name in filter(_row_numbers.is_named_as_one, (names[j] for j in useful)):
+            warnings.warn(
+                f"Column {name!r} looks like an identifier, yet it predicts the target, as it does "
+                "in a sorted table. It is used, and held-out scores may flatter the model. Drop "
+                f"it or, if it is meant, pass TabularEncoder(read_as={{{name!r}: 'number'}}).",
+                stacklevel=4,
+            )
+        return tuple(j for j in found if j not in useful)
+
     def _with_categories(self, layout: Layout, numbers: np.ndarray) -> Layout:
         """Add the vocabularies, the indicators of gaps, and then the effects."""
         options, weights, targets = self._options, self._weights, self._targets
@@ -139,7 +168,7 @@ class Learner:
                     words = asked == "text" or (not asked and _categories.are_prose(codes, keys))
                     marks_new = not (words or unusual[j])
                     candidates[j] = Candidate(hashed(codes, keys, words=words), words, marks_new)
-                    least = 1 / limit if unusual[j] else _DOMINANT
+                    least = 0 if unusual[j] or asked == "category" else _DOMINANT
             vocabularies[j] = _categories.learn_vocabulary(
                 codes, keys, weights, limit, least_share=least, routine=unusual.get(j) == 0
             )
@@ -161,7 +190,8 @@ class Learner:
         if not isinstance(self._rows, slice):
             table = Table(take_rows(table.data, np.flatnonzero(self._rows)), "TabularEncoder")
         plain = layout.encode(table, training=True)[0][:, :-2]
-        return replace(layout, effects=learn_effects(plain, candidates, targets, relative))
+        effects = learn_effects(plain, layout.origin[:-2], candidates, targets, relative)
+        return replace(layout, effects=effects)
 
     def _warn_of_thousands(self, j: int, whole: float, split: float) -> None:
         name = self._table.name(j)

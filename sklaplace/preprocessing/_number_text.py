@@ -17,8 +17,9 @@ _WITH_POINT = re.compile(r"(\d*|[1-9]\d{0,2}([,' ])\d{3}(\2\d{3})*|[1-9]\d?(,\d\
 _WITH_COMMA = re.compile(r"(\d*|[1-9]\d{0,2}([.' ])\d{3}(\2\d{3})*)(,\d+)?")
 _SIGNS = {"": 1, "+": 1, "-": -1, "()": -1}
 _BOOLEANS = {"true": 1.0, "false": 0.0}
-#: Digits that start with a zero, or are too many for a float, are a code.
-_CODE = re.compile(r"0\d+|\d{16,}")
+_NO_CENTS = re.compile(r"(?<=\d)[.,]--?(?= |$)")
+#: Digits that start with a zero, are too many for a float, or make a phone number, are a code.
+_CODE = re.compile(r"0\d+|\d{16,}|\+\d{10,}")
 
 
 def parse_number(text: str) -> tuple[str, float, float] | None:
@@ -31,7 +32,7 @@ def parse_number(text: str) -> tuple[str, float, float] | None:
     """
     if text in _BOOLEANS:
         return "", _BOOLEANS[text], _BOOLEANS[text]
-    if not (found := _NUMBER.fullmatch(text)):
+    if not (found := _NUMBER.fullmatch(_NO_CENTS.sub("", text))):
         return None
     before, currency, between, digits, exponent, unit, after = found.groups("")
     sign = _SIGNS.get(before + between + after)
@@ -45,7 +46,7 @@ def parse_number(text: str) -> tuple[str, float, float] | None:
         number = sign * float(f"{re.sub('[^0-9]', '', whole)}.{fraction}{exponent}")
         return number if math.isfinite(number) else math.nan
 
-    return currency or unit, value(_WITH_POINT, "."), value(_WITH_COMMA, ",")
+    return unit or currency, value(_WITH_POINT, "."), value(_WITH_COMMA, ",")
 
 
 def is_currency(unit: str) -> bool:

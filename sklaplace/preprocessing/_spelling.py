@@ -1,5 +1,6 @@
 """Settle how a column of text writes its numbers or dates, and read it so ever after."""
 
+import re
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,8 +10,19 @@ import numpy as np
 from sklaplace._data.frames import Column
 from sklaplace._saving.tags import saved
 from sklaplace.preprocessing._cells import Cell, Cells
+from sklaplace.preprocessing._doubts import doubt_about_times
 from sklaplace.preprocessing._number_text import is_currency
-from sklaplace.preprocessing._values import CATEGORY, DATE, INSTANT, NUMBER, Key, describe, kind_of
+from sklaplace.preprocessing._values import (
+    CATEGORY,
+    CLOCK,
+    DATE,
+    DURATION,
+    INSTANT,
+    NUMBER,
+    Key,
+    describe,
+    kind_of,
+)
 
 #: The usual convention and the other one, as ``read_as`` names them.
 NUMBER_STYLES, DATE_STYLES = ("decimal point", "decimal comma"), ("month first", "day first")
@@ -59,7 +71,8 @@ class Spelling:
         for i in np.flatnonzero(np.isnan(values) & cells.filled):
             if cells.keys[i] not in self.strays:
                 raise ValueError(self._refusal(column.name, cells.keys[i]))
-        if self.unit is None and "%" in cells.tally("unit") and size < 1:
+        percent = self.unit is None and "%" in cells.tally("unit")
+        if percent and (size < 1 or np.nanmedian(abs(values)) > 10 * size):
             raise percent_error(column.name)
         return cells.by_row(values)
 
@@ -78,6 +91,8 @@ class Spelling:
         return np.reshape(values, (-1, 2)).T
 
     def _takes(self, cell: Cell) -> bool:
+        if {cell.kind, self.kind} == {CLOCK, DURATION}:  # As text, they are written alike.
+            return cell.unit is not None or self.unit is not None
         if cell.kind != self.kind or cell.unit is None or cell.unit == self.unit:
             return cell.kind == self.kind
         if self.unit is None:
@@ -115,7 +130,7 @@ def learn_spelling(column: Column, asked: str | None) -> tuple[Spelling, np.ndar
     ``asked`` is "number", "date", a style, or ``None`` to let the values decide.
     """
     cells = Cells(column, date_format(asked))
-    if asked is None and (cells.seem_words() or cells.tally("code")[True]):
+    if asked is None and (cells.seem_words() or cells.seem_codes()):
         return None
     spelling = _likeliest(cells, asked)
     both = spelling.both_ways(cells)
@@ -138,6 +153,8 @@ def learn_spelling(column: Column, asked: str | None) -> tuple[Spelling, np.ndar
                 "are lost. Write it in one way, or give it a categorical dtype if it is one."
             )
         return None
+    if asked is None and read.sum() <= _SEVERAL and re.fullmatch("[a-z]", spelling.unit or ""):
+        return None  # Such as the classes 1a, 2a and 3a.
     if strays:
         _warn(
             f"Column {column.name!r} is read as {spelling.kind}, and so {_some(strays)} as gaps: "
@@ -147,6 +164,8 @@ def learn_spelling(column: Column, asked: str | None) -> tuple[Spelling, np.ndar
     if spelling.style is None and (differ := _differ(both)).any():
         spelling = spelling.with_way(_guess(spelling, both, differ, cells))
         _warn(_ambiguity(cells, differ, spelling.kind, spelling.style))
+    if asked is None and (doubt := doubt_about_times(cells, spelling.kind, both[spelling.way])):
+        _warn(f"Column {column.name!r} is ambiguous: {doubt}")
     return replace(spelling, strays=tuple(strays)), cells.by_row(both[spelling.way])
 
 

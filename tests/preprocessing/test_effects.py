@@ -57,7 +57,8 @@ def test_words_count_in_any_case_and_among_new_ones():
     X = pd.DataFrame({"m": np.char.add(np.where(y, "refund ", "thanks "), filler)})
     new = pd.DataFrame({"m": ["I want a REFUND!", "Thanks, all good", None]})
     bad, good, blank = encoder().fit(X, y).transform(new)["m:effect"]
-    assert bad > blank + 0.5 and good < blank - 0.5
+    assert bad > blank + 0.5
+    assert good < blank - 0.5
 
 
 def test_the_order_of_rows_and_rows_of_no_weight_do_not_matter():
@@ -77,3 +78,43 @@ def test_a_new_value_counts_by_how_rare_new_values_are():
     ]
     counts = [each.transform(pd.DataFrame({"c": ["new"]})).iloc[0, -2] for each in counts]
     assert_array_equal(np.round(counts, 2), [1, 0.76, 0])
+
+
+def test_a_curve_in_another_column_hides_no_effect():
+    X, y = shops(60, 900)
+    X["x"] = np.random.default_rng(1).uniform(-2, 2, 900)
+    assert "shop:effect" in encoder().fit_transform(X, y + 9 * X["x"] ** 2)
+
+
+def test_recurring_categories_keep_their_outputs_for_effects_that_are_not_additive():
+    X, _ = shops(36, 432)
+    names = encoder().fit(X, np.random.default_rng(1).normal(size=432)).get_feature_names_out()
+    assert sum("=" in name for name in names) == 32
+
+
+@pytest.mark.parametrize(
+    ("effect", "reading"),
+    [
+        (lambda i, x: 0, "identifiers, left out"),
+        (lambda i, x: i / 200, "numbers"),
+        (lambda i, x: 2 * np.sin(i), "numbers"),
+        (lambda i, x: x * (i / 100 - 1.5), "numbers"),
+    ],
+)
+def test_a_counter_is_kept_only_if_the_target_follows_it(effect, reading):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"i": rng.permutation(300), "x": rng.normal(size=300)})
+    y = X["x"] + effect(X["i"], X["x"]) + rng.normal(size=300)
+    assert encoder().fit(X, y).readings_ == {"i": reading, "x": "numbers"}
+
+
+def test_whole_measurements_are_no_identifiers_unless_they_are_named_so():
+    numbers = np.random.default_rng(0).integers(10**9, size=100)
+    readings = encoder().fit(pd.DataFrame({"paid": numbers, "user_id": numbers})).readings_
+    assert readings == {"paid": "numbers", "user_id": "identifiers, left out"}
+
+
+def test_the_index_of_a_sorted_table_is_named():
+    X = pd.DataFrame({"Unnamed: 0": range(100), "x": np.random.default_rng(0).normal(size=100)})
+    with pytest.warns(UserWarning, match="'Unnamed: 0' looks like an identifier, yet it predicts"):
+        encoder().fit(X, X.index < 50)

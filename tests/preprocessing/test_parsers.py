@@ -33,6 +33,9 @@ def seconds(*fields):
         ("$-12.50", "$", -12.5),
         ("($12.50)", "$", -12.5),
         ("12.50-", "", -12.5),
+        ("Fr. 100.-", "fr.", 100),
+        ("100,- €", "€", 100),
+        ("$100 MXN", "mxn", 100),
         ("\u221212.5", "", -12.5),
         ("12,50\xa0€", "€", 12.5),
         ("EUR 12", "eur", 12),
@@ -42,7 +45,7 @@ def seconds(*fields):
         (".5", "", 0.5),
         (' "1234" ', "", 1234),
         ('="1234"', "", 1234),
-        ("１２", "", 12),  # noqa: RUF001
+        ("１２", "", 12),
     ],
 )
 def test_a_number_has_one_value(text, unit, value):
@@ -115,6 +118,8 @@ PIECES = [*"0123456789-+.,:/ '()$%eTZ٣²", "00", "2020", "99999", "mar", "pm", 
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join) | st.text())
 def test_any_text_is_read_without_an_error_or_an_infinity(text):
     cell = parse(text)
-    assert not math.isinf(cell.usual) and not math.isinf(cell.other)
+    assert not math.isinf(cell.usual)
+    assert not math.isinf(cell.other)
     if cell.kind in (CATEGORY, EMPTY):
-        assert math.isnan(cell.usual) and math.isnan(cell.other)
+        assert math.isnan(cell.usual)
+        assert math.isnan(cell.other)

@@ -93,7 +93,15 @@ def test_an_ambiguous_date_after_true_dates_is_refused():
         first(fitted(DAYS), ["03/04/2020"])
 
 
-@pytest.mark.parametrize(("train", "new"), [(["12%", "30%"], [0.12]), ([0.12, 0.3], ["12%"])])
+@pytest.mark.parametrize(
+    ("train", "new"),
+    [
+        (["12%", "30%"], [0.12]),
+        ([0.12, 0.3], ["12%"]),
+        (["70%", "160%"], [1.2]),
+        ([0.7, 1.6], ["120%"]),
+    ],
+)
 def test_percentages_are_not_mixed_with_fractions(train, new):
     with pytest.raises(ValueError, match=r"'c' is written with '%'"):
         first(fitted(train), new)
@@ -121,6 +129,31 @@ def test_codes_with_leading_zeros_stay_categories_even_if_later_read_as_numbers(
     encoder = fitted(["01234", "90210", "00501"])
     assert encoder.readings_ == {"c": "categories"}
     assert_array_equal(encoder.transform(frame([1234])), encoder.transform(frame(["01234"])))
+
+
+def test_one_padded_cell_makes_codes_only_of_digits_of_one_width():
+    assert_allclose(first(fitted(["00", *map(str, range(1, 99))]), [0, 98]), scale(range(99))[::98])
+    for codes in (["01234", *map(str, range(10_000, 10_099))], ["+14155550123", "+491511234567"]):
+        assert fitted(codes).readings_ == {"c": "categories"}
+    assert fitted(["1a", "2a", "3a"]).readings_ == {"c": "categories"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (DAYS.strftime("%y-%m-%d"), "year last.*'%y-%m-%d'"),
+        ([f"13/05/{year % 100:02}" for year in range(1940, 2005)], "Write all four digits"),
+        (["59:59", "1:00:00"], "may be minutes and seconds"),
+    ],
+)
+def test_times_that_seem_to_mean_something_else_are_named(text, message):
+    with pytest.warns(UserWarning, match=f"'c' is ambiguous: .*{message}"):
+        fitted(text)
+
+
+def test_durations_may_be_written_as_on_a_clock():
+    true, text = pd.to_timedelta([1, 2.5], unit="h"), ["1:00:00", "2:30:00"]
+    assert_allclose([first(fitted(true), text), first(fitted(text), true)], [[-1, 1]] * 2)
 
 
 def test_a_categorical_dtype_is_never_parsed():

@@ -1,0 +1,47 @@
+"""Find the columns of whole numbers that only label the rows."""
+
+import re
+from typing import Any
+
+import numpy as np
+from scipy.stats import norm
+from sklearn.preprocessing import scale
+
+_NAME = re.compile(r"(?i:(^|[\W_])id|^id[\W_].*|^index|^unnamed: 0.*|^rownames)$|[a-z](Id|ID)$")
+_LEAST_ROWS, _LEAST_TIES = 30, 7
+#: How often a column without an effect may seem to have one.
+_CHANCE = 2e-3
+
+
+def is_named_as_one(name: Any) -> bool:
+    """Tell whether a column's name is that of an identifier, or of a saved index."""
+    return bool(_NAME.search(str(name)))
+
+
+def could_be_one(values: np.ndarray, name: Any) -> bool:
+    """Tell whether whole numbers are all different by design: measurements would have had ties."""
+    n = len(values)
+    if n < _LEAST_ROWS or (values[:_LEAST_ROWS] % 1).any() or (values % 1).any():
+        return False
+    distinct = len(np.unique(values))
+    if is_named_as_one(name):
+        return 2 * distinct > n
+    return distinct == n and n**2 / 2 >= _LEAST_TIES * np.ptp(values)
+
+
+def has_effect(values: np.ndarray, rest: np.ndarray, others: np.ndarray) -> bool:
+    """Tell whether ``rest``, what the ``others`` leave of the targets, depends on the values.
+
+    That may be a trend in its mean, in its size or in a slope; or any pattern that makes neighbours
+    alike. Ranks keep long tails from passing for one.
+    """
+    order = values.argsort(kind="stable")
+    ranks = scale(rest.argsort(axis=0).argsort(axis=0).astype(float))[order]
+    trend, others = scale(np.arange(len(values), dtype=float)), others[order].clip(-3, 3)
+    alike = (ranks[1:] * ranks[:-1]).sum(axis=0)
+    slopes = (trend[:, None] * scale(others)).T @ ranks if others.size else alike
+    tests = [trend @ ranks, trend @ scale(abs(ranks)), alike, slopes]
+    return any(
+        2 * norm.sf(abs(sums).max() / len(values) ** 0.5) * sums.size * len(tests) < _CHANCE
+        for sums in tests
+    )
