@@ -61,6 +61,15 @@ def how_unusual(codes: np.ndarray) -> float:
     return 0.0 if rate >= _ROUTINE else 1 - rate / (2 * _ROUTINE)
 
 
+def least_share_among_new(codes: np.ndarray, max_categories: int) -> float:
+    """Return the share that a value needs for an output of its own, where new ones are routine.
+
+    A few categories with many typing errors keep theirs. Surnames do not: each would be noise.
+    """
+    shares = np.bincount(codes[codes >= 0]) / np.count_nonzero(codes >= 0)
+    return 1 / max_categories if shares[shares >= 1 / max_categories].sum() > 2 / 3 else np.inf
+
+
 def are_prose(codes: np.ndarray, keys: list[Key]) -> bool:
     """Tell whether values are better known by their words: they are long, or several and new."""
     words = np.mean(

@@ -22,8 +22,6 @@ from sklaplace.preprocessing._values import CATEGORY, DATE, DROPPED, EMPTY, INST
 
 #: With this many rows, a wild value is a code for "missing", and gets that column's indicator.
 _CODE_ROWS = 10
-#: Where new values are routine, as among surnames, one needs this share for an output of its own.
-_DOMINANT = 0.1
 
 
 @dataclass(frozen=True)
@@ -168,7 +166,8 @@ class Learner:
                     words = asked == "text" or (not asked and _categories.are_prose(codes, keys))
                     marks_new = not (words or unusual[j])
                     candidates[j] = Candidate(hashed(codes, keys, words=words), words, marks_new)
-                    least = 0 if unusual[j] or asked == "category" else _DOMINANT
+                    if not (unusual[j] or asked == "category"):
+                        least = _categories.least_share_among_new(codes, limit)
             vocabularies[j] = _categories.learn_vocabulary(
                 codes, keys, weights, limit, least_share=least, routine=unusual.get(j) == 0
             )
