@@ -11,6 +11,7 @@ import numpy as np
 from sklaplace._data.rows import Examples, slices
 
 _BLAKE2B = partial(hashlib.blake2b, digest_size=8)
+_FEW_GROUPS, _MANY_REPEATS = 50, 10
 
 
 def hashes(contents: Iterable[bytes], algorithm: Callable[[bytes], Any] = _BLAKE2B) -> np.ndarray:
@@ -61,6 +62,18 @@ class Duplicates:
         """Group some examples."""
         keys = examples.reduce(_keys, np.append)
         return cls.find(keys, examples.targets.cpu().numpy())
+
+    def leaders(self, n_folds: int) -> np.ndarray:
+        """Return, for each example, the first of those that must be held out along with it.
+
+        A few rows that each recur many times are no copies: the table is discrete, and new rows
+        will be these again. Nor can fewer groups than folds be kept together.
+        """
+        own = np.arange(len(self.group))
+        leaders = np.where(self.alone[self.group], self.first[self.group], own)
+        n_groups = np.count_nonzero(leaders == own)
+        discrete = n_groups <= min(_FEW_GROUPS, len(own) / _MANY_REPEATS)
+        return own if discrete or n_groups < n_folds else leaders
 
     def weights(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each group's weight, and how much of it is left out at a time."""

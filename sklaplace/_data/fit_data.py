@@ -13,6 +13,7 @@ from sklearn.utils import assert_all_finite, check_array, check_consistent_lengt
 from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights
+from sklaplace._data.gaps import require_complete
 from sklaplace._data.moments import Moments
 from sklaplace._data.partitions import Partitioned, computed, is_dask
 from sklaplace._data.splits import Folds, group_folds
@@ -152,6 +153,7 @@ class FitData:
 
 def check_labels(y: Any, name: str) -> np.ndarray:
     """Return one label a row."""
+    require_complete(y, name)
     y = column_or_1d(y, warn=True, input_name=name)
     if not len(y):
         raise ValueError(f"Found {name} with 0 sample(s); at least one row is required.")
@@ -164,6 +166,7 @@ def check_labels(y: Any, name: str) -> np.ndarray:
 
 def check_values(y: Any, name: str) -> np.ndarray:
     """Return float64 targets, ``(n, k)``."""
+    require_complete(y, name)
     try:
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name=name)
     except ValueError as error:

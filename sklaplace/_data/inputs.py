@@ -120,6 +120,8 @@ def _numbers(checker: BaseEstimator, X: Any, name: str, *, reset: bool) -> Any:
         )
     if isinstance(X, torch.Tensor):
         X = X.detach().cpu().numpy()
+    if np.ma.is_masked(X):  # The conversion below would show what lies under the mask.
+        X = np.where(X.mask, np.nan, X.data) if X.dtype.kind in "biuf" else X.tolist()
     columns = column_labels(X) or []
     for column, dtype in zip(columns, getattr(X, "dtypes", ()), strict=False):
         if str(dtype).lower().startswith(("date", "time", "duration", "period")):

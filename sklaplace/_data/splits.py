@@ -1,5 +1,6 @@
 """Every way in which ``fit`` holds rows out. ``FitData.split`` adds scikit-learn's splitters."""
 
+import heapq
 import zlib
 
 import numpy as np
@@ -10,12 +11,6 @@ from sklaplace._data.duplicates import Duplicates
 from sklaplace._data.rows import Rows
 
 Folds = list[tuple[np.ndarray, np.ndarray]]
-
-#: Real tables have some copies, which new rows repeat too. More than this share is resampling:
-#: a bootstrap has 37%.
-_MOST_NATURAL_COPIES = 0.25
-#: With fewer distinct rows for each fold, the table is discrete, and new rows will be these again.
-_LEAST_GROUPS = 10
 
 
 def subsample(size: int, memory_per_row: int, most: int = 5000) -> np.ndarray:
@@ -54,29 +49,36 @@ def folds_by_content(rows: Rows, n_folds: int) -> Tensor:
 
 
 def equal_folds(targets: Tensor, copies: Duplicates, n_folds: int) -> Tensor:
-    """Return disjoint random folds of one size, ``(n_folds, size)``, stratified by any classes."""
-    n_rows, device = len(targets), targets.device
-    leaders = np.where(copies.alone[copies.group], copies.first[copies.group], np.arange(n_rows))
-    n_groups = len(np.unique(leaders))
-    if _LEAST_GROUPS * n_folds <= n_groups < (1 - _MOST_NATURAL_COPIES) * n_rows:
-        return _deal_groups(targets, torch.tensor(leaders, device=device), n_folds)
+    """Return disjoint random folds of one size, ``(n_folds, size)``, stratified by any classes.
+
+    A row's copies are in its fold.
+    """
+    n_rows, device, leaders = len(targets), targets.device, copies.leaders(n_folds)
+    if (leaders != np.arange(n_rows)).any():
+        return _deal_groups(targets, leaders, n_folds)
     size = n_rows // n_folds
     order = _by_class(torch.randperm(n_rows, device=device)[: size * n_folds], targets)
     return order.view(size, n_folds)[torch.randperm(size, device=device)].T.contiguous()
 
 
-def _deal_groups(targets: Tensor, leaders: Tensor, n_folds: int) -> Tensor:
-    """Keep each row with its leader, the first of its copies."""
-    groups = leaders.unique()
-    turns = torch.randperm(len(groups), device=groups.device)
-    dealt = _by_class(groups[turns], targets)
-    fold, rank = torch.empty_like(leaders), torch.empty_like(leaders)
-    fold[dealt] = torch.arange(len(dealt), device=groups.device) % n_folds
-    rank[groups[turns]] = torch.arange(len(groups), device=groups.device)
-    order = rank[leaders].argsort(stable=True)
-    folds = [order[fold[leaders[order]] == number] for number in range(n_folds)]
-    size = min(map(len, folds))
-    return torch.stack([rows[:size] for rows in folds])
+def _deal_groups(targets: Tensor, leaders: np.ndarray, n_folds: int) -> Tensor:
+    """Give each group of copies, the largest first, to the fold that has the fewest rows.
+
+    The folds end with the smallest groups, so cutting them to one size seldom parts a group.
+    """
+    device, sizes = targets.device, np.bincount(leaders)
+    groups = torch.tensor(np.flatnonzero(sizes), device=device)
+    dealt = _by_class(groups[torch.randperm(len(groups), device=device)], targets).cpu().numpy()
+    members, ends = leaders.argsort(kind="stable").tolist(), sizes.cumsum()
+    folds: list[list[int]] = [[] for _ in range(n_folds)]
+    queue = [(0, number) for number in range(n_folds)]
+    for group in dealt[np.argsort(-sizes[dealt], kind="stable")]:
+        fold = folds[number := queue[0][1]]
+        fold += members[ends[group] - sizes[group] : ends[group]]
+        heapq.heapreplace(queue, (len(fold), number))
+    size = queue[0][0]
+    cut = torch.tensor([fold[:size] for fold in folds], device=device)
+    return cut[:, torch.randperm(size, device=device)]
 
 
 def _by_class(positions: Tensor, targets: Tensor) -> Tensor:

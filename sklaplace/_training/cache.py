@@ -26,6 +26,7 @@ import numpy as np
 import torch
 
 from sklaplace._training.fingerprint import Fingerprint, digest, import_path
+from sklaplace._training.replay import recording, replay
 from sklaplace._training.search import CURRENT, Search
 
 T = TypeVar("T")
@@ -271,10 +272,14 @@ class Memo:
         except TypeError:
             return compute()
         if name not in self._results:
-            entry = cache.get(Key(name)) if cache and shared else None
-            if entry is None:
+            entry: Any
+            if not (cache and shared):
                 entry = (compute(),)
-                if cache and shared:
-                    cache.put(Key(name), entry)
+            elif (entry := cache.get(Key(name))) is None:
+                with recording() as notices:
+                    entry = compute(), notices
+                cache.put(Key(name), entry)
+            else:
+                replay(entry[1])
             self._results[name] = entry[0]
         return self._results[name]

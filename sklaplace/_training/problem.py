@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sklaplace._data.duplicates import Duplicates
 from sklaplace._data.encoding import warn_if_rescaled
 from sklaplace._data.rows import Examples, HeldOutOutputs
 from sklaplace._network.layout import Layout, Subset
@@ -15,6 +16,9 @@ from sklaplace._network.network import Network
 from sklaplace._training.cache import Memo
 from sklaplace._training.held_out import cached_layout
 from sklaplace._training.trained import TrainedNetwork
+
+#: If copies leave fewer validation rows, leave-one-out estimates do better.
+_ENOUGH_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Problem:
             validation = _examples(trained, numbers, data.y_val, None, "y_val", None)
             warn_if_rescaled(training.rows, validation.rows)
         elif split is not None and split.held_out is not None:
-            validation = examples.take(split.held_out)
+            validation = _new_rows(examples, split)
         return cls(trained, training, validation)
 
     @property
@@ -88,6 +92,13 @@ class Problem:
         size = examples.average(examples.targets.square())
         floor = max(torch.finfo(dtype).eps, 1e-8) ** 2 * size.where(size > 0, 1.0)
         return examples.average((examples.targets - outputs).square()).maximum(floor)
+
+
+def _new_rows(examples: Examples, split: Any) -> Examples | None:
+    """Return the held-out examples that are not copies of training ones, if that is enough."""
+    leaders = Duplicates.among(examples).leaders(n_folds=2)
+    new = split.held_out[~np.isin(leaders[split.held_out], leaders[split.train])]
+    return examples.take(new) if len(new) >= min(_ENOUGH_ROWS, len(split.held_out)) else None
 
 
 def _examples(

@@ -15,6 +15,7 @@ from sklaplace._data.splits import Folds
 from sklaplace._data.tables import as_key, take_rows
 from sklaplace._progress import bar
 from sklaplace._training.cache import Cache
+from sklaplace._training.replay import recording, replay
 from sklaplace._training.reuse import has_side_effects
 from sklaplace._training.seeding import generator_lock, seeded
 from sklaplace._unwrap import final_step, weight_keyword
@@ -62,8 +63,12 @@ def cross_fit(
             return fit_all()
         with generator_lock(), cache.lock(key):
             if (entry := cache.get(key)) is None:
-                cache.put(key, entry := fit_all())
-    model, out_of_fold = entry
+                with recording() as notices:
+                    entry = (*fit_all(), notices)
+                cache.put(key, entry)
+            else:
+                replay(entry[-1])
+    model, out_of_fold, _ = entry
     return copy.deepcopy(model), out_of_fold
 
 

@@ -17,6 +17,7 @@ from torch import nn
 from sklaplace._network.network import graph_free_memo
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.cache import Cache
+from sklaplace._training.replay import recording, replay
 from sklaplace._training.seeding import generator_lock
 from sklaplace._training.supervision import Split
 
@@ -58,13 +59,15 @@ def fit_once(
         return fit()
     with generator_lock(), cache.lock(key):  # Others with the same fold wait, and then find it.
         if (entry := cache.get(key)) is not None:
-            state, split = entry
+            state, split, notices = entry
+            replay(notices)
             net: NeuralNet = object.__new__(type(template))
             vars(net).update(_copied(state))
             return TrainingResult(net, split, key.digest)
-        trained = fit()
+        with recording() as notices:
+            trained = fit()
         with contextlib.suppress(Exception):  # A net that cannot be copied is not cached.
-            cache.put(key, (_copied(vars(trained.net)), trained.split))
+            cache.put(key, (_copied(vars(trained.net)), trained.split, notices))
         return TrainingResult(trained.net, trained.split, key.digest)
 
 

@@ -9,6 +9,7 @@ from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights
+from sklaplace._data.gaps import require_complete
 from sklaplace.nets._tabular.losses import CrossEntropy
 from sklaplace.nets._tabular.net import TabularNet
 
@@ -84,6 +85,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         -------
         self
         """
+        require_complete(y, "y")
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")
         check_classification_targets(y)

@@ -7,6 +7,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 
 from sklaplace._checks import check_weights
+from sklaplace._data.gaps import require_complete
 from sklaplace._data.moments import Moments
 from sklaplace.nets._tabular.calibration import calibrate
 from sklaplace.nets._tabular.losses import GaussianLoss
@@ -84,6 +85,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         """
         if y is None:
             raise ValueError("fit requires y to be passed, but the target y is None.")
+        require_complete(y, "y")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         weights = check_weights(sample_weight, len(y))
         targets = y.reshape(len(y), -1)
