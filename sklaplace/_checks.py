@@ -123,8 +123,8 @@ def check_weights(sample_weight: Any, n_rows: int, name: str = "sample_weight") 
     if weights.shape != (n_rows,):
         found = f"{len(weights)} values" if weights.ndim == 1 else f"shape {weights.shape}"
         raise ValueError(f"{name} has {found} for {n_rows} rows; expected shape ({n_rows},).")
-    if not np.isfinite(weights).all():
-        raise ValueError(f"{name} holds NaN or infinity.")
+    if not np.isfinite(weights).all() or np.ma.is_masked(sample_weight):
+        raise ValueError(f"{name} holds NaN or infinity, or a masked value.")
     if n_rows and (weights.min() < 0 or weights.max() == 0):
         raise ValueError(f"{name} must not be negative, nor zero for every row.")
     return weights

@@ -19,6 +19,7 @@ from sklaplace._data.partitions import Partitioned, computed, is_dask
 from sklaplace._data.splits import Folds, group_folds
 from sklaplace._data.tables import count_rows, is_named, take_rows
 from sklaplace._data.targets import Labels, Values
+from sklaplace._data.wild_targets import tame_validation, tame_weights
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ class FitData:
         y_val: Any = None,
         classes: Any = None,
     ) -> "FitData":
-        """Check what a classifier's or a regressor's ``fit`` was given."""
+        """Check what a classifier's or a regressor's ``fit`` was given.
+
+        The rows of wild targets get weight zero.
+        """
         name, classifier = type(estimator).__name__, is_classifier(estimator)
         if y is None:
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
@@ -78,6 +82,10 @@ class FitData:
                 "weights are only relative, divide them by their mean.",
                 stacklevel=3,
             )
+        if not classifier:
+            weights = tame_weights(X, y, weights)
+            if y_val is not None and y_val.shape[1] == y.shape[1]:
+                X_val, y_val = tame_validation(X_val, y_val, y[weights > 0])
         classes = None if classes is None else check(classes, "classes")
         return cls(X, y, None if (weights == 1).all() else weights, X_val, y_val, classes)
 

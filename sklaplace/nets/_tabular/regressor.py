@@ -9,6 +9,7 @@ from sklearn.utils import Tags, check_array
 from sklaplace._checks import check_weights
 from sklaplace._data.gaps import require_complete
 from sklaplace._data.moments import Moments
+from sklaplace._data.wild_targets import tame_weights
 from sklaplace.nets._tabular.calibration import calibrate
 from sklaplace.nets._tabular.losses import GaussianLoss
 from sklaplace.nets._tabular.net import TabularNet
@@ -87,8 +88,8 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
             raise ValueError("fit requires y to be passed, but the target y is None.")
         require_complete(y, "y")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
-        weights = check_weights(sample_weight, len(y))
         targets = y.reshape(len(y), -1)
+        weights = tame_weights(X, targets, check_weights(sample_weight, len(y)))
         offset, scale = _location_and_scale(targets[weights > 0], weights[weights > 0])
         targets = (targets - offset) / scale
         encoder, trained = self._train(X, targets, weights, GaussianLoss(targets.shape[1]))
