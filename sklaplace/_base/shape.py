@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import normaltest
 
 from sklaplace._base.model import Model
-from sklaplace._data.duplicates import Duplicates
+from sklaplace._data.duplicates import Duplicates, count_independent
 from sklaplace._data.rows import Examples
 from sklaplace._data.splits import equal_folds
 from sklaplace._likelihoods.distributions import NormalDistribution
@@ -67,11 +67,12 @@ def fit_shape(
     if not force and (len(problem.training) < LEAST_ROWS or len(support.low) > MOST_TARGETS):
         return None
     held_out = _held_out(model, problem, varying)
-    if (n := len(held_out.examples)) < LEAST_ROWS:
+    examples = held_out.examples
+    if (n := min(len(examples), count_independent(examples, LEAST_ROWS))) < LEAST_ROWS:
         if force:
             raise ValueError(
                 f"distribution='flexible' needs {LEAST_ROWS} held-out rows to learn a shape from, "
-                f"but there are {n}. Pass more rows, or use distribution='auto'."
+                f"but there are {n:.0f}, copies aside. Pass more rows, or use distribution='auto'."
             )
         return None
     noises = tuple(

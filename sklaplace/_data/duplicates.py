@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -42,11 +42,14 @@ class Duplicates:
         Each example's group.
     alone
         For each group, whether no other has the same row.
+    discrete
+        Whether the table has only a few possible rows, which new rows will be again.
     """
 
     first: np.ndarray
     group: np.ndarray
     alone: np.ndarray
+    discrete: bool = False
 
     @classmethod
     def find(cls, row_keys: np.ndarray, targets: np.ndarray) -> "Duplicates":
@@ -61,24 +64,50 @@ class Duplicates:
     def among(cls, examples: Examples) -> "Duplicates":
         """Group some examples."""
         keys = examples.reduce(_keys, np.append)
-        return cls.find(keys, examples.targets.cpu().numpy())
+        found = cls.find(keys, examples.targets.cpu().numpy())
+        return found._judged(lambda positions: examples.take(positions).rows.array())
+
+    @classmethod
+    def in_table(cls, table: np.ndarray, targets: np.ndarray) -> "Duplicates":
+        """Group the rows of an encoded table."""
+        return cls.find(row_hashes(table), targets)._judged(table.__getitem__)
+
+    def _judged(self, read: Callable[[np.ndarray], np.ndarray]) -> "Duplicates":
+        """Take a few rows that each recur many times for a discrete table.
+
+        But where several columns each tell all of them apart, they are measurements, and copied.
+        """
+        n_groups = len(self.first)
+        if n_groups > min(_FEW_GROUPS, len(self.group) / _MANY_REPEATS):
+            return self
+        ordered = np.sort(read(self.first).reshape(n_groups, -1), axis=0)
+        n_measured = np.count_nonzero((ordered[1:] != ordered[:-1]).all(axis=0))
+        return replace(self, discrete=n_measured < 2 or n_groups < 3)
 
     def leaders(self, n_folds: int) -> np.ndarray:
         """Return, for each example, the first of those that must be held out along with it.
 
-        A few rows that each recur many times are no copies: the table is discrete, and new rows
-        will be these again. Nor can fewer groups than folds be kept together.
+        A discrete table has no copies. Nor can fewer groups than folds be kept together.
         """
         own = np.arange(len(self.group))
         leaders = np.where(self.alone[self.group], self.first[self.group], own)
-        n_groups = np.count_nonzero(leaders == own)
-        discrete = n_groups <= min(_FEW_GROUPS, len(own) / _MANY_REPEATS)
-        return own if discrete or n_groups < n_folds else leaders
+        return own if self.discrete or np.count_nonzero(leaders == own) < n_folds else leaders
 
     def weights(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each group's weight, and how much of it is left out at a time."""
         total = np.bincount(self.group, weights)
         return total, np.where(self.alone, total, np.minimum(total, 1))
+
+
+def count_independent(examples: Examples, enough: int) -> float:
+    """Count the observations, copies as one. Beyond ``enough``, the count may be too low."""
+    if len(examples) > 10 * enough:  # A spread of the rows mostly settles it, and costs less.
+        some = examples.take(np.linspace(0, len(examples) - 1, 10 * enough).astype(int))
+        if (count := count_independent(some, enough)) >= enough:
+            return count
+    copies = Duplicates.among(examples)
+    total, left_out = copies.weights(examples.weights.cpu().numpy())
+    return float((total.clip(1) if copies.discrete else total / left_out).sum())
 
 
 def _keys(examples: Examples) -> np.ndarray:

@@ -17,8 +17,8 @@ from sklaplace._training.cache import Memo
 from sklaplace._training.held_out import cached_layout
 from sklaplace._training.trained import TrainedNetwork
 
-#: If copies leave fewer validation rows, leave-one-out estimates do better.
-_ENOUGH_ROWS = 20
+#: If copies leave fewer validation rows, leave-one-out estimates do better. A label tells less.
+_ENOUGH_TARGETS, _ENOUGH_LABELS = 5, 20
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,9 @@ def _new_rows(examples: Examples, split: Any) -> Examples | None:
     """Return the held-out examples that are not copies of training ones, if that is enough."""
     leaders = Duplicates.among(examples).leaders(n_folds=2)
     new = split.held_out[~np.isin(leaders[split.held_out], leaders[split.train])]
-    return examples.take(new) if len(new) >= min(_ENOUGH_ROWS, len(split.held_out)) else None
+    enough = _ENOUGH_LABELS if examples.classifier else _ENOUGH_TARGETS
+    usable = len(new) == len(split.held_out) or len(np.unique(leaders[new])) >= enough
+    return examples.take(new) if usable else None
 
 
 def _examples(
