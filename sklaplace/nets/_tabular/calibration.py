@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from sklaplace.nets._tabular.noise import NoiseHead, bounded
+from sklaplace.nets._tabular.ridge import linear_share
 from sklaplace.nets._tabular.training import TrainedMembers
 
 # The share of a member's excess squared error that averaging and the remaining rows remove.
@@ -26,7 +27,7 @@ class Calibration(NamedTuple):
 
 @torch.no_grad()
 def calibrate(trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray) -> Calibration:
-    """Size the held-out errors, if any rows were held out."""
+    """Size the held-out errors, if any, and blend the linear rival in where it does better."""
     if trained.out_of_fold is None:
         return Calibration()
     rows, held_out, trained_on, final, average = trained.out_of_fold
@@ -48,6 +49,14 @@ def calibrate(trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray)
     remaining = 1 - (seen - finished) / unseen - _REDUCIBLE * excess
     shrinkage = np.sqrt(remaining.clip(0.25, 1))
     errors = (held_out[:, :k] - targets) * shrinkage
+    if (linear := trained.linear) is not None:
+        share = linear_share(errors, linear.held_out - targets, weights)
+        if share.any():
+            tensor = trained.spare_head[0].new_tensor
+            trained.module.blend(tensor(linear.slope), tensor(linear.intercept), tensor(share))
+            blended = share * linear.held_out + (1 - share) * held_out[:, :k]
+            shrinkage = share + (1 - share) * shrinkage
+            errors = (blended - targets) * shrinkage
     # Heads learn from training errors, so their level is too low, and it moves in the refit.
     offset = np.log(mean(errors**2 / np.exp(log_variance(held_out))))
     drift = mean(log_variance(final) - log_variance(trained_on))

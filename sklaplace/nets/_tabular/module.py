@@ -33,6 +33,26 @@ class AveragedMembers(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.last(self.features(inputs))
 
+    @torch.no_grad()
+    def blend(self, slope: Tensor, intercept: Tensor, share: Tensor) -> None:
+        """Give each output's ``share`` to one more member, which is linear in the inputs.
+
+        It takes two units of each layer for each output, as SiLU(z) − SiLU(−z) = z.
+        """
+        (d, k), width = slope.shape, self.second[0].in_features
+        both = slope.new_zeros((k, width))  # Writes z and −z into the units, and reads z back.
+        both[:, :k].diagonal().fill_(1)
+        both[:, k:].diagonal().fill_(-1)
+        first = slope.new_zeros((self.first.in_features, width))
+        first[:d] = slope @ both
+        self.first = _linear(
+            torch.cat([self.first.weight.T, first], 1),
+            torch.cat([self.first.bias, intercept @ both]),
+        )
+        self.second.append(_linear(both.T @ both, both.new_zeros(width)))
+        last = torch.cat([self.last.weight.T * (1 - share), both.T * share])
+        self.last = _linear(last, self.last.bias * (1 - share))
+
 
 def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
     """Return the layer ``x @ weight + bias``, drawing no random numbers."""

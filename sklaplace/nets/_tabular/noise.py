@@ -35,7 +35,8 @@ class NoiseHead(nn.Module):
 
     def of_features(self, features: Tensor) -> Tensor:
         """Return the same from what the network's last layer receives."""
-        features = features.unflatten(1, self.weight.shape[:2])
+        shape = self.weight.shape[:2]  # A linear member comes last, and has no head.
+        features = features[:, : shape.numel()].unflatten(1, shape)
         raw = torch.baddbmm(self.bias, features.transpose(0, 1), self.weight)
         # Where the features overflow, the noise is taken to be as large as it can be.
         return bounded(raw.nan_to_num(torch.inf)).mean(dim=0) + self.offset

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._data.duplicates import Duplicates, row_hashes
+from sklaplace._data.duplicates import Duplicates
 from sklaplace._data.splits import equal_folds
 from sklaplace._progress import bar, showing
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding, principal_axes
-from sklaplace.nets._tabular.losses import Loss
+from sklaplace.nets._tabular.losses import GaussianLoss, Loss
 from sklaplace.nets._tabular.members import Members
 from sklaplace.nets._tabular.module import AveragedMembers, Layer
 from sklaplace.nets._tabular.options import Options
 from sklaplace.nets._tabular.recipe import Recipe
+from sklaplace.nets._tabular.ridge import Ridge, fit_ridge
 from sklaplace.nets._tabular.trainer import EmbeddedTable, Extras, Trainer
 from sklaplace.nets._terms import Outliers
 
@@ -41,11 +42,15 @@ class FoldOutputs(NamedTuple):
 
 
 class TrainedMembers(NamedTuple):
-    """The network, the members' output units beyond its own, and what the folds showed."""
+    """The network, the members' output units beyond its own, and what the folds showed.
+
+    ``linear`` is a regressor's rival, on the same folds.
+    """
 
     module: AveragedMembers
     spare_head: Layer
     out_of_fold: FoldOutputs | None
+    linear: Ridge | None = None
 
 
 @steady_arithmetic()
@@ -92,7 +97,7 @@ def train(
     n_folds = max(recipe.n_members, _MIN_FOLDS)
     live = embedded[:, :d].any(dim=0)
     members = Members(n_folds, recipe.width, loss.n_outputs, live, embedding.column, is_fine)
-    copies = Duplicates.find(row_hashes(inputs), targets)
+    copies = Duplicates.in_table(inputs, targets)
     extras = _extras(options, inputs, numeric, embedding, axes)
     trainer = Trainer(members, rows, loss, recipe, extras)
     out_of_fold = _fit(trainer, members, rows, copies, recipe, verbose)
@@ -109,7 +114,11 @@ def train(
     w1[:, d:] = axes.double() @ w1[:, d:]
     k = loss.n_predictions
     module = AveragedMembers(embedding, (w1, b1), second, (w3[..., :k], b3[..., :k]))
-    return TrainedMembers(module.eval(), (w3[..., k:].clone(), b3[..., k:].clone()), out_of_fold)
+    linear = None
+    if isinstance(loss, GaussianLoss) and out_of_fold is not None and 2 * k <= recipe.width:
+        linear = fit_ridge(inputs, targets, weights, out_of_fold.rows.reshape(n_folds, -1))
+    spare_head = w3[..., k:].clone(), b3[..., k:].clone()
+    return TrainedMembers(module.eval(), spare_head, out_of_fold, linear)
 
 
 def _extras(

@@ -1,0 +1,73 @@
+"""Ridge regression, which beats the members where many columns each add a little."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from sklaplace._data.rows import slices
+
+#: Each fold decomposes a matrix whose side is the lesser of the rows and the columns.
+_MOST_SIDE = 1000
+_PENALTIES = np.logspace(-3, 4, 22)
+#: Ridge must be ahead by this many standard errors.
+_LEAD = 2.0
+
+
+class Ridge(NamedTuple):
+    """The fit to all rows, ``(d, k)`` and ``(k,)``, and the folds' predictions for their rows."""
+
+    slope: np.ndarray
+    intercept: np.ndarray
+    held_out: np.ndarray
+
+
+def fit_ridge(
+    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: np.ndarray
+) -> Ridge | None:
+    """Choose each target's penalty on the ``folds``; or return ``None`` if that costs too much."""
+    (n, d), k = inputs.shape, targets.shape[1]
+    if min(n, d) > _MOST_SIDE:
+        return None
+    basis = np.linalg.qr(inputs.T)[0] if d > n else None  # The slope lies in the rows' span.
+    X = inputs if basis is None else inputs @ basis
+
+    def products(rows: np.ndarray) -> np.ndarray:
+        table = np.column_stack([np.ones(len(rows)), X[rows], targets[rows]])
+        return (table.T * weights[rows]) @ table
+
+    parts = (np.arange(part.start, part.stop) for part in slices(n, d + k))
+    whole = reduce(np.add, map(products, parts))
+    paths = []
+    for fold in folds:
+        slopes, intercepts = _path(whole - products(fold), k)
+        paths.append(X[fold] @ slopes + intercepts[:, None])
+    rows, held_out = folds.ravel(), np.concatenate(paths, axis=1)
+    best, each = (weights[rows] @ (held_out - targets[rows]) ** 2).argmin(axis=0), np.arange(k)
+    slopes, intercepts = _path(whole, k)
+    slope = slopes[best, :, each].T
+    slope = (slope if basis is None else basis @ slope) * inputs.any(axis=0)[:, None]
+    return Ridge(slope, intercepts[best, each], held_out[best, :, each].T)
+
+
+def _path(products: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each penalty's slopes and intercepts, from the sums of products of [1, X, y]."""
+    means = products[0, 1:] / products[0, 0]
+    centred = products[1:, 1:] - np.outer(products[0, 1:], means)
+    values, vectors = np.linalg.eigh(centred[:-k, :-k])
+    shrunk = vectors.T @ centred[:-k, -k:] / (values.clip(0) + _PENALTIES[:, None])[..., None]
+    slopes = vectors @ shrunk
+    return slopes, means[-k:] - means[:-k] @ slopes
+
+
+def linear_share(own: np.ndarray, linear: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return ridge's best share of each prediction, from the network's errors and its own.
+
+    It is zero unless ridge clearly does better alone.
+    """
+    weights = weights / weights.sum()
+    gains = own**2 - linear**2
+    gain = weights @ gains
+    ahead = gain > _LEAD * np.sqrt(weights**2 @ (gains - gain) ** 2)
+    best = weights @ (own * (own - linear)) / (weights @ (own - linear) ** 2 + 1e-300)
+    return np.where(ahead, best.clip(0, 1), 0.0)
