@@ -42,6 +42,12 @@ def given_support(pairs: np.ndarray, y: np.ndarray) -> Support:
     return Support(low, high, np.zeros(k, bool))
 
 
+def open_support(n_targets: int) -> Support:
+    """Return the support of targets that may be any real number."""
+    ends = np.full(n_targets, np.inf)
+    return Support(-ends, ends, np.zeros(n_targets, bool))
+
+
 def with_whole_numbers(bounds: Support, atoms: Support) -> Support:
     """Let targets be whole if they were in training, with bounds that are whole too."""
     low = np.where(atoms.whole, np.ceil(bounds.low), bounds.low)

@@ -111,6 +111,10 @@ class GaussianEstimator(Wrapper):
     def _finish_like(self, other: Model) -> None:
         """Complete it as another model of the same network was."""
 
+    def _finish_update(self, earlier: Model, problem: Problem) -> None:
+        """Complete it, once a problem's rows have been added to an ``earlier`` model."""
+        self._finish_like(earlier)
+
     def _problem_for(self, data: FitData) -> Problem:
         """Encode rows for the fitted model, taking them to be its training rows."""
         trained, data = self._model.trained, data.loaded(lazily=self._sums_rows())

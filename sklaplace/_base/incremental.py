@@ -85,7 +85,7 @@ class IncrementalEstimator(GaussianEstimator):
         problem, posterior, likelihood = self._infer_more(replace(problem, trained=trained))
         likelihood = likelihood.measured(problem.network, problem.training, earlier.likelihood)
         self._store(problem, posterior, likelihood)
-        self._finish_like(earlier)
+        self._finish_update(earlier, problem)
         return problem
 
     def _infer_more(self, problem: Problem) -> Inference:

@@ -37,6 +37,11 @@ class Posterior(ABC):
         """The activations that ``marginals`` reads from a batch's recording."""
         return ()
 
+    @property
+    def n_kernel_parameters(self) -> int:
+        """How many settings for each output were fitted to the rows that ``held_out`` returns."""
+        return 0
+
     def memory_per_row(self, view: View) -> int:
         """Return how many numbers ``marginals`` holds for each row, which sizes the batches."""
         return self.network.memory_per_row + (view == "joint") * self.network.n_outputs**2

@@ -1,15 +1,23 @@
 """What a predictive distribution of regression targets gives a user."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
+import torch
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from sklaplace._base.bounds import given_support, parse_bounds, shown_bounds, with_whole_numbers
+from sklaplace._base.bounds import (
+    given_support,
+    open_support,
+    parse_bounds,
+    shown_bounds,
+    with_whole_numbers,
+)
 from sklaplace._base.estimator import GaussianEstimator, Latent, Uncertainty
+from sklaplace._base.few_rows import fit_student
 from sklaplace._base.model import Model
 from sklaplace._base.noise import estimate_noise, training_likelihood
 from sklaplace._base.predictive import PredictiveDistribution
@@ -27,6 +35,7 @@ from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
 from sklaplace._likelihoods.distributions import Distribution, NormalDistribution
 from sklaplace._likelihoods.flexible.shape import Shape
 from sklaplace._likelihoods.noise import Noise
+from sklaplace._likelihoods.student import Student
 from sklaplace._likelihoods.support import Support
 from sklaplace._training.problem import Problem
 from sklaplace.nets import TabularNetRegressor
@@ -48,10 +57,11 @@ class DistributionRegressor(RegressorMixin):
 
     @property
     def distribution_(self) -> str:
-        """``"flexible"`` if any target's noise is a fitted mixture, and else ``"normal"``."""
+        """``"flexible"`` if any target's noise is a mixture; else ``"student"`` or ``"normal"``."""
         check_is_fitted(self)
         noises = [noise for model in self._models() if model.shape for noise in model.shape.noises]
-        return "flexible" if any(noises) else "normal"
+        student = any(isinstance(model.shape, Student) for model in self._models())
+        return "flexible" if any(noises) else "student" if student else "normal"
 
     @property
     def target_bounds_(self) -> Any:
@@ -194,6 +204,7 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         y = y if data.y_val is None else np.vstack([y, data.y_val])
         atoms, pairs, shape = Support.of_atoms(y), parse_bounds(self.target_bounds), None
         given = None if pairs is None else given_support(pairs, y)
+        bounds = given or open_support(y.shape[1])
         learnt = isinstance(self.noise, str) and isinstance(self._model.likelihood, Noise)
         if learnt and self.distribution != "normal":
             support = with_whole_numbers(given or atoms.with_natural_zero(y), atoms)
@@ -202,9 +213,8 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
                 "varying": self.noise != "constant",
             }
             shape = fit_shape(self._model, problem, support, **options)
-        if shape is None and given is not None and given.bounded.any():
-            shape = Shape(given, (None,) * y.shape[1], None, None)
-        self._finish_like(replace(self._model, shape=shape, atoms=atoms))
+            shape = shape or fit_student(self._model, problem, bounds)
+        self._finish_like(replace(self._model, shape=shape or _clipping(bounds), atoms=atoms))
 
     def _finish_like(self, other: Model) -> None:
         self._model = replace(self._model, shape=other.shape, atoms=other.atoms)
@@ -212,6 +222,16 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
             if noise is not None:
                 self.noise_[j] = noise.deviation
                 self.noise_model_ = "heteroscedastic" if noise.varies else "constant"
+
+    def _finish_update(self, earlier: Model, problem: Problem) -> None:
+        """Keep the shape; but Student's t is for the rows that the noise was last tuned on."""
+        shape = earlier.shape
+        before, now = cast(Noise, earlier.likelihood), cast(Noise, self._model.likelihood)
+        if isinstance(shape, Student) and not torch.equal(before.level, now.level):
+            n_earlier = float(earlier.trained.targets.moments.count)
+            student = fit_student(self._model, problem, shape.support, n_earlier)
+            earlier = replace(earlier, shape=student or _clipping(shape.support))
+        self._finish_like(earlier)
 
     def _estimate_likelihood(self, problem: Problem) -> LikelihoodEstimate:
         return estimate_noise(problem, self.noise)
@@ -257,6 +277,11 @@ def distribution_of(regressor: Any, X: Any) -> Distribution:
         return own
     latent = 0 * std if own is None else np.minimum(own.variances()[1], std**2)
     return NormalDistribution(mean, std**2 - latent, latent)
+
+
+def _clipping(bounds: Support) -> Shape | None:
+    """Return the shape that only clips Gaussians to their bounds, if there are any."""
+    return Shape(bounds, (None,) * len(bounds.low), None, None) if bounds.bounded.any() else None
 
 
 def _shaped(values: np.ndarray) -> np.ndarray:

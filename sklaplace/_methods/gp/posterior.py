@@ -107,6 +107,10 @@ class ProcessPosterior(Posterior):
     left_out: LeaveOneOut
     surprise: Surprise = field(default=Surprise())
 
+    @property
+    def n_kernel_parameters(self) -> int:
+        return self.processes.processes[0].prior.theta.numel()
+
     def memory_per_row(self, view: View) -> int:
         own = self.processes.memory_per_row + self.network.memory_per_row
         return super().memory_per_row(view) + own

@@ -1,0 +1,36 @@
+"""Decide whether a regressor's noise rests on too few rows for a Gaussian."""
+
+from sklaplace._base.model import Model
+from sklaplace._data.duplicates import count_independent
+from sklaplace._likelihoods.student import Student
+from sklaplace._likelihoods.support import Support
+from sklaplace._training.problem import Problem
+
+#: A Gaussian will do from this many rows in all, if this many of them are held out.
+_ENOUGH_ROWS, _ENOUGH_HELD_OUT = 30, 10
+#: So few rows, and one more for each of a kernel's parameters, can seem explained by chance alone.
+_FITTED_BY_CHANCE = 5
+
+
+def fit_student(
+    model: Model, problem: Problem, support: Support, n_earlier: float = 0
+) -> Student | None:
+    """Return Student's t for a model whose noise was estimated, or ``None`` if rows are many.
+
+    ``n_earlier`` training rows came before the problem's.
+    """
+    n_rows = n_earlier + count_independent(problem.training, _ENOUGH_ROWS)
+    validation = problem.validation
+    n_errors = n_rows if validation is None else count_independent(validation, _ENOUGH_ROWS)
+    n_rows = max(n_rows, n_errors)  # They may be the same rows, predicted out of fold.
+    if n_rows >= _ENOUGH_ROWS and n_errors >= _ENOUGH_HELD_OUT:
+        return None
+    freedom = max(n_rows - 1, 1)
+    # That of a new draw from the targets' own distribution: s² (1 + 1/n).
+    plain = model.trained.targets.moments.deviation.numpy() ** 2 * (n_rows + 1) / freedom
+    by_chance = _FITTED_BY_CHANCE + model.posterior.n_kernel_parameters
+    doubt = min(by_chance / freedom, 1) ** 2 if n_rows < _ENOUGH_ROWS else 0.0
+    if validation is not None:
+        freedom = min(freedom, max(n_errors, 2))
+    noises = (None,) * len(plain)
+    return Student(support, noises, None, None, freedom=freedom, plain=plain, doubt=doubt)
