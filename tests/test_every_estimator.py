@@ -309,6 +309,19 @@ def test_routed_weights_of_zero_drop_their_rows(name):
 
 
 @every_kind
+def test_a_missing_target_is_refused_by_its_row(name):
+    with pytest.raises(ValueError, match="y contains NaN.* row 17,"):
+        make(name).fit(X, np.ma.array(target_of(name), mask=np.arange(len(X)) == 17))
+
+
+@pytest.mark.parametrize("name", [name for name in KINDS if task_of(name) == "one_target"])
+def test_a_wild_target_is_named_and_its_row_dropped(name):
+    with pytest.warns(UserWarning, match="-999 in row 30,"):
+        model = make(name).fit(np.r_[X, NEW[:1]], np.r_[target_of(name), -999])
+    assert_allclose(answers(model), expected(name), atol=1e-6)
+
+
+@every_kind
 def test_degenerate_data_gives_finite_results_or_names_the_cause(name):
     model, y = make(name), target_of(name)
     assert np.isfinite(answers(model.fit(np.ones_like(X), y))).all()
