@@ -29,8 +29,8 @@ def fit_student(
     # That of a new draw from the targets' own distribution: s² (1 + 1/n).
     plain = model.trained.targets.moments.deviation.numpy() ** 2 * (n_rows + 1) / freedom
     by_chance = _FITTED_BY_CHANCE + model.posterior.n_kernel_parameters
-    doubt = min(by_chance / freedom, 1) ** 2 if n_rows < _ENOUGH_ROWS else 0.0
+    luck = min(by_chance / freedom, 1) if n_rows < _ENOUGH_ROWS else 0.0
     if validation is not None:
         freedom = min(freedom, max(n_errors, 2))
     noises = (None,) * len(plain)
-    return Student(support, noises, None, None, freedom=freedom, plain=plain, doubt=doubt)
+    return Student(support, noises, None, None, freedom=freedom, plain=plain, luck=luck)

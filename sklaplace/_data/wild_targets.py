@@ -12,10 +12,12 @@ from sklaplace.preprocessing import TabularEncoder
 
 #: At most this share of the rows can be wild, and they lie this many times as far out as the rest.
 _MOST_WILD, _LEAST_RATIO = 0.03, 4.0
-#: The tail is measured on a tenth of the rows, but within these numbers.
+#: The tail is measured on a tenth of the rows, within these numbers, and on half at most.
 _LEAST_TAIL, _MOST_TAIL = 15, 50
 #: A gap in the tail, and a likeness between rows, count if chance would give them less often.
 _CHANCE, _CHANCE_ALIKE = 3e-4, 0.01
+#: A small table can prove little, so there a gap of this ratio may have this chance.
+_SMALL_TABLE, _WIDE_RATIO, _CHANCE_WIDE = 100, 20.0, 0.02
 _MOST_COMPARED = 5000
 
 
@@ -78,7 +80,7 @@ def _beyond_gap(distances: np.ndarray, most: int) -> np.ndarray:
     Sort them, largest first. In such a tail, i log(dᵢ / dᵢ₊₁) are independent exponentials of one
     mean (Rényi), so each is tested against those that follow it.
     """
-    size = int(np.clip(len(distances) // 10, _LEAST_TAIL, _MOST_TAIL))
+    size = min(max(len(distances) // 10, _LEAST_TAIL), len(distances) // 2, _MOST_TAIL)
     logs = np.log(np.sort(distances[distances > 0])[::-1])
     gaps = -np.diff(logs)
     most = max(min(most, len(gaps) - _LEAST_TAIL), 0)
@@ -88,7 +90,8 @@ def _beyond_gap(distances: np.ndarray, most: int) -> np.ndarray:
         rank = len(np.unique(logs[: last + 1]))  # Copies of a value are no further evidence.
         # The ratio of an exponential to the sum of m others passes x with chance (1 + x)⁻ᵐ.
         ratio = rank * gaps[last] / max(spacings.sum(), 1e-9)
-        if len(following) * np.log1p(ratio) > -np.log(_CHANCE):
+        eased = len(distances) < _SMALL_TABLE and gaps[last] > np.log(_WIDE_RATIO)
+        if len(following) * np.log1p(ratio) > -np.log(_CHANCE_WIDE if eased else _CHANCE):
             return distances > np.exp(logs[last] - gaps[last] / 2)
     return np.zeros(len(distances), bool)
 

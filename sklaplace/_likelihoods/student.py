@@ -27,20 +27,24 @@ class Student(Shape):
     ----------
     freedom
         The degrees of freedom.
-    plain, doubt
+    plain
         Each target's variance if the columns told nothing. A row's variance that is less moves
-        towards it, by the share ``doubt`` on a logarithmic scale.
+        towards it, since a good fit to few rows may be luck.
+    luck
+        The share of the rows that a fit can explain by chance alone. The variance grows by that
+        share, and then goes its square of the way to ``plain``, on a logarithmic scale.
     """
 
     freedom: float
     plain: np.ndarray
-    doubt: float
+    luck: float
 
     def predictive(
         self, batch: Batch, normal: NormalDistribution, units: Values
     ) -> CensoredMixture:
         gaussian = super().predictive(batch, normal, units)
-        growth = (np.sqrt(self.plain)[:, None] / gaussian.scale).clip(1) ** self.doubt
+        room = (np.sqrt(self.plain)[:, None] / gaussian.scale).clip(1)
+        growth = np.minimum(room, np.sqrt(1 + self.luck) * room ** (self.luck**2))
         weights, factors = scale_mixture(self.freedom)
         parts = np.broadcast_arrays(weights, gaussian.loc, gaussian.scale * growth * factors)
         weights, loc, scale = map(np.array, parts)

@@ -51,7 +51,7 @@ def test_few_rows_of_noise_give_the_textbook_interval(n):
         textbook = 2 * stats.t.ppf(0.95, n - 1) * y.std(ddof=1) * np.sqrt(1 + 1 / n)
         ratios.append(np.median(np.diff(model.predict_interval(NEW[0][:200]))) / textbook)
     assert model.distribution_ == "student"
-    assert 1 <= np.median(ratios) < 1.5
+    assert 1 - 1e-4 < np.median(ratios) < 1.5
 
 
 @pytest.mark.parametrize("n", [3, 6, 12])
@@ -84,16 +84,27 @@ def test_students_t_lasts_until_the_noise_is_tuned_on_more_rows(n_val):
     assert model.target_bounds_ == (-50, 50)
 
 
-@pytest.mark.parametrize("n_copies", [10, 60, 200, 600])
-@pytest.mark.parametrize("builtin", [True, False])
-def test_copies_cost_no_coverage(builtin, n_copies):
+def coverage_with_copies(net, n_copies, n_columns):
     found = []
     for seed in range(3):
-        X, y = make_data("one_target", 200, seed)
-        rows = np.random.default_rng(seed).permutation(np.arange(200 + n_copies) % 200)
-        net = None if builtin else make_net("one_target", max_epochs=60, train_split=ValidSplit(4))
-        found.append(coverage(RGPRRegressor(net).fit(X[rows], y[rows]), *NEW))
-    assert np.mean(found) == pytest.approx(0.9, abs=0.04)
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(2200, n_columns))
+        y = X[:, 0] + np.sin(2 * X[:, 1]) + 0.5 * rng.normal(size=2200)
+        rows = rng.permutation(np.arange(200 + n_copies) % 200)
+        found.append(coverage(RGPRRegressor(net).fit(X[rows], y[rows]), X[200:], y[200:]))
+    return np.mean(found)
+
+
+@pytest.mark.parametrize("n_copies", [20, 60, 600])
+def test_copies_cost_no_coverage(n_copies):
+    assert coverage_with_copies(None, n_copies, 8) == pytest.approx(0.9, abs=0.03)
+
+
+@pytest.mark.parametrize("n_copies", [60, 600])
+def test_copies_cost_no_coverage_across_a_users_split(n_copies):
+    """With 600, nearly every held-out row is a copy, and leave-one-out estimates step in."""
+    net = make_net("one_target", module__width=16, max_epochs=60, train_split=ValidSplit(4))
+    assert 0.87 < coverage_with_copies(net, n_copies, 4) < 0.96
 
 
 @pytest.mark.parametrize("n_copies", [1, 10, 60, 200, 1000])

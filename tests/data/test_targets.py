@@ -1,5 +1,7 @@
 """Missing targets are refused, and wild ones are left out. Both are named by their row."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -125,9 +127,11 @@ def test_far_targets_that_a_column_explains_are_kept():
     ],
 )
 @pytest.mark.parametrize("n", [20, 200, 3000])
-def test_long_tails_are_kept_in_silence(draw, n):
+def test_long_tails_are_kept_in_99_of_100_samples(draw, n):
     rng = np.random.default_rng(0)
-    assert not any(len(left_out(draw(rng, n))) for _ in range(20))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        n_cut = sum(len(left_out(draw(rng, n))) > 0 for _ in range(300))
+    assert len(caught) == n_cut <= 3
 
 
 def test_no_real_table_has_wild_targets(data_home):

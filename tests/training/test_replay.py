@@ -42,7 +42,7 @@ def test_a_nets_warning_comes_again(trainings, one_search, tmp_path, on_disk, fi
 
 
 def test_a_regressors_warning_comes_again():
-    model = ResidualGPRegressor(Lasso(alpha=1e-6, max_iter=1), max_iter=2)
+    model = ResidualGPRegressor(Lasso(alpha=1e-6, max_iter=1))
     for _ in range(2):
         with pytest.warns(ConvergenceWarning, match="Objective did not converge"):
             model.fit(*make_data("one_target"))

@@ -224,7 +224,8 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
     subset_of_weights_, hessian_structure_ : str
         The settings in use.
     distribution_, target_bounds_
-        The noise's shape, ``"normal"`` or ``"flexible"``, and the bounds in force.
+        The noise's shape (``"normal"``, ``"flexible"``, or ``"student"`` on few rows), and the
+        bounds in force.
 
     Examples
     --------

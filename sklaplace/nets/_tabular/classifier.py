@@ -96,8 +96,9 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             raise ValueError(
                 f"y needs at least two classes of positive weight; got {n_present} class."
             )
-        encoder, (module, _, folds, _) = self._train(X, indices, weights, CrossEntropy(len(classes)))
-        self.classes_, self.encoder_, self.module_ = classes, encoder, module
+        encoder, trained = self._train(X, indices, weights, CrossEntropy(len(classes)))
+        self.classes_, self.encoder_, self.module_ = classes, encoder, trained.module
+        folds = trained.out_of_fold
         self._out_of_fold = None if folds is None else (folds.rows, _TEMPERING * folds.held_out)
         return self
 

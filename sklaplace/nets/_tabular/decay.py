@@ -24,7 +24,7 @@ class WeightDecay:
     members : Members
         The networks, which share the precisions.
     n_rows : int
-        The number of rows in the table.
+        The number of rows in the table, copies aside.
     factor : float
         Multiplies the evidence's precisions.
 

@@ -60,7 +60,7 @@ class Trainer:
         self._adam = Adam(
             members.parameters, torch.where(members.kind == GATE, _GATE_RATE, 1).float()
         )
-        self._decay = WeightDecay(members, len(rows.inputs), recipe.decay_factor)
+        self._decay = WeightDecay(members, recipe.n_rows, recipe.decay_factor)
         self._live = rows.inputs.any(dim=0).float()
         # Fresh random numbers would cost more than the rest of a step, so steps slice a pool.
         size = len(members.parameters) * recipe.batch_size * max(recipe.width, len(self._live))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +81,11 @@ def train(
         Which columns are numbers.
     """
     n_rows, d = inputs.shape
+    # Members beyond those asked for are companions, there only to fill the folds.
+    n_folds = max(recipe.n_members, _MIN_FOLDS)
+    copies = Duplicates.in_table(inputs, targets)
+    # A copy is no new evidence, so it buys neither longer training nor less weight decay.
+    recipe = replace(recipe, n_rows=len(np.unique(copies.leaders(n_folds))))
     embedding = PiecewiseLinearEncoding(inputs, numeric, recipe.n_pieces).to(device)
     embedded = torch.empty(n_rows, d + len(embedding.column), dtype=torch.float32, device=device)
     for start in range(0, n_rows, _ROWS_PER_PASS):
@@ -93,11 +99,8 @@ def train(
         torch.tensor(weights, dtype=torch.float32, device=device),
     )
 
-    # Members beyond those asked for are companions, there only to fill the folds.
-    n_folds = max(recipe.n_members, _MIN_FOLDS)
     live = embedded[:, :d].any(dim=0)
     members = Members(n_folds, recipe.width, loss.n_outputs, live, embedding.column, is_fine)
-    copies = Duplicates.in_table(inputs, targets)
     extras = _extras(options, inputs, numeric, embedding, axes)
     trainer = Trainer(members, rows, loss, recipe, extras)
     out_of_fold = _fit(trainer, members, rows, copies, recipe, verbose)
