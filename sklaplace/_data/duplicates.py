@@ -81,7 +81,7 @@ class Duplicates:
         if n_groups > min(_FEW_GROUPS, len(self.group) / _MANY_REPEATS):
             return self
         ordered = np.sort(read(self.first).reshape(n_groups, -1), axis=0)
-        n_measured = np.count_nonzero((ordered[1:] != ordered[:-1]).all(axis=0))
+        n_measured = int((ordered[1:] != ordered[:-1]).all(axis=0).sum())
         return replace(self, discrete=n_measured < 2 or n_groups < 3)
 
     def leaders(self, n_folds: int) -> np.ndarray:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from sklaplace._data.frames import Table
 from sklaplace._data.partitions import is_dask
 from sklaplace._data.rows import name_rows
 from sklaplace._data.tables import take_rows
-from sklaplace.preprocessing import TabularEncoder
 
 #: At most this share of the rows can be wild, and they lie this many times as far out as the rest.
 _MOST_WILD, _LEAST_RATIO = 0.03, 4.0
@@ -102,12 +102,17 @@ def _are_alike(X: Any, rows: np.ndarray, among: np.ndarray) -> bool:
         return False
     others = np.random.default_rng(0).permutation(np.setdiff1d(among, rows))[:_MOST_COMPARED]
     try:
-        with warnings.catch_warnings(action="ignore"):
-            encoder = TabularEncoder().set_output(transform="default")
-            table = encoder.fit_transform(take_rows(X, np.concatenate([rows, others])))
+        columns = Table(take_rows(X, np.concatenate([rows, others])), "fit").columns()
     except (TypeError, ValueError, IndexError, MemoryError):  # It is not a table that we can read.
         return False
+    table = np.column_stack([_ranks(column.values) for column in columns])
     own = np.unique(table[: len(rows)], axis=0)
     within = ((table >= own.min(axis=0)) & (table <= own.max(axis=0))).mean(axis=0).min()
     # The chance that as many random rows span so little of one of the columns.
     return bool(table.shape[1] * len(own) * within ** (len(own) - 1) < _CHANCE_ALIKE)
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Rank numbers and dates by value, and anything else by its text."""
+    sortable = [repr(value)[:100] for value in values] if values.dtype == object else values
+    return np.unique(sortable, return_inverse=True)[1]

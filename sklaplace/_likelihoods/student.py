@@ -58,5 +58,5 @@ def scale_mixture(freedom: float) -> tuple[np.ndarray, np.ndarray]:
     It is the trapezoid rule over the logarithm of a χ² variable. Unlike that of t with one or two
     degrees of freedom, the sum's variance is finite.
     """
-    squares = np.geomspace(*chi2.ppf([_TAIL, 1 - _TAIL], freedom), _N_SCALES)
+    squares = np.geomspace(chi2.ppf(_TAIL, freedom), chi2.isf(_TAIL, freedom), _N_SCALES)
     return softmax((freedom * np.log(squares) - squares) / 2), np.sqrt(freedom / squares)

@@ -41,21 +41,21 @@ GAPPY_LABELS = {
 @pytest.mark.parametrize("kind", GAPPY_VALUES)
 @pytest.mark.parametrize("model", [quick_builtin(False), LaplaceRegressor()])
 def test_a_missing_value_is_refused_by_its_row(model, kind):
-    with pytest.raises(ValueError, match="y contains NaN.* row 17,"):
+    with pytest.raises(ValueError, match=r"y contains NaN.* row 17,"):
         model.fit(X, GAPPY_VALUES[kind])
 
 
 @pytest.mark.parametrize("kind", GAPPY_LABELS)
 @pytest.mark.parametrize("model", [quick_builtin(True), LaplaceClassifier()])
 def test_a_missing_label_is_refused_by_its_row(model, kind):
-    with pytest.raises(ValueError, match="y contains NaN.* row 17,"):
+    with pytest.raises(ValueError, match=r"y contains NaN.* row 17,"):
         model.fit(X, GAPPY_LABELS[kind])
 
 
 def test_gaps_in_validation_targets_and_in_weights_are_refused():
-    with pytest.raises(ValueError, match="y_val contains NaN.* row 17,"):
+    with pytest.raises(ValueError, match=r"y_val contains NaN.* row 17,"):
         LaplaceRegressor().fit(X, VALUES, X_val=X, y_val=DURATIONS)
-    with pytest.raises(ValueError, match="sample_weight .* masked"):
+    with pytest.raises(ValueError, match=r"sample_weight .* masked"):
         LaplaceRegressor().fit(X, VALUES, np.ma.array(np.ones(100), mask=GAP))
 
 
@@ -112,7 +112,11 @@ def test_far_targets_that_a_column_explains_are_kept():
     rng = np.random.default_rng(0)
     kind = np.where(np.arange(1000) % 200, "flat", "castle")
     y = np.where(kind == "flat", 1, 100) * rng.normal(10, 1, size=1000)
-    assert not len(left_out(y, pd.DataFrame({"kind": kind, "age": rng.random(1000)})))
+    table = pd.DataFrame({"age": rng.random(1000), "name": [f"no. {i}" for i in range(1000)]})
+    for cause in (kind, np.where(kind == "flat", np.nan, 1), np.log(y) + rng.normal(0, 0.2, 1000)):
+        assert not len(left_out(y, table.assign(cause=cause)))
+    with pytest.warns(UserWarning, match="rows 0, 200, 400, 600, 800"):
+        left_out(y, table)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """A fit that is served from the cache warns as the first one did."""
 
-import threading
 import warnings
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import pytest
@@ -62,10 +62,8 @@ def test_a_shared_results_warning_comes_again(tmp_path):
 
 
 def test_another_threads_warnings_are_shown_and_not_recorded():
-    with pytest.warns(UserWarning, match="elsewhere"), recording() as notices:
-        thread = threading.Thread(target=warnings.warn, args=["elsewhere"])
-        thread.start()
-        thread.join()
+    with pytest.warns(UserWarning, match="aside"), recording() as notices, ThreadPool(1) as pool:
+        pool.apply(warnings.warn, ["aside"])
     assert not notices
 
 

@@ -39,7 +39,7 @@ class AveragedMembers(nn.Module):
 
         It takes two units of each layer for each output, as SiLU(z) − SiLU(−z) = z.
         """
-        (d, k), width = slope.shape, self.second[0].in_features
+        (d, k), width = slope.shape, self.first.out_features // len(self.second)
         both = slope.new_zeros((k, width))  # Writes z and −z into the units, and reads z back.
         both[:, :k].diagonal().fill_(1)
         both[:, k:].diagonal().fill_(-1)

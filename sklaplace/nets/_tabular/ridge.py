@@ -46,7 +46,7 @@ def fit_ridge(
     best, each = (weights[rows] @ (held_out - targets[rows]) ** 2).argmin(axis=0), np.arange(k)
     slopes, intercepts = _path(whole, k)
     slope = slopes[best, :, each].T
-    slope = (slope if basis is None else basis @ slope) * inputs.any(axis=0)[:, None]
+    slope = (slope if basis is None else basis @ slope) * np.c_[inputs.any(axis=0)]
     return Ridge(slope, intercepts[best, each], held_out[best, :, each].T)
 
 
