@@ -17,7 +17,7 @@ _LEAST_TAIL, _MOST_TAIL = 15, 50
 #: A gap in the tail, and a likeness between rows, count if chance would give them less often.
 _CHANCE, _CHANCE_ALIKE = 3e-4, 0.01
 #: A small table can prove little, so there a gap of this ratio may have this chance.
-_SMALL_TABLE, _WIDE_RATIO, _CHANCE_WIDE = 100, 20.0, 0.02
+_SMALL_TABLE, _WIDE_RATIO, _CHANCE_WIDE = 100, 40.0, 0.02
 _MOST_COMPARED = 5000
 
 
