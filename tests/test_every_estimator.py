@@ -310,7 +310,7 @@ def test_routed_weights_of_zero_drop_their_rows(name):
 
 @every_kind
 def test_a_missing_target_is_refused_by_its_row(name):
-    with pytest.raises(ValueError, match="y has a missing value in row 17,"):
+    with pytest.raises(ValueError, match=r"y has a missing .* row 17,"):
         make(name).fit(X, np.ma.array(target_of(name), mask=np.arange(len(X)) == 17))
 
 

@@ -22,8 +22,9 @@ def require_complete(y: Any, name: str) -> None:
     gaps |= np.ma.getmask(y) if np.ma.isMaskedArray(y) else False
     if len(rows := np.flatnonzero(gaps.reshape(len(gaps), -1).any(axis=1))):
         raise ValueError(
-            f"{name} has a missing value in {name_rows(rows)}, counting from 0. Input {name} "
-            "contains NaN, NaT, None or a masked cell there: drop these rows, or fill them in."
+            f"{name} has a missing or unusable label or value in {name_rows(rows)}, counting "
+            f"from 0. Input {name} contains NaN, NaT, None or a masked cell there: drop these "
+            "rows, or fill them in."
         )
 
 

@@ -41,19 +41,19 @@ GAPPY_LABELS = {
 @pytest.mark.parametrize("kind", GAPPY_VALUES)
 @pytest.mark.parametrize("model", [quick_builtin(False), LaplaceRegressor()])
 def test_a_missing_value_is_refused_by_its_row(model, kind):
-    with pytest.raises(ValueError, match="y has a missing value in row 17,"):
+    with pytest.raises(ValueError, match=r"y has a missing .* row 17,"):
         model.fit(X, GAPPY_VALUES[kind])
 
 
 @pytest.mark.parametrize("kind", GAPPY_LABELS)
 @pytest.mark.parametrize("model", [quick_builtin(True), LaplaceClassifier()])
 def test_a_missing_label_is_refused_by_its_row(model, kind):
-    with pytest.raises(ValueError, match="y has a missing value in row 17,"):
+    with pytest.raises(ValueError, match=r"y has a missing .* row 17,"):
         model.fit(X, GAPPY_LABELS[kind])
 
 
 def test_gaps_in_validation_targets_and_in_weights_are_refused():
-    with pytest.raises(ValueError, match="y_val has a missing value in row 17,"):
+    with pytest.raises(ValueError, match=r"y_val has a missing .* row 17,"):
         LaplaceRegressor().fit(X, VALUES, X_val=X, y_val=DURATIONS)
     with pytest.raises(ValueError, match=r"sample_weight .* masked"):
         LaplaceRegressor().fit(X, VALUES, np.ma.array(np.ones(100), mask=GAP))
