@@ -17,8 +17,8 @@ from sklaplace._training.cache import Memo
 from sklaplace._training.held_out import cached_layout
 from sklaplace._training.trained import TrainedNetwork
 
-#: If copies leave fewer validation rows, leave-one-out estimates do better. A label tells less.
-_ENOUGH_TARGETS, _ENOUGH_LABELS = 5, 20
+#: If copies take most validation rows and leave fewer than this, leave-one-out does better.
+_ENOUGH_NEW = 40
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,7 @@ def _new_rows(examples: Examples, split: Any) -> Examples | None:
     """Return the held-out examples that are not copies of training ones, if that is enough."""
     leaders = Duplicates.among(examples).leaders(n_folds=2)
     new = split.held_out[~np.isin(leaders[split.held_out], leaders[split.train])]
-    enough = _ENOUGH_LABELS if examples.classifier else _ENOUGH_TARGETS
-    usable = len(new) == len(split.held_out) or len(np.unique(leaders[new])) >= enough
+    usable = 2 * len(new) >= len(split.held_out) or len(np.unique(leaders[new])) >= _ENOUGH_NEW
     return examples.take(new) if usable else None
 
 

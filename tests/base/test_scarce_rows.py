@@ -100,11 +100,12 @@ def test_copies_cost_no_coverage(n_copies):
     assert coverage_with_copies(None, n_copies, 8) == pytest.approx(0.9, abs=0.03)
 
 
-@pytest.mark.parametrize("n_copies", [60, 600])
-def test_copies_cost_no_coverage_across_a_users_split(n_copies):
-    """With 600, nearly every held-out row is a copy, and leave-one-out estimates step in."""
+@pytest.mark.parametrize("n_copies", [60, 200])
+def test_copies_across_a_users_split_leave_coverage_as_it_is_without_them(n_copies):
+    """With 200, most held-out rows are copies, and leave-one-out estimates step in."""
     net = make_net("one_target", module__width=16, max_epochs=60, train_split=ValidSplit(4))
-    assert 0.87 < coverage_with_copies(net, n_copies, 4) < 0.96
+    expected = coverage_with_copies(net, 0, 4)
+    assert coverage_with_copies(net, n_copies, 4) == pytest.approx(expected, abs=0.04)
 
 
 @pytest.mark.parametrize("n_copies", [1, 10, 60, 200, 1000])
