@@ -12,6 +12,8 @@ _MOST_SIDE = 1000
 _PENALTIES = np.logspace(-3, 4, 22)
 #: Ridge must be ahead by this many standard errors.
 _LEAD = 2.0
+#: The members keep a part, or the nets of an ensemble would all be the same ridge.
+_MOST_SHARE = 0.95
 
 
 class Ridge(NamedTuple):
@@ -70,4 +72,4 @@ def linear_share(own: np.ndarray, linear: np.ndarray, weights: np.ndarray) -> np
     gain = weights @ gains
     ahead = gain > _LEAD * np.sqrt(weights**2 @ (gains - gain) ** 2)
     best = weights @ (own * (own - linear)) / (weights @ (own - linear) ** 2 + 1e-300)
-    return np.where(ahead, best.clip(0, 1), 0.0)
+    return np.where(ahead, best.clip(0, _MOST_SHARE), 0.0)

@@ -211,7 +211,8 @@ def test_parameters_survive_fitting_and_copying(case):
     with pytest.raises(NotFittedError):
         clone(net).predict(X)
     search = GridSearchCV(net, {"width": [3]}, cv=2).fit(X, y)
-    assert search.best_estimator_.module_.last.in_features == 2 * 3
+    n_members = 2 + isinstance(net, TabularNetRegressor)  # Ridge joins them on this linear table.
+    assert search.best_estimator_.module_.last.in_features == n_members * 3
 
 
 def test_a_net_saved_on_an_absent_gpu_loads_on_the_cpu(case, monkeypatch):
