@@ -1,21 +1,24 @@
 """What a predictive distribution of regression targets gives a user."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
+import torch
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from sklaplace._base.bounds import (
     given_support,
+    open_support,
     parse_bounds,
     shown_bounds,
     warn_of_misfits,
     with_whole_numbers,
 )
 from sklaplace._base.estimator import GaussianEstimator, Latent, Uncertainty
+from sklaplace._base.few_rows import fit_student
 from sklaplace._base.model import Model
 from sklaplace._base.noise import estimate_noise, training_likelihood
 from sklaplace._base.predictive import PredictiveDistribution
@@ -33,6 +36,7 @@ from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
 from sklaplace._likelihoods.distributions import Distribution, NormalDistribution
 from sklaplace._likelihoods.flexible.shape import Shape
 from sklaplace._likelihoods.noise import Noise
+from sklaplace._likelihoods.student import Student
 from sklaplace._likelihoods.support import Support
 from sklaplace._training.problem import Problem
 from sklaplace.nets import TabularNetRegressor
@@ -54,10 +58,11 @@ class DistributionRegressor(RegressorMixin):
 
     @property
     def distribution_(self) -> str:
-        """``"flexible"`` if any target's noise is a fitted mixture, and else ``"normal"``."""
+        """``"flexible"`` if any target's noise is a mixture; else ``"student"`` or ``"normal"``."""
         check_is_fitted(self)
         noises = [noise for model in self._models() if model.shape for noise in model.shape.noises]
-        return "flexible" if any(noises) else "normal"
+        student = any(isinstance(model.shape, Student) for model in self._models())
+        return "flexible" if any(noises) else "student" if student else "normal"
 
     @property
     def target_bounds_(self) -> Any:
@@ -211,8 +216,7 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
             support = with_whole_numbers(given or atoms.with_natural_zero(y), atoms)
             if shape := self._fit_shape(problem, support):
                 warn_of_misfits(support, y)
-        if shape is None and given is not None and given.bounded.any():
-            shape = Shape(given, (None,) * y.shape[1], None, None)
+        shape = shape or self._plain_shape(problem, y)
         self._finish_like(replace(self._model, shape=shape, atoms=atoms))
 
     def _finish_more(self, earlier: Model, problem: Problem, data: FitData) -> None:
@@ -221,8 +225,11 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         atoms = earlier.atoms and earlier.atoms.loosened(y)
         shape = shape and replace(shape, support=shape.support.loosened(y))
         if atoms and self._learns_shape() and len(problem.validation or ()) >= LEAST_ROWS:
-            unbounded = with_whole_numbers(given_support(np.array([[-np.inf, np.inf]]), y), atoms)
-            shape = self._fit_shape(problem, shape.support if shape else unbounded)
+            bounds = shape.support if shape else open_support(y.shape[1])
+            shape = self._fit_shape(problem, with_whole_numbers(bounds, atoms))
+            shape = shape or self._plain_shape(problem, y, earlier)
+        elif isinstance(shape, Student) and self._has_new_noise(earlier):
+            shape = self._plain_shape(problem, y, earlier)
         self._finish_like(replace(earlier, shape=shape, atoms=atoms))
 
     def _learns_shape(self) -> bool:
@@ -232,6 +239,21 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
     def _fit_shape(self, problem: Problem, support: Support) -> Shape | None:
         force, varying = self.distribution == "flexible", self.noise != "constant"
         return fit_shape(self._model, problem, support, force=force, varying=varying)
+
+    def _plain_shape(
+        self, problem: Problem, y: np.ndarray, earlier: Model | None = None
+    ) -> Shape | None:
+        """Return what stands in for a mixture: Student's t on few rows, within the given bounds."""
+        pairs = parse_bounds(self.target_bounds)
+        bounds = open_support(y.shape[1]) if pairs is None else given_support(pairs, y)
+        n_earlier = float(earlier.trained.targets.moments.count) if earlier else 0
+        if self._learns_shape() and (t := fit_student(self._model, problem, bounds, n_earlier)):
+            return t
+        return Shape(bounds, (None,) * y.shape[1], None, None) if bounds.bounded.any() else None
+
+    def _has_new_noise(self, earlier: Model) -> bool:
+        before, now = cast(Noise, earlier.likelihood), cast(Noise, self._model.likelihood)
+        return not torch.equal(before.level, now.level)
 
     def _finish_like(self, other: Model) -> None:
         self._model = replace(self._model, shape=other.shape, atoms=other.atoms)

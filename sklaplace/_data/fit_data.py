@@ -13,11 +13,13 @@ from sklearn.utils import assert_all_finite, check_array, check_consistent_lengt
 from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights
+from sklaplace._data.gaps import require_complete
 from sklaplace._data.moments import Moments
 from sklaplace._data.partitions import Partitioned, computed, is_dask
 from sklaplace._data.splits import Folds, group_folds
 from sklaplace._data.tables import count_rows, is_named, take_rows
 from sklaplace._data.targets import Labels, Values
+from sklaplace._data.wild_targets import tame_validation, tame_weights
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,10 @@ class FitData:
         y_val: Any = None,
         classes: Any = None,
     ) -> "FitData":
-        """Check what a classifier's or a regressor's ``fit`` was given."""
+        """Check what a classifier's or a regressor's ``fit`` was given.
+
+        The rows of wild targets get weight zero.
+        """
         name, classifier = type(estimator).__name__, is_classifier(estimator)
         if y is None:
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
@@ -77,6 +82,10 @@ class FitData:
                 "weights are only relative, divide them by their mean.",
                 stacklevel=3,
             )
+        if not classifier:
+            weights = tame_weights(X, y, weights)
+            if y_val is not None and y_val.shape[1] == y.shape[1]:
+                X_val, y_val = tame_validation(X_val, y_val, y[weights > 0])
         classes = None if classes is None else check(classes, "classes")
         return cls(X, y, None if (weights == 1).all() else weights, X_val, y_val, classes)
 
@@ -152,6 +161,7 @@ class FitData:
 
 def check_labels(y: Any, name: str) -> np.ndarray:
     """Return one label a row."""
+    require_complete(y, name)
     y = column_or_1d(y, warn=True, input_name=name)
     if not len(y):
         raise ValueError(f"Found {name} with 0 sample(s); at least one row is required.")
@@ -164,6 +174,7 @@ def check_labels(y: Any, name: str) -> np.ndarray:
 
 def check_values(y: Any, name: str) -> np.ndarray:
     """Return float64 targets, ``(n, k)``."""
+    require_complete(y, name)
     try:
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name=name)
     except ValueError as error:

@@ -9,6 +9,7 @@ from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights
+from sklaplace._data.gaps import require_complete
 from sklaplace.nets._tabular.losses import CrossEntropy
 from sklaplace.nets._tabular.net import TabularNet
 
@@ -88,6 +89,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         -------
         self
         """
+        require_complete(y, "y")
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")
         check_classification_targets(y)
@@ -98,8 +100,9 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             raise ValueError(
                 f"y needs at least two classes of positive weight; got {n_present} class."
             )
-        encoder, (module, _, folds) = self._train(X, indices, weights, CrossEntropy(len(classes)))
-        self.classes_, self.encoder_, self.module_ = classes, encoder, module
+        encoder, trained = self._train(X, indices, weights, CrossEntropy(len(classes)))
+        self.classes_, self.encoder_, self.module_ = classes, encoder, trained.module
+        folds = trained.out_of_fold
         self._out_of_fold = None if folds is None else (folds.rows, _TEMPERING * folds.held_out)
         return self
 
