@@ -167,7 +167,7 @@ def test_a_new_likelihood_gives_laplace_its_curvature():
 
 def counted(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or original(*args))
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or original(*a, **k))
     return calls
 
 

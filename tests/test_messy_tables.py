@@ -150,3 +150,12 @@ def test_a_reading_is_steered_through_the_nets_encoder():
 def test_a_vast_sparse_table_is_refused_with_its_size():
     with pytest.raises(ValueError, match=r"5,000 × 50,000 needs about 12 GB.*TruncatedSVD"):
         RGPRRegressor().fit(sparse.eye(5000, 50_000, format="csr"), np.arange(5000.0))
+
+
+def test_the_detector_names_a_bad_target_by_the_callers_row():
+    X, y = sales()
+    detector = NoveltyDetector(TabularNetRegressor(max_epochs=2))
+    with pytest.warns(UserWarning, match="y has -999 in row 253,"):
+        detector.fit(X, np.where(X.index == 253, -999, y))
+    with pytest.raises(ValueError, match="in row 253,"):
+        detector.fit(X, np.where(X.index == 253, np.nan, y))

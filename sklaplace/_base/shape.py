@@ -144,7 +144,8 @@ def _fit_noise(
 
 def _look_gaussian(errors: np.ndarray, predicted: np.ndarray) -> bool:
     """Test standardised errors together, and by thirds, since their shapes can cancel."""
-    parts = [errors, *np.array_split(errors[predicted.argsort()], 3)]
+    thirds = np.array_split(errors[predicted.argsort()], 3)
+    parts = [errors, *(third for third in thirds if len(third) >= LEAST_ROWS)]
     return all(not np.ptp(part) or shapiro(part[:5000]).pvalue > 0.0025 for part in parts)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sklaplace._data.rows import name_rows
+from sklaplace._data.rows import callers_rows, name_rows
 
 
 def require_complete(y: Any, name: str) -> None:
@@ -21,6 +21,7 @@ def require_complete(y: Any, name: str) -> None:
         gaps = values != values if values.dtype.kind in "fmM" else np.zeros(values.shape, bool)
     gaps |= np.ma.getmask(y) if np.ma.isMaskedArray(y) else False
     if len(rows := np.flatnonzero(gaps.reshape(len(gaps), -1).any(axis=1))):
+        rows = callers_rows(rows)
         raise ValueError(
             f"{name} has a missing or unusable label or value in {name_rows(rows)}, counting "
             f"from 0. Input {name} contains NaN, NaT, None or a masked cell there: drop these "

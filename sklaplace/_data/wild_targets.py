@@ -7,7 +7,7 @@ import numpy as np
 
 from sklaplace._data.frames import Table
 from sklaplace._data.partitions import is_dask
-from sklaplace._data.rows import name_rows
+from sklaplace._data.rows import callers_rows, name_rows
 from sklaplace._data.tables import take_rows
 
 #: At most this share of the rows can be wild, and they lie this many times as far out as the rest.
@@ -43,6 +43,7 @@ def _reported(X: Any, y: np.ndarray, wild: np.ndarray, among: np.ndarray, name: 
     rows = np.flatnonzero(wild.any(axis=1))
     if not len(rows) or _are_alike(X, rows, among):
         return np.zeros(len(y), bool)
+    rows = callers_rows(rows)
     warnings.warn(
         f"{name} has {y[wild][0]:g} in row {rows[0]}, counting from 0, which is far beyond the "
         f"other targets and is taken for an error. The fit leaves out {name_rows(rows)}. Mend or "

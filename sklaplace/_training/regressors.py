@@ -10,7 +10,7 @@ from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 from skorch import NeuralNet
 
-from sklaplace._data.rows import name_rows
+from sklaplace._data.rows import name_rows, working_on
 from sklaplace._data.splits import Folds
 from sklaplace._data.tables import as_key, take_rows
 from sklaplace._progress import bar
@@ -41,7 +41,7 @@ def cross_fit(
         extra = {keyword: weights[rows]} if keyword and weights is not None else {}
         part = X if isinstance(rows, slice) else take_rows(X, rows)
         model = clone(template)
-        with seeded(seed):
+        with seeded(seed), working_on(np.arange(len(y))[rows]):
             model.fit(part, y[rows, 0] if y.shape[1] == 1 else y[rows], **extra)
         done.update()
         return model

@@ -18,7 +18,7 @@ from sklaplace.preprocessing._tails import Compression
 from sklaplace.preprocessing._values import CATEGORY, DROPPED, EMPTY, NUMBER, Key
 
 #: The share that a column keeps however little it mattered, as a part of an even one.
-_LEAST_SHARE = 1e-3
+_LEAST_SHARE = 0.02
 
 
 @saved("encoder.layout")

@@ -251,11 +251,12 @@ def test_a_raw_table_with_novel_values_gets_a_wider_prediction():
 
 @pytest.mark.parametrize("subset", ["all", "last_layer"])
 @pytest.mark.parametrize("novel", ["unseen", None])
-def test_a_novel_value_raises_a_classifiers_variance_above_any_known_ones(subset, novel):
+def test_a_novel_value_raises_a_classifiers_uncertainty_above_any_known_ones(subset, novel):
     table = FRAME.assign(d=np.where(X[:, 3] > 0, "u", "v"))
-    model = LaplaceClassifier(quick_builtin(True), subset_of_weights=subset).fit(table, y)
-    u, v, new = (model.predict_latent(table.assign(d=d)).variance.mean() for d in ("u", "v", novel))
-    assert new > max(u, v)
+    labels = X[:, 3] + 0.3 * X[:, 0] > 0  # The column matters.
+    model = LaplaceClassifier(quick_builtin(True), subset_of_weights=subset).fit(table, labels)
+    u, v, new = (model.predict_uncertainty(table.assign(d=d)) for d in ("u", "v", novel))
+    assert new.epistemic.mean() > max(u.epistemic.mean(), v.epistemic.mean())
 
 
 def test_a_net_trained_here_keeps_its_labels_when_frozen():

@@ -81,9 +81,11 @@ def test_the_builtin_network_follows_the_targets_units(name):
 
 @pytest.mark.parametrize("name", [name for name in BUILTIN if "map" not in name])
 def test_an_unseen_category_or_a_new_gap_raises_the_uncertainty(name):
-    X, y = data_for(MODELS[name])
+    X = data_for(MODELS[name])[0]
     frame = pd.DataFrame(X, columns=list("abcd")).assign(e=np.resize(["u", "v"], len(X)))
-    model = clone(MODELS[name]).fit(frame, y)
+    signal = 2 * frame["d"] + 4 * (frame["e"] == "u") + 0.3 * frame["a"]  # Both columns matter.
+    model = clone(MODELS[name])
+    model.fit(frame, signal > 2 if is_classifier(model) else signal)
     usual = frame.assign(d=frame["d"].median())
     for odd in (usual.assign(e="w"), usual.assign(d=np.nan)):
         if name == "duq":

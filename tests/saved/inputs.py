@@ -45,6 +45,21 @@ def raw(X):
     return frame.assign(b=np.where(X[:, 1] > 1, np.nan, X[:, 1]), d=np.where(X[:, 3] > 0, "u", "v"))
 
 
+def typed(X):
+    """Return text that the encoder reads in each of its ways, and a long tail."""
+    days = pd.Timestamp("2020-06-15") + pd.to_timedelta(np.round(300 * X[:, 2]), unit="D")
+    return pd.DataFrame(
+        {
+            "shop": [f"Shop {round(12 * value)}" for value in X[:, 0]],
+            "note": [f"order {a:.4f} came {'late' if b > 0 else 'early'} today" for a, b in X[:, :2]],
+            "price": [f"{value:.2f} €".replace(".", ",") for value in 9 * X[:, 1]],
+            "day": days.strftime("%d %b %Y"),
+            "size": np.exp(2 * X[:, 3]),
+            "row": np.arange(len(X)),
+        }
+    )
+
+
 def dated(X):
     """Return every kind of column. Other rows have categories and gaps that these lack."""
     hours = pd.to_timedelta(np.round(1000 * X[:, 0]), unit="h")

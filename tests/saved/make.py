@@ -44,6 +44,7 @@ from tests.saved.inputs import (
     named,
     numbers,
     raw,
+    typed,
 )
 from tests.saved.results import description, plain, predictions
 from tests.support import MLP, QUICK, everything, frozen_net, make_net, quick_builtin
@@ -378,6 +379,10 @@ CASES = {
         "fanning",
         n_rows=100,
     ),
+    "read_from_text": Case(
+        lambda: sl.MAPRegressor(small_builtin(False)), typed, "one_target", n_rows=300
+    ),
+    "student": Targets(lambda: sl.MAPRegressor(small_builtin(False)), n_rows=12),
     "flexible_with_bounds": Targets(
         lambda: sl.MAPRegressor(regression(), distribution="flexible", target_bounds=(-20, None)),
         n_rows=80,

@@ -64,6 +64,7 @@ class Case:
     validation: bool = False
     with_y: bool = True
     batches: tuple[int, ...] = ()
+    gaussian: bool = False
 
     @property
     def classifier(self):
@@ -137,7 +138,10 @@ def maker(for_classes, for_values, **defaults):
         def build(case):
             kind = for_classes if case.classifier else for_values
             wrapped = [] if inner is None else [inner(case)]
-            return kind(*wrapped, memory=None, **defaults | options)
+            model = kind(*wrapped, memory=None, **defaults | options)
+            if case.gaussian and "distribution" in model.get_params(deep=False):
+                model.set_params(distribution="normal")
+            return model
 
         return build
 
@@ -184,7 +188,6 @@ PORTABLE = {
     "laplace one logit": Case(laplace(ood_score="variance"), "one_logit", weights=True),
     "laplace named layer": Case(laplace(last_layer_name="last"), duplicates=True),
     "laplace validation": Case(laplace(), weights=True, validation=True),
-    "laplace split weights": Case(laplace(split), "one_target", weights=True, duplicates=True),
     "laplace frozen": Case(laplace(frozen), weights=True),
     "laplace frozen validation": Case(laplace(frozen), "targets", validation=True),
     "laplace noise given": Case(laplace(noise=[0.3, 0.8], prior_precision="marglik"), "targets"),
@@ -281,6 +284,7 @@ PORTABLE = {
 }
 
 CASES = PORTABLE | {
+    "laplace split weights": Case(laplace(split), "one_target", weights=True, duplicates=True),
     "detector no model": Case(detector(None), form=dated, with_y=False),
     "float32 laplace": Case(laplace(single), weights=True),
     "float32 laplace split": Case(laplace(single_split, **KRON), "targets"),

@@ -1,5 +1,6 @@
-"""Models fitted today say what those fitted by release 0.1.0 did."""
+"""Models fitted today say what those fitted by release 0.1.0 did, whose regressors were Gaussian."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,5 +14,7 @@ RECORDED = Path(__file__).with_name("refit_074f626.npz")
 @pytest.mark.parametrize("name", PORTABLE)
 def test_a_refitted_model_matches_the_release(name):
     with np.load(RECORDED) as recorded:
-        size, where = worst_difference(record(PORTABLE[name]), recorded[name])
+        size, where = worst_difference(
+            record(replace(PORTABLE[name], gaussian=True)), recorded[name]
+        )
     assert size < 1e-5, where  # Other processors' instructions account for up to 3e-7.

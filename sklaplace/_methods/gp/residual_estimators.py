@@ -20,6 +20,7 @@ from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._checks import check_count, check_count_or
 from sklaplace._data.fit_data import FitData
+from sklaplace._data.rows import working_on
 from sklaplace._methods.gp.fitting import ProcessData, fit_closed_form, fit_softmax, require_batches
 from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._methods.gp.inference.processes import Processes
@@ -191,9 +192,10 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
             return copy.deepcopy(thaw(self.estimator)), None
         seed, cache, rows = request.seed, request.training_cache, data.positive()
         folds = data.split(self.cv, encoded, seed) if needed else []
-        self.estimator_, out_of_fold = cross_fit(
-            self.estimator, rows.X, rows.y, rows.weights, folds, seed=seed, cache=cache
-        )
+        with working_on(data.kept):
+            self.estimator_, out_of_fold = cross_fit(
+                self.estimator, rows.X, rows.y, rows.weights, folds, seed=seed, cache=cache
+            )
         return self.estimator_, out_of_fold if needed else None
 
     def _condition(

@@ -115,7 +115,8 @@ def test_rgpr_keeps_the_mean_and_repairs_the_variance(name, frozen):
 def test_an_unseen_category_or_a_new_gap_raises_the_variance(name):
     encode = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["d"]))
     model = clone(RAW.get(name, ResidualGPRegressor(make_pipeline(encode, Ridge()))))
-    model.fit(as_frame(X), target_of(model))
+    signal = 2 * X[:, 0] + 4 * (X[:, 3] > 0) + 0.3 * X[:, 1]  # Both columns matter.
+    model.fit(as_frame(X), signal > 2 if is_classifier(model) else signal)
     new = as_frame(NEW).assign(a=X[:, 0].mean())
     usual = model.predict_latent(new).variance
     for strange in (new.assign(d="w"), new.assign(a=np.nan)):
