@@ -3,9 +3,9 @@
 Each table of $SKLAPLACE_DATA/tables and /field has at most 1,500 rows at random, of which each of
 three splits holds out a third. "Respelt" goes through a file as a German spreadsheet saves it, with
 stray case and spaces in a tenth of the text cells. "Identifier" adds a code and the row's number.
-"Names" are drawn from a Zipf law, so that some
-are common and a quarter are new. The wild cell is 999,999,999, in the column of numbers that has
-the most values. Last come the time and the memory of encoding ten times the rows.
+"Names" are drawn from a Zipf law, so that some are common and a quarter are new. The wild cell is
+999,999,999, in the column of numbers that has the most values. Last come the time and the memory of
+encoding ten times the rows.
 
     python examples/benchmarks/raw_tables.py --quick
 """

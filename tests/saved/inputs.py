@@ -51,7 +51,9 @@ def typed(X):
     return pd.DataFrame(
         {
             "shop": [f"Shop {round(12 * value)}" for value in X[:, 0]],
-            "note": [f"order {a:.4f} came {'late' if b > 0 else 'early'} today" for a, b in X[:, :2]],
+            "note": [
+                f"order {a:.4f} came {'late' if b > 0 else 'early'} today" for a, b in X[:, :2]
+            ],
             "price": [f"{value:.2f} €".replace(".", ",") for value in 9 * X[:, 1]],
             "day": days.strftime("%d %b %Y"),
             "size": np.exp(2 * X[:, 3]),

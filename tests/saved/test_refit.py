@@ -1,4 +1,4 @@
-"""Models fitted today say what those fitted by release 0.1.0 did, whose regressors were Gaussian."""
+"""Models fitted today, if kept Gaussian, say what those fitted by release 0.1.0 did."""
 
 from dataclasses import replace
 from pathlib import Path
