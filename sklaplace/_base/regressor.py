@@ -249,7 +249,7 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         n_earlier = float(earlier.trained.targets.moments.count) if earlier else 0
         if self._learns_shape() and (t := fit_student(self._model, problem, bounds, n_earlier)):
             return t
-        return Shape(bounds, (None,) * y.shape[1], None, None) if bounds.bounded.any() else None
+        return Shape.gaussian(bounds) if bounds.bounded.any() else None
 
     def _has_new_noise(self, earlier: Model) -> bool:
         before, now = cast(Noise, earlier.likelihood), cast(Noise, self._model.likelihood)

@@ -81,7 +81,7 @@ def fit_shape(
     flexible = np.array([noise is not None for noise in noises])
     support = replace(support, whole=support.whole & flexible)
     if not flexible.any():
-        return Shape(support, noises, None, None) if support.bounded.any() else None
+        return Shape.gaussian(support) if support.bounded.any() else None
     return Shape(support, noises, held_out.columns, held_out.noise_ratio)
 
 

@@ -9,11 +9,12 @@ from sklaplace._data.frames import Table
 from sklaplace._data.partitions import is_dask
 from sklaplace._data.rows import callers_rows, name_rows
 from sklaplace._data.tables import take_rows
+from sklaplace._data.tails import LEAST_TAIL, wide_gaps
 
 #: At most this share of the rows can be wild, and they lie this many times as far out as the rest.
 _MOST_WILD, _LEAST_RATIO = 0.03, 4.0
-#: The tail is measured on a tenth of the rows, within these numbers, and on half at most.
-_LEAST_TAIL, _MOST_TAIL = 15, 50
+#: The tail is measured on a tenth of the rows, but on half of them and this many at most.
+_MOST_TAIL = 50
 #: A gap in the tail, and a likeness between rows, count if chance would give them less often.
 _CHANCE, _CHANCE_ALIKE = 3e-4, 0.01
 #: A small table can prove little, so there a gap of this ratio may have this chance.
@@ -66,7 +67,7 @@ def _in_either_tail(values: np.ndarray) -> np.ndarray:
     """Judge each side by its own tail, so that a long one does not excuse a value on the other."""
     signed = values / 2 - np.median(values / 2)
     distances, most = np.abs(signed), max(int(_MOST_WILD * len(values)), 1)
-    if np.count_nonzero(distances) <= most + _LEAST_TAIL:
+    if np.count_nonzero(distances) <= most + LEAST_TAIL:
         return np.zeros(len(values), bool)
     far = distances / _LEAST_RATIO >= np.partition(distances, -most - 1)[-most - 1]
     if not far.any():
@@ -76,24 +77,13 @@ def _in_either_tail(values: np.ndarray) -> np.ndarray:
 
 
 def _beyond_gap(distances: np.ndarray, most: int) -> np.ndarray:
-    """Mark at ``most`` so many distances, beyond a gap that even a power-law tail would not leave.
-
-    Sort them, largest first. In such a tail, i log(dᵢ / dᵢ₊₁) are independent exponentials of one
-    mean (Rényi), so each is tested against those that follow it.
-    """
-    size = min(max(len(distances) // 10, _LEAST_TAIL), len(distances) // 2, _MOST_TAIL)
-    logs = np.log(np.sort(distances[distances > 0])[::-1])
-    gaps = -np.diff(logs)
-    most = max(min(most, len(gaps) - _LEAST_TAIL), 0)
-    for last in np.flatnonzero(gaps[:most] >= np.log(_LEAST_RATIO))[::-1]:
-        following = gaps[last + 1 :][:size]
-        spacings = following * np.arange(1, len(following) + 1)  # As if the wild were not there.
-        rank = len(np.unique(logs[: last + 1]))  # Copies of a value are no further evidence.
-        # The ratio of an exponential to the sum of m others passes x with chance (1 + x)⁻ᵐ.
-        ratio = rank * gaps[last] / max(spacings.sum(), 1e-9)
-        eased = len(distances) < _SMALL_TABLE and gaps[last] > np.log(_WIDE_RATIO)
-        if len(following) * np.log1p(ratio) > -np.log(_CHANCE_WIDE if eased else _CHANCE):
-            return distances > np.exp(logs[last] - gaps[last] / 2)
+    """Mark at ``most`` so many distances, beyond a gap that a power-law tail would not leave."""
+    size = min(max(len(distances) // 10, LEAST_TAIL), len(distances) // 2, _MOST_TAIL)
+    for gap in wide_gaps(distances, _LEAST_RATIO, most, size):
+        eased = len(distances) < _SMALL_TABLE and gap.width > np.log(_WIDE_RATIO)
+        # Copies of a value are no further evidence.
+        if gap.is_rarer_than(_CHANCE_WIDE if eased else _CHANCE, rank=gap.n_beyond):
+            return distances > gap.middle
     return np.zeros(len(distances), bool)
 
 

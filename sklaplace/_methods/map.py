@@ -59,8 +59,8 @@ class _MAP(GaussianEstimator):
         trained = self._model.trained
         if trained.encoding.raw:
             latent = self._model.posterior.latent(trained.encode(X))
-            n_columns = trained.encoding.most_surprises
-            surprise = Surprise.of(latent, latent.mean.new_tensor(weights), n_columns)
+            most = trained.encoding.most_surprises
+            surprise = Surprise.of(latent, latent.mean.new_tensor(weights), most)
             self._model = replace(self._model, posterior=PointMass(trained.network, surprise))
 
 

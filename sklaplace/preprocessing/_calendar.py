@@ -2,16 +2,16 @@
 
 import numpy as np
 
-_DAY = 86_400
-_YEAR = 365.2425 * _DAY
+from sklaplace.preprocessing._values import DAY, YEAR
+
 #: A pattern can be told from a trend once the training dates span this many of its periods.
 _LEAST_CYCLES = 1.5
 _PERIODS = {
-    "time_of_day": _DAY,
-    "weekday": 7 * _DAY,
-    "day_of_month": _YEAR / 12,
-    "season_sin": _YEAR,
-    "season_cos": _YEAR,
+    "time_of_day": DAY,
+    "weekday": 7 * DAY,
+    "day_of_month": YEAR / 12,
+    "season_sin": YEAR,
+    "season_cos": YEAR,
 }
 
 
@@ -27,8 +27,8 @@ def useful_parts(seconds: np.ndarray) -> tuple[str, ...]:
 def calendar(seconds: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
     """Return the named parts, each of about unit deviation, and zero in the gaps."""
     gaps = np.isnan(seconds)
-    days, clock = np.divmod(np.where(gaps, 0, seconds), _DAY)
-    dates, turn = days.astype(np.int64).astype("datetime64[D]"), 2 * np.pi * days * _DAY / _YEAR
+    days, clock = np.divmod(np.where(gaps, 0, seconds), DAY)
+    dates, turn = days.astype(np.int64).astype("datetime64[D]"), 2 * np.pi * days * DAY / YEAR
     parts = {
         "time_of_day": (clock / 3600 - 12) / 7,
         "weekday": ((days + 3) % 7 - 3) / 2,

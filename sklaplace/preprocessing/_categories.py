@@ -36,7 +36,7 @@ def learn_vocabulary(
     present = codes >= 0
     rows = np.bincount(codes[present])
     mass = np.bincount(codes[present], weights[present])
-    singles = np.count_nonzero(rows == 1)
+    singles = count_singles(codes)
     routine = routine or bool(singles >= MIN_IDENTIFIERS and 2 * singles > rows.sum())
     candidates = np.flatnonzero(rows > 1) if routine else np.arange(len(keys))
     # Ties go by value, so the order of the rows does not matter.
@@ -48,13 +48,20 @@ def learn_vocabulary(
     return common, np.sort(_fingerprints(keys[i] for i in ranked[size:]))
 
 
+def count_singles(codes: np.ndarray) -> int:
+    """Count the rows whose value occurs once.
+
+    Their share estimates how often a new row's value is new (Good and Turing).
+    """
+    return int(np.count_nonzero(np.bincount(codes[codes >= 0]) == 1))
+
+
 def how_unusual(codes: np.ndarray) -> float:
     """Return 1 if a new value would be unheard of, less if some are to be expected, and then 0.
 
-    The share of rows whose value occurs once estimates how often a new row's is new (Good and
-    Turing). Where that is routine, held-out rows have shown the model what it costs.
+    Where new values are routine, held-out rows have shown the model what they cost.
     """
-    singles = np.count_nonzero(np.bincount(codes[codes >= 0]) == 1)
+    singles = count_singles(codes)
     if singles < MIN_IDENTIFIERS:
         return 1.0
     rate = singles / len(codes)

@@ -8,7 +8,7 @@ import datetime as dt
 import math
 import re
 
-from sklaplace.preprocessing._values import CLOCK, DATE, DURATION, INSTANT, time_key
+from sklaplace.preprocessing._values import CLOCK, DATE, DAY, DURATION, INSTANT, time_key
 
 #: In English, German, French, Spanish, Italian, Portuguese and Dutch.
 _MONTH_NAMES = (
@@ -44,7 +44,6 @@ _YEAR_AND_MONTH = re.compile(r"((?:19|20)\d\d)[-/](\d\d)|(\d\d?)/((?:19|20)\d\d)
 _IDEOGRAPHS = re.compile(r"(\d{4}) ?[年년] ?(\d\d?) ?[月월] ?(\d\d?) ?[日일]", re.ASCII)
 _DAYS = re.compile(r"(-?\d{1,6}) days?,? ?\+?(\d+):(\d\d):(\d\d(?:\.\d+)?)", re.ASCII)
 _EPOCH = dt.date(1970, 1, 1)
-_DAY = 86_400
 
 #: A year, a month and a day, as they are written.
 _Fields = tuple[str, str | int, str | int]
@@ -65,14 +64,14 @@ def parse_time(text: str) -> tuple[str, float, float] | None:
         except (ValueError, OverflowError):
             pass
     if days := _DAYS.fullmatch(text):
-        seconds = _DAY * int(days[1]) + 3600 * int(days[2]) + 60 * int(days[3]) + float(days[4])
+        seconds = DAY * int(days[1]) + 3600 * int(days[2]) + 60 * int(days[3]) + float(days[4])
         return DURATION, seconds, seconds
     kind, seconds = DATE, 0.0
     if time := _TIME.search(text):
         text, seconds = text[: time.start()], _clock(time)
         if not text:
             return CLOCK, seconds, seconds
-        if not seconds <= _DAY:
+        if not seconds <= DAY:
             return None
         if time["utc"] or time["zh"]:
             hours = time["zh"] or "0"

@@ -5,11 +5,10 @@ import re
 import numpy as np
 
 from sklaplace.preprocessing._cells import Cells
-from sklaplace.preprocessing._values import CLOCK, DATE, INSTANT
+from sklaplace.preprocessing._values import CLOCK, DATE, DAY, INSTANT, YEAR
 
 _MOST_ROWS, _LEAST_VALUES = 2000, 3
 _SHORT_DATE = re.compile(r"\s*(\d\d?)([-/. ])(\d\d?|[A-Za-z]{3})\2(\d\d)(?!\d)")
-_YEAR = 365.2425 * 86_400
 
 
 def doubt_about_times(cells: Cells, kind: str, seconds: np.ndarray) -> str | None:
@@ -17,7 +16,7 @@ def doubt_about_times(cells: Cells, kind: str, seconds: np.ndarray) -> str | Non
     texts = [str(key) for key in cells.keys]
     if kind == CLOCK:
         colons = np.array([text.count(":") for text in texts])
-        if (colons == 2).any() and (long := (colons == 1) & (seconds > 86_400)).any():
+        if (colons == 2).any() and (long := (colons == 1) & (seconds > DAY)).any():
             return (
                 f"{texts[long.argmax()]!r} is read as hours and minutes, but may be minutes and "
                 "seconds. Write every cell with its hours, minutes and seconds."
@@ -32,7 +31,7 @@ def doubt_about_times(cells: Cells, kind: str, seconds: np.ndarray) -> str | Non
             f"{short[0].string!r} is read with the year last, but seems to have it first. If so, "
             f"give its format, as in TabularEncoder(read_as={{{cells.name!r}: {form!r}}})."
         )
-    if np.nanmin(seconds) < 10 * _YEAR and np.nanmax(seconds) > 90 * _YEAR:
+    if np.nanmin(seconds) < 10 * YEAR and np.nanmax(seconds) > 90 * YEAR:
         return "years up to 68 are read as 20xx, and the rest as 19xx. Write all four digits."
     return None
 

@@ -142,7 +142,7 @@ def learn_effects(
 
     ``plain`` is the table encoded without effects, and ``origin`` has each output's input column.
     """
-    if not candidates or len(plain) < 4 * _N_FOLDS:
+    if len(plain) < 4 * _N_FOLDS:
         return None
     others = ~np.isin(origin, list(candidates))
     dense = plain[:, others] if others.any() else np.zeros((len(plain), 1))

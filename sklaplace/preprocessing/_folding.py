@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 from scipy.stats import f_oneway
@@ -31,10 +31,11 @@ def folded_levels(column: Column, apart: Collection[Key]) -> tuple[np.ndarray, l
     return _merged(codes, [k if (f := _folded(k)) in apart else f for k in map(_exact, keys)])
 
 
-def told_apart(column: Column, residuals: np.ndarray | None) -> list[Key]:
+def told_apart(column: Column, find_residuals: Callable[[], np.ndarray | None]) -> list[Key]:
     """Return the folded keys whose spellings are different categories, as in genotypes or codes.
 
-    The evidence is that their ``residuals``, ``(n, k)``, differ; with none, that each is common.
+    The evidence is that their residuals, ``(n, k)``, differ; with none, that each is common. They
+    are asked for only if some category has several spellings.
     """
     codes, keys = read_levels(column)
     codes, keys = _merged(codes, list(map(_exact, keys)))
@@ -43,7 +44,7 @@ def told_apart(column: Column, residuals: np.ndarray | None) -> list[Key]:
         groups[_folded(key)].append(position)
     if not (shared := {key: group for key, group in groups.items() if len(group) > 1}):
         return []
-    order = codes.argsort(kind="stable")
+    residuals, order = find_residuals(), codes.argsort(kind="stable")
     starts = np.searchsorted(codes[order], np.arange(len(keys) + 1))
 
     def differ(group: list[int]) -> bool:

@@ -208,11 +208,7 @@ class Layout:
             return spelling.read(column, size)
         kind, keys = spelling.kind, _values.read_levels(column)[1]
         stranger = next(key for key in keys if _values.kind_of(key) != kind)
-        what = "text" if isinstance(stranger, str) else _values.kind_of(stranger)
-        raise ValueError(
-            f"Column {column.name!r} held {kind} in fit, but now holds {what}, "
-            f"such as {_values.describe(stranger)!r}."
-        )
+        raise ValueError(f"{_values.changed_kind(column.name, kind, stranger)}.")
 
     def _size(self, j: int) -> float:
         """Return roughly the magnitude of a column's training values."""

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -146,10 +146,14 @@ class Learner:
         options, weights, targets = self._options, self._weights, self._targets
         relative, had_gaps = weights / weights.mean(), layout.had_gaps.copy()
         positions = [j for j, kind in enumerate(layout.kinds) if kind == CATEGORY]
-        rest, vocabularies, apart, unusual, candidates = None, {}, {}, {}, {}
-        if positions and options.parse_text and targets is not None:
+        vocabularies, apart, unusual, candidates = {}, {}, {}, {}
+
+        @cache
+        def rest() -> np.ndarray | None:
+            if targets is None:
+                return None
             standardised = np.nan_to_num((numbers - layout.center) / layout.scale)
-            rest = residuals(standardised, targets, relative)[0]
+            return np.asarray(residuals(standardised, targets, relative)[0])
 
         for j in positions:
             column, asked = self._columns[j], options.read_as.get(j)
@@ -181,8 +185,14 @@ class Learner:
                 )
 
         indicated = np.flatnonzero(had_gaps & [kind != EMPTY for kind in layout.kinds])
-        found = {"vocabularies": vocabularies, "apart": apart, "unusual": unusual}
-        layout = replace(layout, had_gaps=had_gaps, indicated=indicated, **found)  # type: ignore[arg-type]
+        layout = replace(
+            layout,
+            had_gaps=had_gaps,
+            indicated=indicated,
+            vocabularies=vocabularies,
+            apart=apart,
+            unusual=unusual,
+        )
         if not candidates or targets is None:
             return layout
         table = self._table

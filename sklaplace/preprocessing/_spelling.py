@@ -20,8 +20,8 @@ from sklaplace.preprocessing._values import (
     INSTANT,
     NUMBER,
     Key,
+    changed_kind,
     describe,
-    kind_of,
 )
 
 #: The usual convention and the other one, as ``read_as`` names them.
@@ -104,10 +104,9 @@ class Spelling:
 
     def _refusal(self, name: Any, key: Key) -> str:
         held = self.kind if self.unit is None else str(self)
-        what = "text" if isinstance(key, str) else kind_of(key)
         return (
-            f"Column {name!r} held {held} in fit, but now holds {what}, such as {describe(key)!r}, "
-            "that cannot be read so. Write it as in fit, or leave the cell empty."
+            f"{changed_kind(name, held, key)}, that cannot be read so. Write it as in fit, or "
+            "leave the cell empty."
         )
 
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sklaplace._data.tails import LEAST_TAIL, wide_gaps
 from sklaplace._saving.tags import saved
 
 #: Wild cells lie this many times as far out as any other, and are at most this share.
 _LEAST_RATIO, _MOST_WILD = 10.0, 0.05
-_MOST_WILD_VALUES, _LEAST_TAIL, _MOST_TAIL, _CHANCE = 20, 15, 100, 1e-4
+_MOST_WILD_VALUES, _MOST_TAIL, _CHANCE = 20, 100, 1e-4
 #: A tail is long if the root mean square distance from the median is this many median distances.
 _LONG = 5.0
 #: The compressed scale turns linear this many times as far out as the training values reach.
@@ -46,23 +47,13 @@ def far_reaching(matrix: np.ndarray) -> np.ndarray:
 
 
 def wild_values(values: np.ndarray) -> np.ndarray:
-    """Return the few values that lie beyond a gap that even a power-law tail would not leave.
-
-    Sort the distances from the median, largest first. In such a tail, i log(dᵢ / dᵢ₊₁) are
-    independent exponentials of one mean (Rényi), so each is tested against those that follow it.
-    """
+    """Return the few values that lie beyond a gap that even a power-law tail would not leave."""
     values = values[~np.isnan(values)]
-    distances = abs(values - np.median(values))
-    logs = np.log(np.sort(distances[distances > 0])[::-1])
-    gaps, size = -np.diff(logs), int(np.clip(len(values) // 10, _LEAST_TAIL, _MOST_TAIL))
-    most = min(max(int(_MOST_WILD * len(values)), 1), len(logs) - _LEAST_TAIL - 1)
-    for last in np.flatnonzero(gaps[: max(most, 0)] >= np.log(_LEAST_RATIO))[::-1]:
-        wild = np.unique(values[distances > np.exp(logs[last] - gaps[last] / 2)])
-        following = gaps[last + 1 :][:size]
-        total = max(following @ np.arange(1, len(following) + 1), 1e-9)
-        # The ratio of an exponential to the sum of m others passes x with chance (1 + x)⁻ᵐ.
-        surprise = len(following) * np.log1p(gaps[last] / total)
-        if surprise > -np.log(_CHANCE) and len(wild) <= _MOST_WILD_VALUES:
+    distances, most = abs(values - np.median(values)), max(int(_MOST_WILD * len(values)), 1)
+    size = int(np.clip(len(values) // 10, LEAST_TAIL, _MOST_TAIL))
+    for gap in wide_gaps(distances, _LEAST_RATIO, most, size):
+        wild = np.unique(values[distances > gap.middle])
+        if gap.is_rarer_than(_CHANCE) and len(wild) <= _MOST_WILD_VALUES:
             return wild
     return np.empty(0)
 
@@ -73,7 +64,7 @@ def compression_for(values: np.ndarray, targets: np.ndarray | None) -> Compressi
     values = values[filled]
     median = float(np.median(values))
     distances = abs(values - median)
-    if np.count_nonzero(distances) < _LEAST_TAIL:
+    if np.count_nonzero(distances) < LEAST_TAIL:
         return None
     unit = float(np.median(distances[distances > 0]))
     u = ((values - median) / unit).clip(-1e100, 1e100)

@@ -27,6 +27,9 @@ DROPPED = "dropped"
 # A value in canonical form: text, a number (an int if it is whole), or (kind, seconds).
 Key = str | int | float | tuple[str, float]
 
+DAY = 86_400
+YEAR = 365.2425 * DAY
+
 _EPOCH = dt.datetime(1970, 1, 1)
 _PLAIN_NUMBERS = {float, int, bool, type(None), np.float64, np.float32, np.int64, np.bool_}
 
@@ -93,6 +96,12 @@ def describe(key: Key) -> str:
         return str(key)
     span = dt.timedelta(seconds=key[1])
     return (_EPOCH + span).isoformat() if key[0] in (DATE, INSTANT) else str(span)
+
+
+def changed_kind(name: Any, held: str, key: Key) -> str:
+    """Begin the message for a column that ``held`` one kind in fit, and now has another's value."""
+    what = "text" if isinstance(key, str) else kind_of(key)
+    return f"Column {name!r} held {held} in fit, but now holds {what}, such as {describe(key)!r}"
 
 
 def infinity_error(name: Any) -> ValueError:

@@ -120,6 +120,11 @@ class Shape:
     columns: Columns | None
     noise_ratio: LogLinear | None
 
+    @staticmethod
+    def gaussian(support: Support) -> "Shape":
+        """Return the shape that keeps every target's Gaussian, within a support."""
+        return Shape(support, (None,) * len(support.low), None, None)
+
     @property
     def layer_names(self) -> tuple[str, ...]:
         """The activations that ``predictive`` reads."""

@@ -234,7 +234,7 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         if supports and (whole := np.any([each.whole for each in supports], axis=0)).any():
             support = replace(supports[0], whole=whole)
             for member in self.estimators_:
-                shape = member._model.shape or Shape(support, (None,) * len(whole), None, None)
+                shape = member._model.shape or Shape.gaussian(support)
                 member._model = replace(member._model, shape=replace(shape, support=support))
 
     def _distribution(self, X: Any) -> Mixture:

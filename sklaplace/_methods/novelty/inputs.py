@@ -18,6 +18,7 @@ from sklaplace._data.partitions import computed
 from sklaplace._data.rows import slices
 from sklaplace._data.tables import take_rows
 from sklaplace._saving.tags import saved
+from sklaplace.preprocessing._categories import count_singles
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
 from sklaplace.preprocessing._layout import Layout
 
@@ -164,8 +165,7 @@ def _surprise_sizes(layout: Layout, X: Any) -> np.ndarray:
     columns = Table(X, "NoveltyDetector").columns() if layout.vocabularies else []
     for position in layout.vocabularies:
         codes = layout.levels(position, columns[position])[0]
-        # The share of rows whose value occurs once estimates how often a new row's is new.
-        rate = np.count_nonzero(np.bincount(codes[codes >= 0]) == 1) / len(codes)
+        rate = count_singles(codes) / len(codes)
         sizes[position] *= _RARE / max(rate, _RARE)
     return sizes
 
