@@ -1,6 +1,16 @@
 """Honest uncertainty for neural networks, behind scikit-learn's interface."""
 
-from sklaplace import datasets, diagnostics, kernels, metrics, nets, plots, preprocessing, scorers
+from sklaplace import (
+    datasets,
+    diagnostics,
+    kernels,
+    metrics,
+    model_selection,
+    nets,
+    plots,
+    preprocessing,
+    scorers,
+)
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.estimators import DeepEnsembleClassifier, DeepEnsembleRegressor
 from sklaplace._methods.gp.deep_kernel import DeepKernelClassifier, DeepKernelRegressor
@@ -43,12 +53,13 @@ __all__ = [
     "diagnostics",
     "kernels",
     "metrics",
+    "model_selection",
     "nets",
     "plots",
     "scorers",
     "unwrap",
 ]
 
-for _module in (datasets, metrics, nets, plots, preprocessing):
+for _module in (datasets, metrics, model_selection, nets, plots, preprocessing):
     _publish(_module.__name__)
 _publish(__name__)

@@ -88,10 +88,10 @@ def final_step(model: Any) -> Any:
     return list(walk(model))[-1][1]
 
 
-def weight_keyword(model: Any) -> str:
-    """Return the argument of ``fit`` by which sample weights reach the final step."""
+def fit_keyword(model: Any, name: str) -> str:
+    """Return the argument of ``fit`` that reaches the final step's ``fit`` as ``name``."""
     routed = get_config()["enable_metadata_routing"]
-    return ("" if routed else list(walk(model))[-1][0]) + "sample_weight"
+    return ("" if routed else list(walk(model))[-1][0]) + name
 
 
 def _through_pipeline(pipeline: Pipeline, X: Any) -> tuple[Any, Any]:

@@ -131,7 +131,8 @@ def run(
             if options.results:
                 with options.results.open("a") as file:
                     file.write("".join(json.dumps(record) + "\n" for record in new))
-            print(f"{name} {split} {model}: {measure} {new[-1][measure]:.3f}", file=sys.stderr)
+            if new:  # A peer may not suit the table.
+                print(f"{name} {split} {model}: {measure} {new[-1][measure]:.3f}", file=sys.stderr)
 
     wanted = [r for r in records if r["set"] in options.sets and r["split"] < options.splits]
     if not wanted:

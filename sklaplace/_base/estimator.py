@@ -1,7 +1,7 @@
 """The steps of ``fit`` that every Gaussian estimator takes."""
 
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from sklearn.frozen import FrozenEstimator
@@ -17,7 +17,7 @@ from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate, Likeliho
 from sklaplace._saving.tags import saved
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.cache import open_cache
-from sklaplace._training.fitting import Request, train
+from sklaplace._training.fitting import Request, train, without_splits
 from sklaplace._training.problem import Problem
 from sklaplace._unwrap import thaw
 
@@ -65,7 +65,8 @@ class GaussianEstimator(Wrapper):
         name = type(self).__name__
         request = Request(name, seed, repeatable, cache, last_layer_name, self._inspect)
 
-        problem = self._train(data.loaded(lazily=self._sums_rows()), request)
+        split = self._split(data.loaded(lazily=self._sums_rows()), seed, self.cv)
+        problem = self._train(split, request)
         problem, posterior, likelihood = self._infer(problem)
         self._store(problem, posterior, likelihood.measured(problem.network, problem.training))
         self._finish(problem, data)
@@ -79,6 +80,13 @@ class GaussianEstimator(Wrapper):
 
     def _inspect(self, problem: Problem) -> None:
         """Refuse a network that cannot serve, given a problem in which it is not yet trained."""
+
+    def _split(self, data: FitData, seed: int, cv: Any) -> FitData:
+        """Decide which rows are held out. Without a ``cv``, a built-in net's counts."""
+        if isinstance(self.estimator, FrozenEstimator):
+            return without_splits(data, cv)
+        inner = self.estimator.cv if isinstance(self.estimator, BuiltinNet) else None
+        return data.split_by(inner if cv is None else cv, seed)
 
     def _train(self, data: FitData, request: Request) -> Problem:
         """Get the trained network, with the rows encoded for it."""

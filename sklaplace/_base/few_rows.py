@@ -1,5 +1,7 @@
 """Decide whether a regressor's noise rests on too few rows for a Gaussian."""
 
+import math
+
 from sklaplace._base.model import Model
 from sklaplace._data.duplicates import count_independent
 from sklaplace._likelihoods.student import Student
@@ -10,6 +12,8 @@ from sklaplace._training.problem import Problem
 _ENOUGH_ROWS, _ENOUGH_HELD_OUT = 30, 10
 #: So few rows, and one more for each of a kernel's parameters, can seem explained by chance alone.
 _FITTED_BY_CHANCE = 5
+#: Dependent rows must be worth this many independent ones, which is itself only an estimate.
+_ENOUGH_EFFECTIVE = 50
 
 
 def fit_student(
@@ -23,7 +27,8 @@ def fit_student(
     validation = problem.validation
     n_errors = n_rows if validation is None else count_independent(validation, _ENOUGH_ROWS)
     n_rows = max(n_rows, n_errors)  # They may be the same rows, predicted out of fold.
-    if n_rows >= _ENOUGH_ROWS and n_errors >= _ENOUGH_HELD_OUT:
+    n_effective = _effective_count(model, problem)
+    if n_rows >= _ENOUGH_ROWS and n_errors >= _ENOUGH_HELD_OUT and n_effective >= _ENOUGH_EFFECTIVE:
         return None
     freedom = max(n_rows - 1, 1)
     # That of a new draw from the targets' own distribution: s² (1 + 1/n).
@@ -32,5 +37,16 @@ def fit_student(
     luck = min(by_chance / freedom, 1) if n_rows < _ENOUGH_ROWS else 0.0
     if validation is not None:
         freedom = min(freedom, max(n_errors, 2))
+    freedom = min(freedom, max(n_effective - 1, 2))
     noises = (None,) * len(plain)
     return Student(support, noises, None, None, freedom=freedom, plain=plain, luck=luck)
+
+
+def _effective_count(model: Model, problem: Problem) -> float:
+    """Return what the held-out rows are worth, if those of a group or a period err alike."""
+    if problem.training.holdout is None:
+        return math.inf
+    found = model.posterior.held_out(problem, model.likelihood)
+    normal, examples = found.likelihood.predictive(found.latent), found.examples
+    errors = (examples.targets.cpu().numpy() - normal.mean()) / normal.std()
+    return min(map(examples.holdout.effective_count, errors.T)) if examples.holdout else math.inf

@@ -8,6 +8,7 @@ from scipy.stats import shapiro
 
 from sklaplace._base.model import Model
 from sklaplace._data.duplicates import Duplicates, count_independent
+from sklaplace._data.holdout import complements
 from sklaplace._data.rows import Examples
 from sklaplace._data.splits import equal_folds
 from sklaplace._likelihoods.distributions import NormalDistribution
@@ -90,7 +91,8 @@ def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOut:
 
     An estimate that leaves one row out differs from the network's output by that row's error,
     which a network that also saw the columns could work out. So only rows that were really held
-    out come with their columns.
+    out come with their columns; and not even those if they have groups that are not known, which
+    the columns would give away.
     """
     trained, found = problem.trained, model.posterior.held_out(problem, model.likelihood)
     examples, noise = found.examples, cast(Noise, model.likelihood)
@@ -110,7 +112,8 @@ def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOut:
         ratio = source.at(problem.network, examples.rows).cpu().numpy()
 
     columns = table = None
-    if varying and unseen and trained.encoding.raw:
+    unknown_groups = examples.holdout is not None and not len(examples.holdout.trains)
+    if varying and unseen and trained.encoding.raw and not unknown_groups:
         rows = examples.rows.array()[:, :-2]
         columns = Columns.of(rows)
         table = columns(rows)
@@ -132,14 +135,36 @@ def _fit_noise(
     if not force and _look_gaussian((y - normal.loc) / normal.std(), normal.loc):
         return None
 
-    with seeded(problem.seed):
-        folds = equal_folds(examples.targets.cpu(), Duplicates.among(examples), _N_MEMBERS).numpy()
-    features = noise_inputs(len(y), held_out.table, held_out.ratio, j)
-    errors = Errors(features, normal.loc, y, examples.weights.cpu().numpy(), own, folds)
-    key = digest([errors.features, errors.predicted, y, own, varying, problem.seed])
-    network = problem.memo(("mixture", key), lambda: train(errors, problem.seed, varying=varying))
-    noise, gain = tune(network, errors, normal, float(held_out.shrinkage[j]))
-    return noise if force or gain > _LEAST_GAIN else None
+    folds = _folds(examples, problem.seed)
+    weights, holdout = examples.weights.cpu().numpy(), examples.holdout
+
+    def fit(table: np.ndarray | None) -> tuple[FlexibleNoise, np.ndarray]:
+        features = noise_inputs(len(y), table, held_out.ratio, j)
+        errors = Errors(features, normal.loc, y, weights, own, folds, holdout)
+        key = digest([errors.features, errors.predicted, y, own, varying, problem.seed])
+        network = problem.memo(
+            ("mixture", key), lambda: train(errors, problem.seed, varying=varying)
+        )
+        return tune(network, errors, normal, float(held_out.shrinkage[j]))
+
+    noise, gains = fit(held_out.table)
+    if holdout and held_out.table is not None:
+        # The columns tell groups and times apart, so a mixture can learn each one's own error.
+        blind, blind_gains = fit(None)
+        if not holdout.confirms(gains - blind_gains):
+            noise, gains = replace(blind, reads_columns=False), blind_gains
+    better = gains.sum() > _LEAST_GAIN and (holdout is None or holdout.confirms(gains))
+    return noise if force or better else None
+
+
+def _folds(examples: Examples, seed: int) -> list[np.ndarray]:
+    """Return the rows that each of a mixture's members does not train on."""
+    if examples.holdout is not None:
+        return [test for _, test in complements(examples.holdout.blocks(_N_MEMBERS))]
+    with seeded(seed):
+        return list(
+            equal_folds(examples.targets.cpu(), Duplicates.among(examples), _N_MEMBERS).numpy()
+        )
 
 
 def _look_gaussian(errors: np.ndarray, predicted: np.ndarray) -> bool:

@@ -35,9 +35,17 @@ class Wrapper(DurableEstimator):
     estimator: Any
     random_state: Any
     memory: Any
+    cv: Any = None  # What a model that was saved without it has.
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Train the network, unless it is frozen or cached, and fit its uncertainty.
 
@@ -52,6 +60,9 @@ class Wrapper(DurableEstimator):
             How many rows each row counts as, in the loss and in the curvature.
         X_val, y_val : array-like, default=None
             Rows to tune on, which the network never sees. They must be in the same space as ``X``.
+        groups : array-like of shape (n_samples,), default=None
+            Each row's patient, shop or other group. Whole groups are then held out for tuning, so
+            the uncertainty is that for new groups. A ``cv`` splitter gets them too.
 
         Returns
         -------
@@ -59,10 +70,11 @@ class Wrapper(DurableEstimator):
             The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
         """
         with self._draft() as draft:
-            draft._fit(FitData.checked(self, X, y, sample_weight, X_val=X_val, y_val=y_val))
+            options = {"X_val": X_val, "y_val": y_val, "groups": groups}
+            draft._fit(FitData.checked(self, X, y, sample_weight, **options))
         return self
 
-    __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True}
+    __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True, "groups": True}
 
     def _fit(self, data: FitData) -> Any:
         raise NotImplementedError

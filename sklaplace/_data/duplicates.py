@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sklaplace._data.holdout import Holdout
 from sklaplace._data.rows import Examples, slices
 
 _BLAKE2B = partial(hashlib.blake2b, digest_size=8)
@@ -92,6 +93,11 @@ class Duplicates:
         own = np.arange(len(self.group))
         leaders = np.where(self.alone[self.group], self.first[self.group], own)
         return own if self.discrete or np.count_nonzero(leaders == own) < n_folds else leaders
+
+    def kept_together(self, holdout: Holdout) -> Holdout:
+        """Put each row's copies on its side of every split, unless those go by groups."""
+        moved = holdout.take(self.leaders(len(holdout.trains)))
+        return moved if holdout.groups is None and moved.splits() else holdout
 
     def weights(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each group's weight, and how much of it is left out at a time."""

@@ -1,12 +1,7 @@
 """The contract of whatever turns a user's rows into a network's input."""
 
-import warnings
 from abc import ABC, abstractmethod
 from typing import Any
-
-import numpy as np
-
-from sklaplace._data.rows import Rows, batch_size
 
 
 class Encoding(ABC):
@@ -44,22 +39,3 @@ class Encoding(ABC):
     def of_training(self, X: Any) -> Any:
         """Encode rows that the encoding may have learnt from, without leaking their targets."""
         return self(X)
-
-
-def warn_if_rescaled(training: Rows, validation: Rows) -> None:
-    """Warn of validation rows that seem to have missed, or had, a step of preprocessing."""
-    most = min(1000, batch_size(int(np.prod(training.data.shape[1:]))))
-    train, valid = (
-        rows.sample(min(len(rows), most)).double().flatten(1) for rows in (training, validation)
-    )
-    deviation = train.std(0, correction=0)
-    varies = deviation > 0
-    if not bool(varies.any()):
-        return
-    squares = ((valid - train.mean(0)) / deviation)[:, varies].square().mean(0)
-    if bool(squares.median() > 9) or (len(valid) >= 10 and bool(squares.mean() < 0.04)):
-        warnings.warn(
-            "X_val is on a far different scale from X. It must be in this estimator's own input "
-            "space: in a Pipeline, set transform_input=['X_val'].",
-            stacklevel=2,
-        )

@@ -3,28 +3,28 @@
 import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier
-from sklearn.model_selection import check_cv
 from sklearn.utils import assert_all_finite, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights
+from sklaplace._data.cv import check_groups, find_holdout
 from sklaplace._data.gaps import require_complete
+from sklaplace._data.holdout import Holdout
 from sklaplace._data.moments import Moments
 from sklaplace._data.partitions import Partitioned, computed, is_dask
-from sklaplace._data.splits import Folds, group_folds
 from sklaplace._data.tables import count_rows, is_named, take_rows
 from sklaplace._data.targets import Labels, Values
+from sklaplace._data.validation_rows import warn_if_unscaled
 from sklaplace._data.wild_targets import tame_validation, tame_weights
 
 
 @dataclass(frozen=True)
 class FitData:
-    """Rows, targets, weights and validation rows. The values in ``X`` are checked on encoding.
+    """Rows, targets, weights, groups and validation rows. Encoding checks the values in ``X``.
 
     Attributes
     ----------
@@ -34,6 +34,8 @@ class FitData:
         ``None`` where they are all 1.
     classes
         The labels that ``partial_fit`` was told of, if any.
+    holdout
+        What ``split_by`` made of ``groups`` and a ``cv``.
     """
 
     X: Any
@@ -42,6 +44,8 @@ class FitData:
     X_val: Any = None
     y_val: Any = None
     classes: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    holdout: Holdout | None = None
 
     @classmethod
     def checked(
@@ -54,6 +58,7 @@ class FitData:
         X_val: Any = None,
         y_val: Any = None,
         classes: Any = None,
+        groups: Any = None,
     ) -> "FitData":
         """Check what a classifier's or a regressor's ``fit`` was given.
 
@@ -74,6 +79,7 @@ class FitData:
             y_val = check(computed(y_val), "y_val")
             if (n_rows := count_rows(X_val)) != len(y_val):
                 raise ValueError(f"X_val has {n_rows} rows, but y_val has {len(y_val)}.")
+            warn_if_unscaled(X, X_val)
         weights = check_weights(computed(sample_weight), len(y))
         if (mean := weights[weights > 0].mean()) < 0.1:
             warnings.warn(
@@ -87,7 +93,8 @@ class FitData:
             if y_val is not None and y_val.shape[1] == y.shape[1]:
                 X_val, y_val = tame_validation(X_val, y_val, y[weights > 0])
         classes = None if classes is None else check(classes, "classes")
-        return cls(X, y, None if (weights == 1).all() else weights, X_val, y_val, classes)
+        groups = check_groups(groups, len(y))
+        return cls(X, y, None if (weights == 1).all() else weights, X_val, y_val, classes, groups)
 
     @property
     def classifier(self) -> bool:
@@ -116,39 +123,19 @@ class FitData:
         if self.kept is None or self.weights is None:
             return self
         X, weights = take_rows(self.X, self.kept), self.weights[self.kept]
-        weighted = (weights != 1).any()
-        return replace(self, X=X, y=self.y[self.kept], weights=weights if weighted else None)
+        return replace(
+            self,
+            X=X,
+            y=self.y[self.kept],
+            weights=weights if (weights != 1).any() else None,
+            groups=None if self.groups is None else self.groups[self.kept],
+            holdout=self.holdout and self.holdout.take(self.kept),
+        )
 
-    def split(self, cv: Any, encoded: np.ndarray, seed: int) -> Folds:
-        """Return ``cv``'s training and test positions among the rows of positive weight.
-
-        An integer means shuffled folds that keep duplicates together, as ``encoded`` shows them.
-        """
-        kept = np.arange(len(self.y)) if self.kept is None else self.kept
-        if isinstance(cv, Integral):
-            table = np.column_stack([encoded, self.y])[kept]
-            groups = np.unique(table, axis=0, return_inverse=True)[1].ravel()
-            if not groups.any():
-                raise ValueError(
-                    "Out-of-sample residuals need at least two different rows; got n_samples=1 "
-                    "after merging equal ones. Pass more rows, or X_val and y_val."
-                )
-            return group_folds(groups, int(cv), seed)
-        try:
-            splits = list(check_cv(cv).split(self.X))
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"cv cannot split X alone: {error} If it needs y or groups, pass "
-                "cv=list(splitter.split(X, y, groups))."
-            ) from error
-        folds = [
-            (np.flatnonzero(np.isin(kept, a)), np.flatnonzero(np.isin(kept, b))) for a, b in splits
-        ]
-        if any(np.intersect1d(train, test).size for train, test in folds):
-            raise ValueError("cv tests on rows that it trains on. Its two parts must be disjoint.")
-        if not (folds := [fold for fold in folds if all(map(len, fold))]):
-            raise ValueError("cv gives no split with rows of positive weight on both sides.")
-        return folds
+    def split_by(self, cv: Any, seed: int) -> "FitData":
+        """Decide which rows are held out, from ``cv`` and the groups."""
+        weights = np.ones(len(self.y)) if self.weights is None else self.weights
+        return replace(self, holdout=find_holdout(cv, self.X, self.y, self.groups, weights, seed))
 
     def targets(self) -> Any:
         """Return the ``Labels`` or the unscaled ``Values`` of the rows of positive weight."""

@@ -83,8 +83,8 @@ class Partitioned:
         for block, start, low, high in zip(self.blocks, self.starts, cuts, cuts[1:], strict=False):
             if low < high:
                 own = Rows(None, rows.dtype, rows.device, positions[low:high] - start)
-                values = (v[low:high].cpu().clone() for v in (examples.targets, examples.weights))
-                work = _once(functools.partial(_on_block, Examples(own, *values)))
+                y, w = (v[low:high].cpu().clone() for v in (examples.targets, examples.weights))
+                work = _once(functools.partial(_on_block, Examples(own, y, w)))
                 results.append(_later(_located, int(start), work, shared, block))
         while len(results) > 1:
             pairs = zip(results[::2], results[1::2], strict=False)

@@ -12,6 +12,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from sklaplace._data.holdout import Holdout
 from sklaplace._progress import bar
 
 T = TypeVar("T")
@@ -150,11 +151,15 @@ def all_finite(values: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Examples:
-    """Rows with float64 weights, and targets: class codes ``(n,)``, or values ``(n, k)``."""
+    """Rows with float64 weights, and targets: class codes ``(n,)``, or values ``(n, k)``.
+
+    Whatever splits them must follow their ``holdout``, if they have one.
+    """
 
     rows: Rows
     targets: Tensor
     weights: Tensor
+    holdout: Holdout | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -167,7 +172,8 @@ class Examples:
     def take(self, positions: np.ndarray) -> "Examples":
         """Return some of the examples."""
         index = torch.tensor(positions, device=self.weights.device)
-        return Examples(self.rows.take(positions), self.targets[index], self.weights[index])
+        rows, holdout = self.rows.take(positions), self.holdout and self.holdout.take(positions)
+        return Examples(rows, self.targets[index], self.weights[index], holdout)
 
     def reduce(self, function: Callable[["Examples"], T], combine: Callable[[T, T], T]) -> T:
         """Return ``function(self)``, which ``combine`` could join from consecutive parts.

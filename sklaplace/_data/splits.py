@@ -1,4 +1,4 @@
-"""Every way in which ``fit`` holds rows out. ``FitData.split`` adds scikit-learn's splitters."""
+"""The ways in which ``fit`` holds rows out at random, where there is no ``Holdout``."""
 
 import heapq
 import zlib
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
+from sklaplace._data.holdout import Folds, complements
 from sklaplace._data.rows import Rows
-
-Folds = list[tuple[np.ndarray, np.ndarray]]
 
 
 def subsample(size: int, memory_per_row: int, most: int = 5000) -> np.ndarray:
@@ -38,7 +37,7 @@ def hold_out(
 def group_folds(groups: np.ndarray, n_folds: int, seed: int) -> Folds:
     """Return shuffled folds that keep each group together. Groups are numbered from zero."""
     fold = np.random.default_rng(seed).permutation(groups.max() + 1)[groups] % n_folds
-    return [(np.flatnonzero(fold != f), np.flatnonzero(fold == f)) for f in np.unique(fold)]
+    return complements(fold)
 
 
 def folds_by_content(rows: Rows, n_folds: int) -> Tensor:

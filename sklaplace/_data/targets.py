@@ -8,6 +8,9 @@ import numpy as np
 from sklaplace._data.moments import Moments
 from sklaplace._saving.tags import saved
 
+#: Whole-numbered targets with more distinct values are taken to be quantities.
+_MOST_CLASSES = 30
+
 
 @saved("labels")
 @dataclass(frozen=True)
@@ -87,3 +90,19 @@ class Values:
     def decode(self, outputs: np.ndarray) -> np.ndarray:
         """Return outputs in the targets' units."""
         return outputs * self.scale + self.offset
+
+
+def guess_task(y: Any) -> str:
+    """Tell labels from quantities."""
+    values = np.asarray(y)
+    if str(getattr(y, "dtype", "")).lower().startswith(("categor", "enum")):
+        return "classification"
+    if values.ndim == 2 and values.shape[1] > 1:
+        return "regression"
+    if values.dtype.kind == "O":  # A gap among numbers must not make them pass for labels.
+        values = np.array([value for value in values.ravel() if value is not None])
+    if values.dtype.kind not in "iuf":
+        return "classification"
+    distinct = np.unique(values)
+    few = len(distinct) <= min(_MOST_CLASSES, max(2, len(values) // 2))
+    return "classification" if few and (distinct == distinct.round()).all() else "regression"

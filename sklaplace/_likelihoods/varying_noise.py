@@ -35,7 +35,10 @@ def fit_varying_noise(
     basis = _leading_directions(features - centre, weights, network.n_outputs)
     design = (features - centre) @ basis
 
-    folds = folds_by_content(examples.rows, _N_FOLDS)
+    if examples.holdout is None:
+        folds = folds_by_content(examples.rows, _N_FOLDS)
+    else:
+        folds = torch.tensor(examples.holdout.blocks(_N_FOLDS), device=weights.device)
     held_out = folds == torch.arange(_N_FOLDS, device=folds.device)[:, None]
     fold_weights = torch.cat([weights * ~held_out, weights[None]])  # The last fit has every row.
     errors = ((examples.targets - sample.outputs).square() / level).clamp_min(1e-6)

@@ -77,7 +77,7 @@ class MAPClassifier(_MAP, GaussianClassifier):
         :class:`~sklaplace.nets.TabularNetClassifier`.
     link, n_mc_samples
         As for :class:`LaplaceClassifier`. They matter only once RGPR has added variance.
-    ood_score, random_state, memory, verbose
+    ood_score, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`. Without RGPR, the scores ``"mutual_information"`` and
         ``"variance"`` are zero for every row.
 
@@ -108,6 +108,7 @@ class MAPClassifier(_MAP, GaussianClassifier):
         link: str = "auto",
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -116,6 +117,7 @@ class MAPClassifier(_MAP, GaussianClassifier):
         self.link = link
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
@@ -135,7 +137,7 @@ class MAPRegressor(_MAP, GaussianRegressor):
     noise : float, array of shape (n_targets,) or str, default="auto"
         The noise's standard deviation, in the target's units; or how to estimate it from the
         out-of-sample errors: ``"constant"``, ``"heteroscedastic"`` or ``"auto"``.
-    random_state, memory, verbose
+    cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
     distribution, target_bounds
         As for :class:`LaplaceRegressor`.
@@ -168,6 +170,7 @@ class MAPRegressor(_MAP, GaussianRegressor):
         noise: Any = "auto",
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -176,6 +179,7 @@ class MAPRegressor(_MAP, GaussianRegressor):
         self.noise = noise
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from sklaplace._data.holdout import Holdout
+
 
 class BuiltinNet:
     """Marks a skorch net that reads raw tables, sizes itself and scales its targets.
@@ -40,14 +42,22 @@ class BuiltinNet:
     _out_of_fold_log_variance: np.ndarray | None = None
     _shrinkage: np.ndarray | float = 1.0
 
+    cv: Any = None  # What a net that was saved without it has.
+    _holdout: Holdout | None = None
     _on_encoded: Callable[[Any, np.ndarray], None] | None = None
 
-    def _fit_and_encode(self, X: Any, y: np.ndarray, weights: Any) -> np.ndarray | None:
-        """Call ``fit``, and return the rows as it encoded them, unless a subclass changed them."""
+    def _fit_and_encode(
+        self, X: Any, y: np.ndarray, weights: Any, holdout: Holdout | None
+    ) -> np.ndarray | None:
+        """Call ``fit``, and return the rows as it encoded them, unless a subclass changed them.
+
+        A subclass's ``fit`` may take no further arguments, so the ``holdout`` goes round it.
+        """
         seen: dict[int, np.ndarray] = {}
         self._on_encoded = lambda rows, encoded: seen.update({id(rows): encoded})
+        self._holdout = holdout
         try:
             self.fit(X, y, sample_weight=weights)  # type: ignore[attr-defined]
         finally:
-            del self._on_encoded
+            del self._on_encoded, self._holdout
         return seen.get(id(X))

@@ -14,9 +14,11 @@ from sklearn.base import clone
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 from torch import nn
 
+from sklaplace._data.cv import check_splitter
 from sklaplace._data.encoding import Encoding
 from sklaplace._data.fields import Fields
 from sklaplace._data.fit_data import FitData
+from sklaplace._data.holdout import Holdout
 from sklaplace._data.inputs import TableEncoding, encode_for_own_net, require_table
 from sklaplace._data.partitions import Partitioned
 from sklaplace._data.rows import working_on
@@ -78,8 +80,28 @@ def train(
     else:
         return result.net, problem
     scope: list[Any] = [identity, data.kept, problem.training.targets, trained.network.device]
-    scope += [request.last_layer_name, data.X_val is not None and problem.validation]
+    scope += [request.last_layer_name, data.holdout, data.X_val is not None and problem.validation]
     return result.net, replace(problem, memo=Memo(request.cache, scope))
+
+
+def without_splits(data: FitData, cv: Any) -> FitData:
+    """Return the data for a frozen model, which has trained on every row that might be held out."""
+    check_splitter(cv)
+    if cv is None and data.groups is None:
+        return data
+    if data.X_val is None:
+        message = (
+            "A frozen model has already trained on all of X, so {} cannot hold any of it out{}. "
+            "Pass other groups, or later rows, as X_val and y_val; or pass the model untrained."
+        )
+        if cv is not None:
+            raise ValueError(message.format("cv", ""))
+        # No error, since metadata routing also brings groups that are meant for a search alone.
+        warnings.warn(
+            message.format("groups", ", and new groups get too little uncertainty"), stacklevel=2
+        )
+        return data
+    return replace(data, holdout=Holdout.of([], len(data.y)))
 
 
 def _network(
@@ -106,10 +128,11 @@ def _builtin(
             nonlocal encoded
             fresh = clone(net)
             with seeded(request.seed, net.device), working_on(kept):
-                encoded = fresh._fit_and_encode(data.X, data.y, data.weights)
+                encoded = fresh._fit_and_encode(data.X, data.y, data.weights, data.holdout)
             return TrainingResult(fresh, Split())
 
-        key, cache = [as_key(data.X), data.y, data.weights, request.seed], request.training_cache
+        key = [as_key(data.X), data.y, data.weights, data.holdout, request.seed]
+        cache = request.training_cache
         result = fit() if cache is None else fit_once(net, key, cache, fit)
 
     fitted = result.net
@@ -166,11 +189,13 @@ def _train_own(
         evidence = [network.module.state_dict(), network(sample.clone())]
     X, y = _as_skorch_takes(fresh, network, positive, getattr(encoding, "fields", None))
 
+    split, weights = _own_split(template, positive), positive.weights
+
     def fit() -> TrainingResult:
         net = clone(template)
         with seeded(request.seed, template.device):
             try:
-                return TrainingResult(net, fit_supervised(net, X, y, positive.weights))
+                return TrainingResult(net, fit_supervised(net, X, y, weights, split))
             except (RuntimeError, TypeError, IndexError):
                 if failure is None:
                     raise
@@ -179,7 +204,14 @@ def _train_own(
     cache = request.training_cache
     if cache is None:
         return fit()
-    return fit_once(template, [as_key(X), y, positive.weights, request.seed, evidence], cache, fit)
+    return fit_once(template, [as_key(X), y, weights, split, request.seed, evidence], cache, fit)
+
+
+def _own_split(net: NeuralNet, data: FitData) -> Split | None:
+    """Return the split that replaces the net's own: the last, as a user's net trains only once."""
+    if data.holdout is None or (data.X_val is not None and not net.train_split):
+        return None
+    return Split(*data.holdout.splits()[-1])
 
 
 def warn_if_trained(template: Any) -> None:

@@ -1,6 +1,6 @@
 """What a method is given to fit: a trained network and its encoded rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
-from sklaplace._data.encoding import warn_if_rescaled
+from sklaplace._data.holdout import Holdout
 from sklaplace._data.rows import Examples, HeldOutOutputs
+from sklaplace._data.validation_rows import warn_if_rescaled
 from sklaplace._network.layout import Layout, Subset
 from sklaplace._network.network import Network
 from sklaplace._training.cache import Memo
@@ -44,14 +45,21 @@ class Problem:
     @classmethod
     def of(cls, trained: TrainedNetwork, data: Any, split: Any = None) -> "Problem":
         """Take ``FitData`` whose ``X`` is already encoded, and the ``Split`` that training made."""
-        training = examples = _examples(trained, data.X, data.y, data.weights, "y", data.kept)
-        validation = None
+        examples = _examples(trained, data.X, data.y, data.weights, "y", data.kept)
+        if (holdout := data.holdout) is not None:
+            kept = holdout if data.kept is None else holdout.take(data.kept)
+            if trained.folds is not None:  # As the built-in net has done.
+                kept = Duplicates.among(examples).kept_together(kept)
+            examples = replace(examples, holdout=kept)
+        training, validation = examples, None
         if split is not None and split.train is not None:
             training = examples.take(split.train)
         if data.X_val is not None:
             numbers = trained.encoding(data.X_val, "X_val")
             validation = _examples(trained, numbers, data.y_val, None, "y_val", None)
             warn_if_rescaled(training.rows, validation.rows)
+            if holdout is not None:  # They too depend on each other, but how is not known.
+                validation = replace(validation, holdout=Holdout.of([], len(validation)))
         elif split is not None and split.held_out is not None:
             validation = _new_rows(examples, split)
         return cls(trained, training, validation)
@@ -99,6 +107,8 @@ def _new_rows(examples: Examples, split: Any) -> Examples | None:
     leaders = Duplicates.among(examples).leaders(n_folds=2)
     new = split.held_out[~np.isin(leaders[split.held_out], leaders[split.train])]
     usable = 2 * len(new) >= len(split.held_out) or len(np.unique(leaders[new])) >= _ENOUGH_NEW
+    if examples.holdout is not None and not usable:  # Leaving one row out would leak far more.
+        return examples.take(split.held_out)
     return examples.take(new) if usable else None
 
 
@@ -110,4 +120,5 @@ def _examples(
     if kept is not None:
         rows, y, weights = rows.take(kept), y[kept], weights[kept]
     arrays = map(np.ascontiguousarray, (trained.targets.encode(y, name), weights))
-    return Examples(rows, *(torch.tensor(array, device=rows.device) for array in arrays))
+    targets, weights = (torch.tensor(array, device=rows.device) for array in arrays)
+    return Examples(rows, targets, weights)

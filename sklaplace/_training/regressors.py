@@ -10,15 +10,15 @@ from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 from skorch import NeuralNet
 
+from sklaplace._data.holdout import Folds
 from sklaplace._data.rows import name_rows, working_on
-from sklaplace._data.splits import Folds
 from sklaplace._data.tables import as_key, take_rows
 from sklaplace._progress import bar
 from sklaplace._training.cache import Cache
 from sklaplace._training.replay import recording, replay
 from sklaplace._training.reuse import has_side_effects
 from sklaplace._training.seeding import generator_lock, seeded
-from sklaplace._unwrap import final_step, weight_keyword
+from sklaplace._unwrap import final_step, fit_keyword
 
 
 def cross_fit(
@@ -75,7 +75,7 @@ def cross_fit(
 def _weight_keyword(model: Any) -> str | None:
     """Return the argument by which the model's ``fit`` takes weights, or warn that it has none."""
     if has_fit_parameter(final := final_step(model), "sample_weight"):
-        return weight_keyword(model)
+        return fit_keyword(model, "sample_weight")
     warnings.warn(
         f"{type(final).__name__}.fit takes no sample_weight, so the weights reach the Gaussian "
         "process alone.",

@@ -14,6 +14,7 @@ from skorch import NeuralNet
 from skorch.callbacks import EarlyStopping
 from skorch.dataset import get_len
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from sklaplace._progress import bar
 from sklaplace._training.weighting import make_iterator, positions_in, unweigh, weighted_loss
@@ -30,13 +31,18 @@ class Split:
     held_out: np.ndarray | None = None
 
 
-def fit_supervised(net: NeuralNet, X: Any, y: np.ndarray, weights: np.ndarray | None) -> Split:
-    """Fit the net and return its split. Raise if training was interrupted or diverged."""
+def fit_supervised(
+    net: NeuralNet, X: Any, y: np.ndarray, weights: np.ndarray | None, given: Split | None = None
+) -> Split:
+    """Fit the net and return its split, which is its own unless one is ``given``.
+
+    Raise if training was interrupted or diverged.
+    """
     methods = ["fit_loop", "on_epoch_end", "get_split_datasets", "get_iterator"]
     if weights is not None:
         methods += ["get_dataset", "infer", "get_loss"]
     with ExitStack() as changes, torch.enable_grad():
-        supervisor = _Supervisor(net, X, weights, changes)
+        supervisor = _Supervisor(net, X, weights, given, changes)
         changes.enter_context(_overriding(net, {m: getattr(supervisor, m) for m in methods}))
         try:
             net.fit(X, y)
@@ -53,9 +59,14 @@ class _Supervisor:
     """Overrides a few of a net's public methods for one ``fit``. Each calls the original."""
 
     def __init__(
-        self, net: NeuralNet, X: Any, weights: np.ndarray | None, changes: ExitStack
+        self,
+        net: NeuralNet,
+        X: Any,
+        weights: np.ndarray | None,
+        given: Split | None,
+        changes: ExitStack,
     ) -> None:
-        self.net, self.X, self.changes = net, X, changes
+        self.net, self.X, self.given, self.changes = net, X, given, changes
         self.weights = None if weights is None else weights / weights.mean()
         self.weighted: Any = None  # The data set whose rows the weights belong to.
         self.split = Split()
@@ -74,7 +85,9 @@ class _Supervisor:
         self.epochs.update()
 
     def get_split_datasets(self, *args: Any, **kwargs: Any) -> Any:
-        train, valid = type(self.net).get_split_datasets(self.net, *args, **kwargs)
+        validates = self.given is None or self.net.train_split
+        with _overriding(self.net, {"train_split": self._split_as_given} if self.given else {}):
+            train, valid = type(self.net).get_split_datasets(self.net, *args, **kwargs)
         if self.weights is not None and self._weights_of(train) is None:
             raise ValueError(
                 "sample_weight cannot be matched to the rows, as the net's train_split does not "
@@ -83,7 +96,16 @@ class _Supervisor:
         self.split = _find_split(train, valid, get_len(self.X))
         if _leaves_batch_norm_one_row(self.net, len(train)):
             self.changes.enter_context(_overriding(self.net, {_DROP_LAST: True}))
-        return train, valid
+        return train, valid if validates else None
+
+    def _split_as_given(self, dataset: Any, *args: Any, **kwargs: Any) -> tuple[Subset, Subset]:
+        given: Any = self.given
+        if len(dataset) != get_len(self.X):
+            raise ValueError(
+                "The net's data set has other rows than X, so cv and groups cannot split it. Leave "
+                "them out, and pass the rows to tune on as X_val and y_val."
+            )
+        return Subset(dataset, given.train), Subset(dataset, given.held_out)
 
     def get_iterator(self, dataset: Any, training: bool = False) -> Any:
         return make_iterator(self.net, dataset, self._weights_of(dataset), training)

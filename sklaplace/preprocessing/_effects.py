@@ -14,6 +14,7 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.linear_model import Ridge, RidgeCV
 
 from sklaplace._data.duplicates import row_hashes
+from sklaplace._data.holdout import Holdout, complements
 from sklaplace._saving.tags import saved
 from sklaplace.preprocessing._categories import TOKEN
 from sklaplace.preprocessing._values import Key
@@ -137,6 +138,7 @@ def learn_effects(
     candidates: dict[int, Candidate],
     targets: np.ndarray,
     weights: np.ndarray,
+    holdout: Holdout | None,
 ) -> Effects | None:
     """Fit the candidates that tell something beyond the other columns.
 
@@ -147,8 +149,7 @@ def learn_effects(
     others = ~np.isin(origin, list(candidates))
     dense = plain[:, others] if others.any() else np.zeros((len(plain), 1))
     (rest, penalty), dense = residuals(dense, targets, weights), _bent(dense)
-    fold = _folds(dense, [each.cells for each in candidates.values()], targets)
-    splits = [(np.flatnonzero(fold != f), np.flatnonzero(fold == f)) for f in np.unique(fold)]
+    splits = complements(_folds(dense, [it.cells for it in candidates.values()], targets, holdout))
     tokens = {j: _commonest(each.cells) for j, each in candidates.items()}
     terms = {
         j: term
@@ -218,16 +219,22 @@ def _backfit(
     return slopes
 
 
-def _folds(plain: np.ndarray, cells: list[Any], targets: np.ndarray) -> np.ndarray:
-    """Number each row's fold, whatever the rows' order. Copies of a row share theirs.
+def _folds(
+    plain: np.ndarray, cells: list[Any], targets: np.ndarray, holdout: Holdout | None
+) -> np.ndarray:
+    """Number each row's fold, by the ``holdout`` or else by its values. Copies of a row share theirs.
 
     Where the other columns and the target take few values, equal rows arise by chance and are no
     copies. Keeping those together would tell the model that a row's own label is absent.
     """
     others = row_hashes(np.hstack([plain, targets]).astype(np.float32))
     whole = others ^ _row_keys(plain[:, :0], cells)
-    distinct, rank = np.unique(whole, return_inverse=True)
-    if len(np.unique(others)) > 0.9 * len(distinct):
+    distinct, first, rank = np.unique(whole, return_index=True, return_inverse=True)
+    copied = len(np.unique(others)) > 0.9 * len(distinct)
+    if holdout is not None:
+        blocks = holdout.blocks(_N_FOLDS)
+        return blocks[first[rank]] if copied and holdout.groups is None else blocks
+    if copied:
         return rank % _N_FOLDS
     return np.random.default_rng(0).permutation(len(rank))[rank.argsort().argsort()] % _N_FOLDS
 

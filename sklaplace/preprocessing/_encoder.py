@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from sklaplace._checks import check_count, check_weights
 from sklaplace._data.frames import Table, check_column_order
+from sklaplace._data.holdout import Holdout
 from sklaplace._saving.plain import Saved
 from sklaplace.preprocessing._layout import Layout
 from sklaplace.preprocessing._learning import Learner, Options
@@ -184,7 +185,15 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, *, classes: bool | None) -> Self:
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        holdout: Holdout | None = None,
+        *,
+        classes: bool | None,
+    ) -> Self:
         table = Table(X, type(self).__name__)
         options, weights = self._options(table), check_weights(sample_weight, table.n_rows)
         targets = None
@@ -192,7 +201,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
             self.parse_text or self.robust or self.target_encoding or self.read_as
         ):
             targets = target_columns(y, weights > 0, classes=classes)
-        layout = Learner(table, targets, weights, options).layout()
+        layout = Learner(table, targets, weights, options, holdout).layout()
 
         # Nothing is stored until nothing else can fail.
         validate_data(self, table.data, skip_check_array=True)
@@ -239,7 +248,13 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
 
 
 def fit_for_model(
-    template: Any, X: Any, y: Any, weights: Any, *, classes: bool = False
+    template: Any,
+    X: Any,
+    y: Any,
+    weights: Any,
+    holdout: Holdout | None = None,
+    *,
+    classes: bool = False,
 ) -> TabularEncoder:
     """Fit a clone of a model's ``encoder``, or the default one, with its open switches on."""
     if not isinstance(template, TabularEncoder | None):
@@ -249,4 +264,4 @@ def fit_for_model(
         )
     encoder: TabularEncoder = TabularEncoder() if template is None else clone(template)
     encoder.set_params(**{name: True for name in _SWITCHES if getattr(encoder, name) is None})
-    return encoder._fit(X, y, weights, classes=classes)
+    return encoder._fit(X, y, weights, holdout, classes=classes)

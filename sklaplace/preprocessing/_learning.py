@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.preprocessing import StandardScaler
 
 from sklaplace._data.frames import Column, Table
+from sklaplace._data.holdout import Holdout
 from sklaplace._data.rows import callers_rows, name_rows
 from sklaplace._data.tables import take_rows
 from sklaplace.preprocessing import _categories, _row_numbers, _tails, _values
@@ -40,13 +41,18 @@ class Learner:
     """Reads one training table. ``targets``, if any, are those of the rows of positive weight."""
 
     def __init__(
-        self, table: Table, targets: np.ndarray | None, weights: np.ndarray, options: Options
+        self,
+        table: Table,
+        targets: np.ndarray | None,
+        weights: np.ndarray,
+        options: Options,
+        holdout: Holdout | None,
     ) -> None:
         self._table, self._options = table, options
         self._rows = slice(None) if weights.all() else weights > 0
         # A power of two keeps sums in range without breaking ties between categories.
         self._weights = np.ldexp(weights, -np.frexp(weights.max())[1])[self._rows]
-        self._targets = targets
+        self._targets, self._holdout = targets, holdout and holdout.take(np.flatnonzero(weights))
 
     def layout(self) -> Layout:
         """Decide how each column is read."""
@@ -199,7 +205,9 @@ class Learner:
         if not isinstance(self._rows, slice):
             table = Table(take_rows(table.data, np.flatnonzero(self._rows)), "TabularEncoder")
         plain = layout.encode(table, training=True)[0][:, :-2]
-        effects = learn_effects(plain, layout.origin[:-2], candidates, targets, relative)
+        effects = learn_effects(
+            plain, layout.origin[:-2], candidates, targets, relative, self._holdout
+        )
         return replace(layout, effects=effects)
 
     def _warn_of_thousands(self, j: int, whole: float, split: float) -> None:

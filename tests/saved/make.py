@@ -54,6 +54,20 @@ def with_softmax():
     return nn.Sequential(MLP(), nn.LayerNorm(3).double(), nn.Softmax(dim=1))
 
 
+def with_released_defaults(model):
+    """Spell out what ``"auto"`` stood for in release 0.1.0, where it now does more."""
+    params = model.get_params(deep=False)
+    if "distribution" in params:
+        model.set_params(distribution="normal")
+    return with_least_kernel(model)
+
+
+def with_least_kernel(model):
+    if str(getattr(model, "kernel_variance", "")) == "auto" and model.outliers is None:
+        model.set_params(kernel_variance="nll")
+    return model
+
+
 # How a model is fitted.
 
 
@@ -82,7 +96,7 @@ def leave(model, case):
 
 
 def after_fitting(model, X):
-    return everything(clone(model).fit(*examples(numbers, "multiclass")), X)
+    return everything(with_least_kernel(clone(model)).fit(*examples(numbers, "multiclass")), X)
 
 
 def with_requests(model, X):
@@ -140,7 +154,7 @@ def partial_fit_with_validation(model, case):
 def rgpr_over_it(model, case):
     kind = sl.RGPRClassifier if is_classifier(model) else sl.RGPRRegressor
     return {
-        way.__name__: case.answer(way(kind(FrozenEstimator(model)), case))
+        way.__name__: case.answer(way(kind(FrozenEstimator(model), kernel_variance="nll"), case))
         for way in (fit, fit_with_validation)
     }
 

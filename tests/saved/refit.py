@@ -44,6 +44,7 @@ from tests.saved.inputs import (
     numbers,
     raw,
 )
+from tests.saved.make import with_released_defaults
 from tests.saved.results import description, is_numeric, predictions
 from tests.support import MLP, frozen_net, make_net, quick_builtin
 
@@ -64,7 +65,7 @@ class Case:
     validation: bool = False
     with_y: bool = True
     batches: tuple[int, ...] = ()
-    gaussian: bool = False
+    as_released: bool = False
 
     @property
     def classifier(self):
@@ -139,9 +140,7 @@ def maker(for_classes, for_values, **defaults):
             kind = for_classes if case.classifier else for_values
             wrapped = [] if inner is None else [inner(case)]
             model = kind(*wrapped, memory=None, **defaults | options)
-            if case.gaussian and "distribution" in model.get_params(deep=False):
-                model.set_params(distribution="normal")
-            return model
+            return with_released_defaults(model) if case.as_released else model
 
         return build
 
@@ -256,12 +255,6 @@ PORTABLE = {
     "residual gp regressor": Case(residual(), "targets", weights=True),
     "residual gp dscs": Case(residual(split, kernel="dscs", residuals="training"), "one_target"),
     "residual gp ridge": Case(residual(given(Ridge()), cv=3), "one_target"),
-    "residual gp splitter": Case(
-        residual(scaled(given(Ridge())), cv=KFold(3), kernel="matern"), "one_target", weights=True
-    ),
-    "residual gp forest": Case(
-        residual(given(RandomForestRegressor(5)), cv=TimeSeriesSplit(3), n_inducing=8), "one_target"
-    ),
     "residual gp sklearn kernel": Case(
         residual(trained(given(Ridge())), kernel=RBF() + DoubleSidedCubicSpline(), noise=0.5),
         "one_target",
@@ -284,6 +277,12 @@ PORTABLE = {
 }
 
 CASES = PORTABLE | {
+    "residual gp splitter": Case(
+        residual(scaled(given(Ridge())), cv=KFold(3), kernel="matern"), "one_target", weights=True
+    ),
+    "residual gp forest": Case(
+        residual(given(RandomForestRegressor(5)), cv=TimeSeriesSplit(3), n_inducing=8), "one_target"
+    ),
     "laplace split weights": Case(laplace(split), "one_target", weights=True, duplicates=True),
     "detector no model": Case(detector(None), form=dated, with_y=False),
     "float32 laplace": Case(laplace(single), weights=True),

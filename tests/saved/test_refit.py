@@ -1,4 +1,4 @@
-"""Models fitted today, if kept Gaussian, say what those fitted by release 0.1.0 did."""
+"""Models fitted today under the defaults of release 0.1.0 say what that release's did."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,6 @@ RECORDED = Path(__file__).with_name("refit_074f626.npz")
 def test_a_refitted_model_matches_the_release(name):
     with np.load(RECORDED) as recorded:
         size, where = worst_difference(
-            record(replace(PORTABLE[name], gaussian=True)), recorded[name]
+            record(replace(PORTABLE[name], as_released=True)), recorded[name]
         )
     assert size < 1e-5, where  # Other processors' instructions account for up to 3e-7.

@@ -77,12 +77,15 @@ class FlexibleNoise:
         Moves weight to the higher components, or the lower, so that predictions add up.
     deviation
         The noise's root mean square over the held-out rows.
+    reads_columns
+        Whether it takes the table's columns, where the ``Shape`` has them.
     """
 
     network: MixtureNetwork
     widening: Widening
     tilt: float
     deviation: float
+    reads_columns: bool = True
 
     @property
     def varies(self) -> bool:
@@ -149,7 +152,8 @@ class Shape:
                 loc, scale = own.loc[:, None], own.std()[:, None]
                 found.append((Components(1 + 0 * loc, loc, scale), own.latent / scale[:, 0] ** 2))
             else:
-                features = noise_inputs(len(own.loc), table, ratio, j)
+                columns = table if noise.reads_columns else None
+                features = noise_inputs(len(own.loc), columns, ratio, j)
                 found.append(noise.components(features, own, self.support[j]))
         size = max(mixture.weights.shape[1] for mixture, _ in found)
         weights, loc, scale = np.stack([_padded(mixture, size) for mixture, _ in found], axis=2)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sklaplace._data.holdout import Holdout
 from sklaplace._likelihoods.flexible.network import MixtureNetwork, Warp
 from sklaplace._likelihoods.support import Support
 
@@ -22,7 +23,7 @@ class Errors:
     Attributes
     ----------
     folds
-        ``(members, size)`` positions: those that each member does not train on.
+        For each member, the positions of the rows that it does not train on.
     """
 
     features: np.ndarray
@@ -30,7 +31,8 @@ class Errors:
     y: np.ndarray
     weights: np.ndarray
     support: Support
-    folds: np.ndarray
+    folds: list[np.ndarray]
+    holdout: Holdout | None = None
 
     @cached_property
     def cells(self) -> tuple[np.ndarray, np.ndarray]:
@@ -57,11 +59,13 @@ def train(errors: Errors, seed: int, *, varying: bool = True) -> MixtureNetwork:
     decay = network.decay() * _DECAY / n
     adam = torch.optim.Adam([theta], betas=(0.9, 0.98), fused=True)
     average, best = theta.detach().clone(), theta.detach().clone()
-    least, held_out = theta.new_full((len(folds),), math.inf), torch.from_numpy(folds)
+    least, longest = theta.new_full((len(folds),), math.inf), max(map(len, folds))
+    held_out = torch.from_numpy(np.stack([np.resize(fold, longest) for fold in folds]))
 
     n_steps = int(_STEPS_PER_ROOT_ROW * math.sqrt(n))
     own = [np.setdiff1d(np.arange(n), fold) for fold in folds]
-    batches = np.stack([_shuffled(rows, n_steps, rng) for rows in own], axis=1)
+    size = min(_BATCH_SIZE, *map(len, own))
+    batches = np.stack([_shuffled(rows, n_steps, size, rng) for rows in own], axis=1)
     for step, batch in enumerate(torch.from_numpy(batches)):
         schedule = min((step + 1) / 10, 1, (1 - step / n_steps) / 0.7)
         adam.param_groups[0]["lr"] = _LEARNING_RATE * schedule
@@ -78,9 +82,8 @@ def train(errors: Errors, seed: int, *, varying: bool = True) -> MixtureNetwork:
     return replace(network, parameters=best.numpy())
 
 
-def _shuffled(rows: np.ndarray, n_steps: int, rng: np.random.Generator) -> np.ndarray:
-    """Return ``(n_steps, batch size)`` positions, from one shuffled pass after another."""
-    size = min(_BATCH_SIZE, len(rows))
+def _shuffled(rows: np.ndarray, n_steps: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Return ``(n_steps, size)`` positions, from one shuffled pass after another."""
     passes = np.tile(rows, (n_steps * size // len(rows) + 1, 1))
     return rng.permuted(passes, axis=1).ravel()[: n_steps * size].reshape(n_steps, size)
 

@@ -26,48 +26,53 @@ from sklaplace._likelihoods.flexible.training import Errors
 _ORDINARY = (0.75, 0.9, 0.97, 0.995)
 #: Held-out rows cannot tell settings apart that differ by fewer nats than this, in all.
 _TOLERANCE = 3.0
-_MOST_TILT = 0.5
+_MOST_TILT, _MOST_TAIL = 0.5, 0.04
 
 
 def tune(
     network: MixtureNetwork, errors: Errors, normal: NormalDistribution, shrinkage: float
-) -> tuple[FlexibleNoise, float]:
-    """Return the noise, and the nats that it gains over ``normal`` on rows it did not train on.
+) -> tuple[FlexibleNoise, np.ndarray]:
+    """Return the noise, and each row's gain over ``normal``, in nats, had it not trained on that.
 
     It takes in as much of the latent variance as those rows allow. The final network's errors
     are ``shrinkage`` times ``errors``, and ``normal`` has the variances that go with the latter.
     """
-    rows, n = errors.folds.ravel(), len(errors.y)
+    rows, n = np.concatenate(errors.folds), len(errors.y)
     members = network.members(errors.features, errors.predicted)
-    unseen = Components(
-        *(np.concatenate(np.take_along_axis(part, errors.folds[..., None], 1)) for part in members)
-    )
+    member = np.repeat(np.arange(len(errors.folds)), [len(fold) for fold in errors.folds])
+    unseen = Components(*(part[member, rows] for part in members))
     noise, latent = normal.noise[rows], normal.latent[rows]
 
-    def score(widening: Widening) -> float:
+    def logs(widening: Widening) -> np.ndarray:
         mixture, _ = widening.widened(widening.errors(unseen), noise, latent)
         return _log_likelihood(mixture, errors, rows)
 
     fitted = network(errors.features, errors.predicted)
     thresholds = np.quantile(normal.latent / variance_of(fitted), _ORDINARY).tolist()
-    scores = {w: score(w) for w in (Widening(1.0, t, 1 / n) for t in thresholds)}
+    count: float = n
+    if errors.holdout is not None:
+        count = errors.holdout.effective_count((errors.y - errors.predicted) / normal.std())
+    tail = max(1 / n, min(1 / count, _MOST_TAIL))
+    scores = {w: logs(w).sum() for w in (Widening(1.0, t, tail) for t in thresholds)}
     widening = next(w for w in scores if not scores[w] < max(scores.values()) - _TOLERANCE)
 
     deviation = normal.std()[rows, None]
     gaussian = Components(np.ones_like(deviation), np.zeros_like(deviation), deviation)
-    gain = scores[widening] - _log_likelihood(gaussian, errors, rows)
+    gains = np.zeros(n)
+    gains[rows] = logs(widening) - _log_likelihood(gaussian, errors, rows)
     tilt, spread = _tilt(fitted, widening, errors, normal)
     widening = replace(widening, factor=shrinkage)
-    return FlexibleNoise(network, widening, tilt, spread * shrinkage), gain
+    return FlexibleNoise(network, widening, tilt, spread * shrinkage), gains
 
 
-def _log_likelihood(mixture: Components, errors: Errors, rows: np.ndarray) -> float:
+def _log_likelihood(mixture: Components, errors: Errors, rows: np.ndarray) -> np.ndarray:
+    """Return each row's, times its relative weight."""
     weights, loc, scale = mixture
     below, above = (end[rows] - errors.predicted[rows] for end in errors.cells)
     a, b, cell = (below[:, None] - loc) / scale, (above[:, None] - loc) / scale, below < above
     logs = normal_log_density(b) - np.log(scale)
     logs[cell] = log_difference(a[cell], b[cell])
-    return float(errors.weights[rows] @ logsumexp(logs, axis=1, b=weights) / errors.weights.mean())
+    return errors.weights[rows] * logsumexp(logs, axis=1, b=weights) / errors.weights.mean()
 
 
 def _tilt(
@@ -87,7 +92,10 @@ def _tilt(
         return float(errors.weights @ (mean - errors.y))
 
     ends = -_MOST_TILT, _MOST_TILT
-    if excess(ends[0]) < 0 < excess(ends[1]):
+    bias = errors.weights * ((plain.weights * means).sum(1) - errors.y)
+    if errors.holdout and not errors.holdout.confirms(np.sign(bias.sum()) * bias):
+        tilt = 0.0  # The bias is that of these groups or months, and not of the next.
+    elif excess(ends[0]) < 0 < excess(ends[1]):
         tilt = brentq(excess, *ends, xtol=1e-6)
     else:
         tilt = min(ends, key=lambda end: abs(excess(end)))

@@ -16,13 +16,19 @@ from skorch import NeuralNet, NeuralNetBinaryClassifier
 
 from sklaplace._base.factor_search import best_factor
 from sklaplace._base.wrapper import Wrapper, prediction
-from sklaplace._checks import check_count, check_fraction, check_positive, check_positive_or
+from sklaplace._checks import (
+    check_count,
+    check_fraction,
+    check_positive,
+    check_positive_or,
+    resolve_seed,
+)
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.inputs import TableEncoding
 from sklaplace._methods.duq.nets import KernelHead, make_table_net, wrap_frozen_net, wrap_own_net
 from sklaplace._methods.map import MAPClassifier
 from sklaplace._training.arithmetic import steady_arithmetic
-from sklaplace._training.fitting import warn_if_instance, warn_if_trained
+from sklaplace._training.fitting import warn_if_instance, warn_if_trained, without_splits
 from sklaplace._training.problem import Problem
 from sklaplace.nets._tabular.net import TabularNet
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
@@ -77,7 +83,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
     temperature : float or "auto", default="auto"
         T. A class's probability is in proportion to (K_c / (1 − K_c))^(1/T) + 0.001. ``"auto"``
         minimises the out-of-sample negative log-likelihood.
-    random_state, memory, verbose
+    cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
 
     Attributes
@@ -113,6 +119,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         gradient_penalty: float = 0.05,
         centroid_momentum: float = 0.99,
         temperature: float | str = "auto",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -123,6 +130,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         self.gradient_penalty = gradient_penalty
         self.centroid_momentum = centroid_momentum
         self.temperature = temperature
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
@@ -136,31 +144,50 @@ class DUQClassifier(ClassifierMixin, Wrapper):
 
     def _fit(self, data: FitData) -> None:
         self._check_parameters()
-        data = data.loaded()
+        seed, frozen = (
+            resolve_seed(self.random_state)[0],
+            isinstance(self.estimator, FrozenEstimator),
+        )
+        data = (
+            without_splits(data.loaded(), self.cv)
+            if frozen
+            else data.loaded().split_by(self.cv, seed)
+        )
         data.targets().require_trainable()
         net, encoder = self._make_net(data)
         table = None if encoder is None else TableEncoding(encoder)
-        # A plain network validates, trains and caches. Its logits are those of the kernel values.
-        plain = MAPClassifier(net, random_state=self.random_state, memory=self.memory)
-        with ExitStack() as stack:
-            if table is not None:
-                X_val = None if data.X_val is None else table(data.X_val)
-                data = replace(data, X=table.of_training(data.X), X_val=X_val)
-                stack.enter_context(steady_arithmetic())
-            if torch.get_default_device().type != "cpu":  # Where skorch expects to be.
-                stack.enter_context(torch.device("cpu"))
-            problem = plain._fit(data)
-        if isinstance(self.estimator, FrozenEstimator):  # Its weights have learnt these rows too.
+        if table is not None:
+            X_val = None if data.X_val is None else table(data.X_val)
+            data = replace(data, X=table.of_training(data.X), X_val=X_val)
+        splits = None if data.holdout is None or frozen else data.holdout.splits()
+        data, tuned = replace(data, groups=None), isinstance(self.temperature, str)
+
+        # The built-in net trains on all the rows, so another finds the temperature without some.
+        twice = table is not None and splits is not None
+        plain, problem = self._fit_plain(net, data, None if twice else splits, table is not None)
+        tuning = self._fit_plain(net, data, splits, True)[1] if twice and tuned else problem
+        if frozen:  # Its weights have learnt these rows too.
             network = problem.network
             network.trainable = [name for name, _ in network.module.named_parameters()]
-        tuned = isinstance(self.temperature, str)
-        self.temperature_ = _tune_temperature(problem) if tuned else float(self.temperature)
+        self.temperature_ = _tune_temperature(tuning) if tuned else float(self.temperature)
         trained = replace(problem.trained, encoding=table or problem.trained.encoding)
         self._model = replace(plain._model, trained=trained)
         self._inherit(plain, "classes_", "estimator_", "net_")
         self._show(trained.encoding.columns())
         module = self.net_.module_
         self.centroids_ = (module.sums / module.counts[:, None]).double().cpu().numpy()
+
+    def _fit_plain(
+        self, net: NeuralNet, data: FitData, cv: Any, builtin: bool
+    ) -> tuple[MAPClassifier, Problem]:
+        """Have a plain network validate, train and cache. Its logits are the kernel values'."""
+        plain = MAPClassifier(net, cv=cv, random_state=self.random_state, memory=self.memory)
+        with ExitStack() as stack:
+            if builtin:
+                stack.enter_context(steady_arithmetic())
+            if torch.get_default_device().type != "cpu":  # Where skorch expects to be.
+                stack.enter_context(torch.device("cpu"))
+            return plain, plain._fit(data)
 
     def _make_net(self, data: FitData) -> tuple[NeuralNet, TabularEncoder | None]:
         """Return the net to train, and what encodes raw rows for it."""
@@ -178,7 +205,9 @@ class DUQClassifier(ClassifierMixin, Wrapper):
             return wrap_frozen_net(given, head, n_rows), copy.deepcopy(encoder)
         warn_if_trained(given)
         if isinstance(given, TabularNet):
-            encoder = fit_for_model(given.encoder, data.X, data.y, data.weights, classes=True)
+            encoder = fit_for_model(
+                given.encoder, data.X, data.y, data.weights, data.holdout, classes=True
+            )
             return make_table_net(given, head, n_rows, len(encoder._layout.origin)), encoder
         if isinstance(given, NeuralNetBinaryClassifier):
             raise ValueError(

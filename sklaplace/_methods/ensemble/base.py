@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 from sklearn.utils import Tags, get_tags
 from skorch import NeuralNet
 
@@ -37,7 +37,7 @@ class DeepEnsemble(Wrapper):
         """Return what the members are clones of."""
         given = thaw(self.estimator)
         if given is None or isinstance(given, NeuralNet):
-            return type(self)._default_member(self.estimator, memory=self.memory)
+            return type(self)._default_member(self.estimator, cv=self.cv, memory=self.memory)
         if not isinstance(given, GaussianEstimator | DUQClassifier):
             raise ValueError(
                 "estimator must be one of sklaplace's Gaussian estimators, a DUQClassifier, a "
@@ -45,16 +45,17 @@ class DeepEnsemble(Wrapper):
                 "ensemble in a Pipeline."
             )
         self._require_same_task(given)
-        return self.estimator
+        return self.estimator if self.cv is None else clone(self.estimator).set_params(cv=self.cv)
 
     def _fit(self, data: FitData) -> None:
         self._check_parameters()
         data = data.loaded()
-        X, y, validation = data.X, data.y, {"X_val": data.X_val, "y_val": data.y_val}
+        X, y, options = data.X, data.y, {"X_val": data.X_val, "y_val": data.y_val}
+        options |= {} if data.groups is None else {"groups": data.groups}
         seed, repeatable = resolve_seed(self.random_state)
         members = make_members(self._base(), int(self.n_estimators), seed, repeatable=repeatable)
         self.estimators_ = fit_members(
-            members, self.n_jobs, self.verbose, X, y, data.weights, **validation
+            members, self.n_jobs, self.verbose, X, y, data.weights, **options
         )
         self._inherit(
             self.estimators_[0], "classes_", "n_features_in_", "feature_names_in_", "readings_"

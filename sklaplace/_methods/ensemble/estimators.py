@@ -43,6 +43,8 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         ``"mutual_information"`` or ``"variance"``, or the mean of the ``"members"``' own scores.
     n_jobs : int or None, default=None
         How many members are fitted at once, through joblib.
+    cv : int, splitter, list of splits or None, default=None
+        As for :class:`LaplaceClassifier`. If set, it replaces the members' own.
     random_state : int, RandomState or None, default=0
         Gives each member a seed, which replaces every ``random_state`` in it.
     memory : "auto", path, joblib.Memory or None, default="auto"
@@ -75,6 +77,7 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         n_estimators: int = 5,
         ood_score: str = "confidence",
         n_jobs: int | None = None,
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -83,6 +86,7 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         self.n_estimators = n_estimators
         self.ood_score = ood_score
         self.n_jobs = n_jobs
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
@@ -172,7 +176,7 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
     estimator : Gaussian regressor, skorch net or None, default=None
         What each member is a clone of. A net, or ``None``, goes into a :class:`MAPRegressor`.
         Nothing in it may be frozen.
-    n_estimators, n_jobs, random_state, memory, verbose
+    n_estimators, n_jobs, cv, random_state, memory, verbose
         As for :class:`DeepEnsembleClassifier`.
     distribution, target_bounds
         As for :class:`LaplaceRegressor`. Any value but ``"auto"`` replaces the members'.
@@ -205,6 +209,7 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         n_jobs: int | None = None,
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -214,6 +219,7 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         self.n_jobs = n_jobs
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

@@ -1,7 +1,7 @@
 """Stochastic variational deep kernel learning: a sparse Gaussian process on a net's features."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from sklaplace._base.estimator import Inference
 from sklaplace._base.factor_search import best_factor
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._checks import check_positive
+from sklaplace._data.holdout import Holdout
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._methods.gp.estimator import FittedGP
-from sklaplace._methods.gp.fitting import ProcessData
+from sklaplace._methods.gp.fitting import ProcessData, gathered
 from sklaplace._methods.gp.inference.points import FeaturePoints, locate
 from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._methods.gp.posterior import LeaveOneOut, Sample, tuning_size
@@ -54,6 +55,9 @@ class _DeepKernel(VariationalEstimator):
             return FittedGP(points, final.posterior, left_out, final.weights), sample
 
         held_out = Sample.of(problem.held_out, None).head(tuning_size(len(data.unit)))
+        if data.splits() and problem.trained.folds is not None:
+            left_out, held_out = self._out_of_fold(problem, points, data, noise, held_out)
+            return FittedGP(points, final.posterior, left_out, final.weights), held_out
         left_out = _left_out(problem, points, final, held_out)
         # Joint training learns the rows again. So each row's mean comes from a run without it.
         for fold in _folds(len(held_out.examples), len(data.z)) if final.weights else ():
@@ -62,6 +66,27 @@ class _DeepKernel(VariationalEstimator):
             mean = _left_out(problem, points, without_fold, held_out).latent.mean
             left_out.latent.mean[fold] = mean[fold]
         return FittedGP(points, final.posterior, left_out, final.weights), held_out
+
+    def _out_of_fold(
+        self,
+        problem: Problem,
+        points: FeaturePoints,
+        data: ProcessData,
+        noise: Tensor | None,
+        held_out: Sample,
+    ) -> tuple[LeaveOneOut, Sample]:
+        """Predict each split's test rows from a joint training on its training rows alone."""
+        whole, tested = (cast(Holdout, it.examples.holdout) for it in (data.sample, held_out))
+        tests, parts = [], []
+        for split in np.unique(tested.tester):
+            some = data.take(np.flatnonzero(whole.trains[split]))
+            joint = self._train_jointly(problem, points, some, noise, np.arange(len(some.z)))
+            means, z = locate(points, joint.network, held_out.examples.rows)
+            mean, variance, _ = joint.posterior.moments(z + _held_out_shift(problem, held_out, z))
+            tests.append(np.flatnonzero(tested.tester == split))
+            index = torch.tensor(tests[-1], device=z.device)
+            parts.append(Gaussian((means + mean)[index], variance[index]))
+        return gathered(held_out, tests, parts)
 
     def _train_jointly(
         self,
@@ -154,7 +179,7 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
 
     Parameters
     ----------
-    estimator, link, n_mc_samples, ood_score, random_state, memory, verbose
+    estimator, link, n_mc_samples, ood_score, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
     kernel, n_inducing, max_iter, batch_size, learning_rate
         As for :class:`SVGPClassifier`.
@@ -193,6 +218,7 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
         link: str = "auto",
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -207,6 +233,7 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
         self.link = link
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
@@ -239,7 +266,7 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
 
     Parameters
     ----------
-    estimator, random_state, memory, verbose
+    estimator, cv, random_state, memory, verbose
         As for :class:`LaplaceRegressor`.
     kernel, n_inducing, max_iter, batch_size, learning_rate, net_learning_rate
         As for :class:`DeepKernelClassifier`.
@@ -281,6 +308,7 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
         noise: Any = "auto",
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -295,6 +323,7 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
         self.noise = noise
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

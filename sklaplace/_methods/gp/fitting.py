@@ -1,6 +1,7 @@
 """Fit a posterior to examples' points: in closed form, or variationally for logits."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sklaplace._data.holdout import Folds, complements
 from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._data.rows import slices
-from sklaplace._likelihoods.gaussian import Gaussian
+from sklaplace._likelihoods.gaussian import Gaussian, concatenate
 from sklaplace._likelihoods.links import normal_draws
 from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._methods.gp.inference.processes import (
@@ -35,7 +37,7 @@ from sklaplace._methods.gp.posterior import LeaveOneOut, Sample, tuning_size
 from sklaplace._training.problem import Problem
 
 _MOST_EVIDENCE_ROWS = 800  # Each step of the search inverts a matrix of this side.
-_N_DRAWS = 64
+_N_DRAWS, _N_FOLDS = 64, 5
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,34 @@ class ProcessData:
             gradient = precision * (targets - mean)
         latent = leave_one_out(Gaussian(mean, variance), reducible, gradient, precision)
         return LeaveOneOut(sample.checksums, latent), sample
+
+    def splits(self) -> Folds:
+        """Return the splits that ``cv`` and ``groups`` come to on these rows; none without them."""
+        holdout = self.sample.examples.holdout
+        if holdout is None or len(self.z) < 2:
+            return []
+        return holdout.splits() or complements(holdout.blocks(_N_FOLDS))
+
+    def out_of_fold(self, fit: Callable[["ProcessData"], Processes]) -> tuple[LeaveOneOut, Sample]:
+        """Predict some rows by processes that were ``fit`` without their groups or their times."""
+        splits, parts = self.splits(), []
+        for train, test in splits:
+            tested = self.take(test)
+            mean, variance, _ = fit(self.take(train)).moments(tested.z)
+            parts.append(Gaussian(mean + tested.means, variance))
+        return gathered(self.sample, [test for _, test in splits], parts)
+
+
+def gathered(
+    sample: Sample, tests: list[np.ndarray], parts: list[Gaussian]
+) -> tuple[LeaveOneOut, Sample]:
+    """Join the folds' predictions in the sample's order, and keep as many as tuning takes."""
+    positions, latent = np.concatenate(tests), concatenate(parts)
+    order = positions.argsort()[: tuning_size(latent.mean.shape[1])]
+    sample, index = sample.take(positions[order]), torch.tensor(order, device=latent.mean.device)
+    return LeaveOneOut(
+        sample.checksums, Gaussian(latent.mean[index], latent.variance[index])
+    ), sample
 
 
 def fit_closed_form(

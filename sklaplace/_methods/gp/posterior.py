@@ -145,7 +145,8 @@ class ProcessPosterior(Posterior):
         validation = problem.validation
         sample = Sample.of(validation or problem.training, problem.own_columns)
         known = np.isin(sample.checksums, self.left_out.checksums)
-        if validation is None and known.any():
+        among = validation is not None and known.sum() == len(self.left_out.checksums)
+        if among or (validation is None and known.any()):  # It has trained on the others too.
             sample = sample.take(np.flatnonzero(known))
         sample = sample.head(count)
         return sample, self.left_out.substitute(sample, self.latent(sample.examples.rows))

@@ -1,6 +1,7 @@
 """A Gaussian process on a model's residuals: Blight and Ott's method, RIO and GP-DSCS."""
 
 from dataclasses import replace
+from functools import partial
 
 from sklearn.base import clone
 from sklearn.gaussian_process import kernels
@@ -51,8 +52,12 @@ class ResidualGP(ProcessEstimator):
         def learn(read_outputs: bool) -> tuple[FittedGP, Sample]:
             points, data = self._observe(problem, sample, numeric, read_outputs)
             kernel = self._kernel(int(numeric.sum()), data.z.shape[1])
-            posterior, level = self._condition(data, kernel, noise, problem.seed)
-            left_out, rows = data.left_out(posterior, level, problem.seed)
+            condition = partial(self._condition, kernel=kernel, noise=noise, seed=problem.seed)
+            posterior, level = condition(data)
+            if data.splits():
+                left_out, rows = data.out_of_fold(lambda some: condition(some)[0])
+            else:
+                left_out, rows = data.left_out(posterior, level, problem.seed)
             return FittedGP(points, posterior, left_out), rows
 
         found = learn(self.kernel == "rio")

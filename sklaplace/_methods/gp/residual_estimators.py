@@ -2,9 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,9 +16,12 @@ from torch import Tensor
 
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._checks import check_count, check_count_or
+from sklaplace._checks import check_count, check_count_or, is_integer
+from sklaplace._data.cv import N_FOLDS, check_splitter
 from sklaplace._data.fit_data import FitData
+from sklaplace._data.holdout import Folds
 from sklaplace._data.rows import working_on
+from sklaplace._data.splits import group_folds
 from sklaplace._methods.gp.fitting import ProcessData, fit_closed_form, fit_softmax, require_batches
 from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._methods.gp.inference.processes import Processes
@@ -63,8 +64,8 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         cross-validation, for a scikit-learn regressor; or else of the rows that a net held out, or
         its leave-one-out estimates. ``"training"`` takes those of ``X`` under the final model.
     cv : int, splitter or list of splits, default=5
-        The cross-validation of a scikit-learn regressor. An integer means shuffled folds, which
-        keep copies of a row together. A network takes no splits.
+        As for :class:`LaplaceClassifier`, but an integer counts only for a scikit-learn regressor.
+        Its shuffled folds keep a group, or else the copies of a row, together.
     n_inducing : int or "auto", default="auto"
         How many of the rows serve as inducing points. With no more rows than this, inference is
         exact. ``"auto"`` is exact up to 2,000 rows, and takes 512 points above.
@@ -130,18 +131,8 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_count_or("n_inducing", self.n_inducing, "auto")
-        cv, model = self.cv, thaw(self.estimator)
-        splits = not isinstance(cv, str) and (hasattr(cv, "split") or isinstance(cv, Iterable))
-        if not (splits or (isinstance(cv, Integral) and int(cv) > 1)):
-            raise ValueError(
-                f"cv must be an integer of at least 2, a splitter or a list of splits; got {cv!r}."
-            )
-        if splits and not _is_non_net(model):
-            raise ValueError(
-                "cv splits the rows for a scikit-learn regressor, and a network is not "
-                "cross-validated. Leave cv at its default, and pass the rows to hold out as X_val "
-                "and y_val."
-            )
+        check_splitter(self.cv)
+        model = thaw(self.estimator)
         if _is_non_net(model) and not _is_regressor(model):
             raise ValueError(
                 "estimator must be a scikit-learn regressor, a skorch net, a FrozenEstimator of "
@@ -152,6 +143,14 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
                 "estimator takes a precomputed kernel or distances, but the Gaussian process "
                 "needs the rows themselves. Let the estimator compute them."
             )
+
+    def _split(self, data: FitData, seed: int, cv: Any) -> FitData:
+        regressor = _is_non_net(thaw(self.estimator))
+        if regressor and isinstance(self.estimator, FrozenEstimator) and data.X_val is None:
+            return data  # That has a warning of its own.
+        # An integer is for a regressor, whose folds without groups are drawn once X is encoded.
+        counts = regressor and data.groups is not None
+        return super()._split(data, seed, None if is_integer(cv) and not counts else cv)
 
     def _train(self, data: FitData, request: Request) -> Problem:
         if not _is_non_net(thaw(self.estimator)):
@@ -191,12 +190,26 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
             # A copy, so that training the original further cannot put the process out of step.
             return copy.deepcopy(thaw(self.estimator)), None
         seed, cache, rows = request.seed, request.training_cache, data.positive()
-        folds = data.split(self.cv, encoded, seed) if needed else []
+        folds = self._folds(data, encoded, seed) if needed else []
         with working_on(data.kept):
             self.estimator_, out_of_fold = cross_fit(
                 self.estimator, rows.X, rows.y, rows.weights, folds, seed=seed, cache=cache
             )
         return self.estimator_, out_of_fold if needed else None
+
+    def _folds(self, data: FitData, encoded: np.ndarray, seed: int) -> Folds:
+        """Return splits of the rows of positive weight: the user's, or else shuffled folds."""
+        kept = np.arange(len(data.y)) if data.kept is None else data.kept
+        if data.holdout is not None:
+            return data.holdout.take(kept).splits()
+        table = np.column_stack([encoded, data.y])[kept]
+        copies = np.unique(table, axis=0, return_inverse=True)[1].ravel()
+        if not copies.any():
+            raise ValueError(
+                "Out-of-sample residuals need at least two different rows; got n_samples=1 "
+                "after merging equal ones. Pass more rows, or X_val and y_val."
+            )
+        return group_folds(copies, int(self.cv or N_FOLDS), seed)
 
     def _condition(
         self, data: ProcessData, kernel: Kernel, noise: Tensor | None, seed: int
@@ -234,7 +247,7 @@ class ResidualGPClassifier(ResidualGP, GaussianClassifier):
 
     Parameters
     ----------
-    estimator, link, n_mc_samples, ood_score, random_state, memory, verbose
+    estimator, link, n_mc_samples, ood_score, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
     kernel, residuals
         As for :class:`ResidualGPRegressor`.
@@ -273,6 +286,7 @@ class ResidualGPClassifier(ResidualGP, GaussianClassifier):
         link: str = "auto",
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -285,6 +299,7 @@ class ResidualGPClassifier(ResidualGP, GaussianClassifier):
         self.link = link
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

@@ -12,6 +12,7 @@ from sklaplace._data.fit_data import FitData
 from sklaplace._methods.gp.estimator import FittedGP
 from sklaplace._methods.gp.fitting import ProcessData
 from sklaplace._methods.gp.inference.points import InputPoints, locate
+from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._methods.gp.posterior import Sample
 from sklaplace._methods.gp.tabular import fit_encoding, prior_mean_network
 from sklaplace._methods.gp.variational import VariationalEstimator, condition_on_all_rows
@@ -51,9 +52,15 @@ class _SVGP(VariationalEstimator):
         points = InputPoints(torch.ones_like(problem.sample[0], dtype=torch.bool))
         means, z = locate(points, problem.network, sample.examples.rows)
         data = ProcessData.of(problem, sample, means, z)
-        models = self._train_processes(data, noise, seed)
-        posterior, noise = condition_on_all_rows(data, models, seed)
-        left_out, sample = data.left_out(posterior, noise, seed)
+
+        def fit(some: ProcessData) -> tuple[Processes, Tensor | None]:
+            return condition_on_all_rows(some, self._train_processes(some, noise, seed), seed)
+
+        posterior, level = fit(data)
+        if problem.validation is None and data.splits():
+            left_out, sample = data.out_of_fold(lambda some: fit(some)[0])
+        else:
+            left_out, sample = data.left_out(posterior, level, seed)
         return FittedGP(points, posterior, left_out), sample
 
 
@@ -77,8 +84,8 @@ class SVGPClassifier(_SVGP, GaussianClassifier):
         The rows in each step.
     learning_rate : float, default=0.1
         Adam's, for the logarithms of the kernel's parameters and of the noise.
-    link, n_mc_samples, ood_score, random_state, verbose
-        As for :class:`LaplaceClassifier`.
+    link, n_mc_samples, ood_score, cv, random_state, verbose
+        As for :class:`LaplaceClassifier`. Only RGPR on top tunes on what ``cv`` holds out.
     device : str or torch.device, default="auto"
         ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA when there is one.
     memory : "auto", path, joblib.Memory or None, default="auto"
@@ -115,6 +122,7 @@ class SVGPClassifier(_SVGP, GaussianClassifier):
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
         device: Any = "auto",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -128,6 +136,7 @@ class SVGPClassifier(_SVGP, GaussianClassifier):
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
         self.device = device
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
@@ -141,7 +150,9 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
 
     Parameters
     ----------
-    kernel, n_inducing, max_iter, batch_size, learning_rate, device, random_state, memory, verbose
+    kernel, n_inducing, max_iter, batch_size, learning_rate, device, cv, random_state, memory
+        As for :class:`SVGPClassifier`.
+    verbose
         As for :class:`SVGPClassifier`.
     noise : float, array of shape (n_targets,) or str, default="auto"
         The noise's standard deviation, in the target's units; or how to estimate it from the
@@ -182,6 +193,7 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
         device: Any = "auto",
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -195,6 +207,7 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
         self.device = device
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

@@ -20,7 +20,8 @@ from sklaplace.preprocessing._encoder import fit_for_model
 def fit_encoding(data: FitData) -> TableEncoding:
     """Fit an encoder to the rows of positive weight."""
     require_table(data.X)
-    return TableEncoding(fit_for_model(None, data.X, data.y, data.weights, classes=data.classifier))
+    X, y, weights = data.X, data.y, data.weights
+    return TableEncoding(fit_for_model(None, X, y, weights, data.holdout, classes=data.classifier))
 
 
 @saved("encoding.regressor")

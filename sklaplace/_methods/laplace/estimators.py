@@ -127,6 +127,11 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
     last_layer_name : str, default=None
         The submodule to take for the last layer, where none is found or another is wanted. It may
         be of any type. With it, ``subset_of_weights="auto"`` is ``"last_layer"``.
+    cv : int, splitter, list of splits or None, default=None
+        How ``fit`` holds rows out for all its tuning: ``TimeSeriesSplit()`` for later dates, or
+        :class:`~sklaplace.model_selection.ClusterSplit` for unfamiliar rows. An integer means that
+        many shuffled folds, of whole ``groups`` if there are any. A built-in net still trains on
+        all the rows; a net of your own trains once, on the last split.
     random_state : int, RandomState or None, default=0
         Seeds training and sampling. Without an integer, training is not cached.
     memory : "auto", path, joblib.Memory or None, default="auto"
@@ -168,6 +173,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
         last_layer_name: str | None = None,
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -181,6 +187,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
         self.last_layer_name = last_layer_name
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
@@ -202,7 +209,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         ``"auto"``, which lets it vary if that clearly predicts the errors better. With
         ``prior_precision="marglik"``, its size maximises the evidence instead, and ``"auto"`` is
         ``"constant"``.
-    last_layer_name, random_state, memory, verbose
+    last_layer_name, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
     distribution : {"auto", "normal", "flexible"}, default="auto"
         The noise's shape. ``"flexible"`` learns skew, tails and modes from the held-out errors.
@@ -250,6 +257,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         last_layer_name: str | None = None,
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -263,6 +271,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         self.last_layer_name = last_layer_name
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

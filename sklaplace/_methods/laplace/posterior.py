@@ -16,7 +16,7 @@ from sklaplace._likelihoods.gaussian import Gaussian, View, directions
 from sklaplace._methods.laplace.approximation import Approximation
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
-from sklaplace._methods.laplace.tuning import VariancePath, tune, variance_path
+from sklaplace._methods.laplace.tuning import VariancePath, split_variance_path, tune, variance_path
 from sklaplace._methods.laplace.variances import (
     Forms,
     batch_covariances,
@@ -122,9 +122,14 @@ class LinearizedPosterior(Posterior):
         local = model.at(self.network, held_out.examples.rows)
         path = problem.memo(
             ("path", self.key, model.view),
-            lambda: variance_path(self.network, self.curvature, held_out, local, model.view),
+            lambda: self._compute_path(problem, held_out, local, model.view),
         )
         return held_out, path, local
+
+    def _compute_path(
+        self, problem: Problem, held_out: HeldOutOutputs, local: Likelihood, view: View
+    ) -> VariancePath:
+        return variance_path(self.network, self.curvature, held_out, local, view)
 
     def _forms(self, view: View) -> Forms | None:
         if view not in self._known_forms:
@@ -160,6 +165,20 @@ class LaplacePosterior(LinearizedPosterior):
             problem, self.likelihood, self.curvature, n_rows, self.auto_structure
         )
         return replace(self, approximation=approximation, curvature=curvature, n_rows=n_rows)
+
+    def _compute_path(
+        self, problem: Problem, held_out: HeldOutOutputs, local: Likelihood, view: View
+    ) -> VariancePath:
+        training, holdout = problem.training, problem.training.holdout
+        if holdout is None or not held_out.trained_on or problem.trained.folds is None:
+            return super()._compute_path(problem, held_out, local, view)
+
+        def curvature_of(split: int) -> Curvature:
+            some = training.take(np.flatnonzero(holdout.trains[split]))
+            return self.approximation.compute(replace(problem, training=some), self.likelihood)
+
+        examples = held_out.examples
+        return split_variance_path(self.network, self.curvature, examples, curvature_of, view)
 
 
 @saved("posterior.icla")

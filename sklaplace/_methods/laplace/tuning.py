@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._base.factor_search import best_factor
-from sklaplace._data.rows import HeldOutOutputs
+from sklaplace._data.rows import Examples, HeldOutOutputs
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._likelihoods.gaussian import Gaussian, View
 from sklaplace._methods.laplace.curvature import Curvature
@@ -59,9 +59,7 @@ def variance_path(
     view: View,
 ) -> VariancePath:
     """Compute the path in one pass; ``likelihood`` is the curvature's, for the held-out rows."""
-    eigenvalues = curvature.structure.eigenvalues
-    largest = float(eigenvalues.max()) if len(eigenvalues) else 0.0
-    priors = (largest * np.logspace(-12, 2, 43)).tolist() if largest > 1e-200 else [1e-6, 1.0]
+    priors = _ladder(curvature)
     if held_out.trained_on:
         examples = held_out.examples
         if held_out.left_out is not None:
@@ -70,6 +68,34 @@ def variance_path(
     else:
         batches = covariances(network, curvature.structure, held_out.examples.rows, priors, view)
     return VariancePath(priors, torch.cat([covariance for _, _, covariance in batches], 1), view)
+
+
+def split_variance_path(
+    network: Network,
+    curvature: Curvature,
+    examples: Examples,
+    curvature_of_split: Callable[[int], Curvature],
+    view: View,
+) -> VariancePath:
+    """Compute each example's path under the curvature of the rows that its split trains on.
+
+    Leaving out the row alone would leave its group in, or the rows after it. Its variance would
+    then be far below a new row's, and the noise would be tuned to make up for that.
+    """
+    assert examples.holdout is not None
+    priors, tester, parts = _ladder(curvature), examples.holdout.tester, []
+    for split in np.unique(tester):
+        structure = curvature_of_split(split).structure
+        rows = examples.rows.take(np.flatnonzero(tester == split))
+        parts += [part for _, _, part in covariances(network, structure, rows, priors, view)]
+    order = torch.tensor(tester.argsort(kind="stable").argsort(), device=parts[0].device)
+    return VariancePath(priors, torch.cat(parts, 1)[:, order], view)
+
+
+def _ladder(curvature: Curvature) -> list[float]:
+    eigenvalues = curvature.structure.eigenvalues
+    largest = float(eigenvalues.max()) if len(eigenvalues) else 0.0
+    return (largest * np.logspace(-12, 2, 43)).tolist() if largest > 1e-200 else [1e-6, 1.0]
 
 
 def tune(

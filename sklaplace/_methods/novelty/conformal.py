@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from sklaplace._data.encoding import warn_if_rescaled
 from sklaplace._data.rows import Rows
 from sklaplace._data.splits import hold_out
+from sklaplace._data.validation_rows import warn_if_rescaled
 from sklaplace._methods.novelty.features import Reader
 from sklaplace._methods.novelty.inputs import row_keys
 from sklaplace._methods.novelty.scorer import Scorer
@@ -40,6 +40,11 @@ def split(
             "set the threshold. Pass more rows, or X_val."
         )
     return hold_out(positions, calibration_size(len(positions)), labels, rng)
+
+
+def at_most_enough(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return no more scores than a threshold needs, drawn at random."""
+    return rng.permutation(scores)[:_MOST_ROWS]
 
 
 @saved("novelty.calibration")
@@ -84,6 +89,17 @@ def warn_if_too_few(n_rows: int, rate: float, *, given: bool) -> None:
         f"{1 / (n_rows + 1):.3g}. Pass {remedy}.",
         stacklevel=4,
     )
+
+
+def warn_if_few_groups(groups: np.ndarray, rate: float) -> None:
+    """Warn if a new group is so likely to be the oddest of all that the rate may be far higher."""
+    if (odds := 1 / ((count := len(np.unique(groups))) + 1)) > 2 * rate:
+        warnings.warn(
+            f"The threshold rests on only {count} groups. If a group's rows are much alike, the "
+            f"false-alarm rate on new groups may be about {odds:.0%}, and not {rate:.3g}. Pass "
+            "more groups.",
+            stacklevel=5,
+        )
 
 
 def warn_if_constant(calibration: Calibration) -> None:

@@ -12,15 +12,18 @@ from skorch import NeuralNet
 from sklaplace._base.durable import DurableEstimator
 from sklaplace._base.wrapper import Wrapper, prediction
 from sklaplace._checks import check_count, check_fraction, check_option, check_weights, resolve_seed
+from sklaplace._data.cv import check_groups, check_splitter, find_holdout
+from sklaplace._data.holdout import Holdout
 from sklaplace._data.inputs import encode_for_own_net
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import is_named, take_rows
+from sklaplace._data.validation_rows import warn_if_unscaled
 from sklaplace._methods.novelty import conformal, models
 from sklaplace._methods.novelty.inputs import as_rows, by_name
 from sklaplace._methods.novelty.methods import METHODS
-from sklaplace._methods.novelty.reference import POOL_SIZE, Pool
 from sklaplace._methods.novelty.scorer import Scorer
+from sklaplace._methods.novelty.training import Training
 from sklaplace._saving.tags import saved
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._unwrap import thaw
@@ -71,6 +74,11 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         categories, and whole numbers of at most 30 distinct values for classes.
     max_reference_rows : int, default=10000
         The most training rows that are stored. More than 100,000 never are.
+    cv : int, splitter, list of splits or None, default=None
+        Which rows set the threshold: ``TimeSeriesSplit()`` for later rows. With it, or with
+        ``groups``, each split's test rows are scored by a detector fitted without them, and the
+        final one learns from all the rows. A net of your own trains once, without the last split's.
+        The model gets it too.
     random_state : int, RandomState or None, default=0
         Seeds the choice of calibration rows, and the default model. A given model keeps its own.
     memory : "auto", path, joblib.Memory or None, default="auto"
@@ -81,7 +89,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
     Attributes
     ----------
     estimator_ : estimator or None
-        The fitted model, which did not train on the calibration rows. It is None if there
+        The fitted model, which did not train on rows that were held back. It is None if there
         was no ``estimator``, and no ``y`` that varies.
     layer_ : str or None
         The name of the hidden layer in use, if one is.
@@ -115,6 +123,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         false_alarm_rate: float = 0.05,
         task: str = "auto",
         max_reference_rows: int = 10_000,
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -124,6 +133,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         self.false_alarm_rate = false_alarm_rate
         self.task = task
         self.max_reference_rows = max_reference_rows
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
@@ -136,6 +146,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         *,
         X_val: Any = None,
         y_val: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Train the model, unless it is frozen, learn what is ordinary, and set the threshold.
 
@@ -153,6 +164,8 @@ class NoveltyDetector(OutlierMixin, Wrapper):
             sees them, and a frozen one must not have been trained or tuned on them.
         y_val : array-like, default=None
             Ignored: a row's score does not depend on its target.
+        groups : array-like of shape (n_samples,), default=None
+            Each row's patient, shop or other group. The rate is then that for new groups.
 
         Returns
         -------
@@ -160,7 +173,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
             The fitted detector. If ``fit`` fails or is interrupted, it is left as it was.
         """
         with self._draft() as draft:
-            draft._fit_detector(X, y, sample_weight, X_val)
+            draft._fit_detector(X, y, sample_weight, X_val, groups)
         return self
 
     @property
@@ -218,49 +231,110 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         check_option("task", self.task, ("auto", "classification", "regression"))
         check_count("max_reference_rows", self.max_reference_rows)
         check_fraction("false_alarm_rate", self.false_alarm_rate)
+        check_splitter(self.cv)
         models.check_estimator(self.estimator, self.task)
 
-    def _fit_detector(self, X: Any, y: Any, sample_weight: Any, X_val: Any) -> None:
+    def _fit_detector(self, X: Any, y: Any, sample_weight: Any, X_val: Any, groups: Any) -> None:
         self._check_parameters()
-        given = X_val is not None
-        if not given and models.holds_trained_model(self.estimator):
+        if X_val is None and models.holds_trained_model(self.estimator):
             raise ValueError(
                 "A frozen model has already seen X, so no part of X can set the threshold. Pass "
                 "X_val: ordinary rows that the model was neither trained nor tuned on."
             )
-        original, (encoding, X) = X, self._check_rows(X)
-        y, sample_weight = computed(y), computed(sample_weight)
-        check_consistent_length(X, y)
-        weights = check_weights(sample_weight, X.shape[0])
-        rng = np.random.default_rng(resolve_seed(self.random_state)[0])
-        training, rate = np.flatnonzero(weights), self.false_alarm_rate
-        model = self.estimator_ = self._choose_model(y, training)
-        labels = models.class_codes(model, y)
-        if given:
-            X_val = _rows(X_val, "X_val", encoding)
+        seed = resolve_seed(self.random_state)[0]
+        encoding, training = self._prepare(X, computed(y), computed(sample_weight), groups, seed)
+        rng, rate = np.random.default_rng(seed), self.false_alarm_rate
+        if X_val is not None:
+            scorer, scores = self._calibrate_on(_rows(X_val, "X_val", encoding), training, rng)
+        elif training.holdout is None:
+            scorer, scores = self._calibrate_at_random(training, rng)
         else:
-            training, held_back, n_returned = conformal.split(training, labels, rng)
-            conformal.warn_if_returned(n_returned, len(held_back), rate)
-            X_val = take_rows(X, held_back)
+            scorer, scores = self._calibrate_by_splits(training, training.holdout, rng)
 
-        models.fit_model(model, original if encoding else X, y, weights, training)
-        pool = Pool(X, labels, weights, rng.permutation(training)[:POOL_SIZE])
-        most = int(self.max_reference_rows)
-        scorer = Scorer.of(self.method, model, pool, most, encoding.fields if encoding else None)
         self.layer_ = None if scorer.reader.layer is None else scorer.reader.layer.name
-        self.n_reference_rows_, self.n_calibration_rows_ = scorer.n_rows, X_val.shape[0]
-
-        calibration = conformal.Calibration.of(scorer(X_val, "X_val"))
+        self.n_reference_rows_, self.n_calibration_rows_ = scorer.n_rows, len(scores)
+        calibration = conformal.Calibration.of(scores)
         self._model = FittedDetector(encoding, scorer, calibration)
         self.offset_, self.false_alarm_rate_ = calibration.threshold(rate)
-        if given:
-            conformal.warn_if_seen(pool.keys, X_val)
-            conformal.warn_if_other_scale(scorer, X_val)
-        else:
-            conformal.warn_if_copied(pool.keys, X_val, scorer.inputs.numpy())
         if self.method == "model":
             conformal.warn_if_constant(calibration)
-        conformal.warn_if_too_few(X_val.shape[0], rate, given=given)
+        conformal.warn_if_too_few(len(scores), rate, given=X_val is not None)
+
+    def _prepare(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any, seed: int
+    ) -> tuple[NamedEncoding | None, Training]:
+        """Check the arguments of ``fit``, and set ``estimator_`` to the model to be fitted."""
+        encoding, rows = self._check_rows(X)
+        check_consistent_length(rows, y)
+        weights, groups = (
+            check_weights(sample_weight, rows.shape[0]),
+            check_groups(groups, rows.shape[0]),
+        )
+        self.estimator_ = self._choose_model(y, np.flatnonzero(weights))
+        cv = models.splitter_of(self.estimator) if self.cv is None else self.cv
+        if models.holds_trained_model(self.estimator):  # X_val alone calibrates it.
+            cv = groups = None
+        return encoding, Training(
+            X=rows,
+            given=X if encoding else rows,
+            fields=encoding.fields if encoding else None,
+            y=y,
+            labels=models.class_codes(self.estimator_, y),
+            weights=weights,
+            groups=groups,
+            cv=cv,
+            holdout=find_holdout(cv, rows, y, groups, weights, seed),
+            method=self.method,
+            most_rows=int(self.max_reference_rows),
+        )
+
+    def _calibrate_on(
+        self, X_val: Any, training: Training, rng: np.random.Generator
+    ) -> tuple[Scorer, np.ndarray]:
+        """Learn from all the rows, and score those that were given for that."""
+        scorer, pool = training.fit(self.estimator_, np.flatnonzero(training.weights), rng)
+        scores = scorer(X_val, "X_val")
+        conformal.warn_if_seen(pool.keys, X_val)
+        conformal.warn_if_other_scale(scorer, X_val)
+        warn_if_unscaled(training.X, X_val)
+        return scorer, scores
+
+    def _calibrate_at_random(
+        self, training: Training, rng: np.random.Generator
+    ) -> tuple[Scorer, np.ndarray]:
+        """Learn from most of the rows, and score the others."""
+        kept = np.flatnonzero(training.weights)
+        rows, held_back, n_returned = conformal.split(kept, training.labels, rng)
+        conformal.warn_if_returned(n_returned, len(held_back), self.false_alarm_rate)
+        scorer, pool = training.fit(self.estimator_, rows, rng)
+        scores = scorer(X_val := take_rows(training.X, held_back), "X_val")
+        conformal.warn_if_copied(pool.keys, X_val, scorer.inputs.numpy())
+        return scorer, scores
+
+    def _calibrate_by_splits(
+        self, training: Training, holdout: Holdout, rng: np.random.Generator
+    ) -> tuple[Scorer, np.ndarray]:
+        """Score each split's test rows without them, and then learn from all the rows.
+
+        One split has too few groups for a threshold. And a detector that lacked the latest rows
+        would find the next ones twice as far off as those that calibrated it.
+        """
+        splits, model = holdout.splits(), self.estimator_
+        if models.holds_own_net(self.estimator):
+            splits = splits[-1:]
+            scorer, _ = training.fit(model, splits[0][0], rng)
+            scores = scorer(take_rows(training.X, splits[0][1]), "X")
+        else:
+            default = model is not None and isinstance(self.estimator, NeuralNet | None)
+            cheap = default and self.method != "model"
+            scores = training.score_out_of_fold(
+                models.without_posterior(model) if cheap else model, splits, rng
+            )
+            scorer, _ = training.fit(model, np.flatnonzero(training.weights), rng)
+        if holdout.groups is not None:
+            tested = np.concatenate([test for _, test in splits])
+            conformal.warn_if_few_groups(holdout.groups[tested], self.false_alarm_rate)
+        return scorer, conformal.at_most_enough(scores, rng)
 
     def _check_rows(self, X: Any) -> tuple[NamedEncoding | None, Any]:
         if is_named(X):

@@ -12,31 +12,16 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
 from sklaplace._base.durable import DurableEstimator
+from sklaplace._checks import is_integer
 from sklaplace._data.fit_data import check_labels
-from sklaplace._data.rows import slices, working_on
+from sklaplace._data.rows import slices
 from sklaplace._data.tables import take_rows
+from sklaplace._data.targets import guess_task
+from sklaplace._methods.map import MAPClassifier, MAPRegressor
 from sklaplace._methods.novelty.inputs import width_of
 from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
-from sklaplace._unwrap import final_step, thaw, weight_keyword
-
-#: Whole-numbered targets with more distinct values are taken to be quantities.
-_MOST_CLASSES = 30
-
-
-def guess_task(y: Any) -> str:
-    """Tell labels from quantities."""
-    values = np.asarray(y)
-    if str(getattr(y, "dtype", "")).lower().startswith(("categor", "enum")):
-        return "classification"
-    if values.ndim == 2 and values.shape[1] > 1:
-        return "regression"
-    if values.dtype.kind == "O":  # A gap among numbers must not make them pass for labels.
-        values = np.array([value for value in values.ravel() if value is not None])
-    if values.dtype.kind not in "iuf":
-        return "classification"
-    distinct = np.unique(values)
-    few = len(distinct) <= min(_MOST_CLASSES, max(2, len(values) // 2))
-    return "classification" if few and (distinct == distinct.round()).all() else "regression"
+from sklaplace._training.builtin import BuiltinNet
+from sklaplace._unwrap import final_step, thaw
 
 
 def task_of(model: Any) -> str | None:
@@ -50,9 +35,37 @@ def task_of(model: Any) -> str | None:
 
 def holds_trained_model(estimator: Any) -> bool:
     """Tell whether a frozen model is the estimator, or anywhere inside it."""
-    inside = estimator.get_params().values() if hasattr(estimator, "get_params") else ()
-    parts = [estimator, *inside]
-    return any(isinstance(part, FrozenEstimator) and hasattr(part, "predict") for part in parts)
+    return any(
+        isinstance(it, FrozenEstimator) and hasattr(it, "predict") for it in _parts(estimator)
+    )
+
+
+def holds_own_net(estimator: Any) -> bool:
+    """Tell whether a user's net, which trains only once in a fit, is the estimator or in it."""
+    return any(
+        isinstance(it, NeuralNet) and not isinstance(it, BuiltinNet) for it in _parts(estimator)
+    )
+
+
+def _parts(estimator: Any) -> list[Any]:
+    return [
+        estimator,
+        *(estimator.get_params().values() if hasattr(estimator, "get_params") else ()),
+    ]
+
+
+def splitter_of(estimator: Any) -> Any:
+    """Return the splitter or the splits that the model itself has been given, if any."""
+    cv = getattr(final_step(estimator), "cv", None)
+    return None if is_integer(cv) or holds_trained_model(estimator) else cv
+
+
+def without_posterior(model: Any) -> Any:
+    """Return the default model's plain network, which has the same layers at less cost."""
+    settings = {name: getattr(model, name) for name in ("estimator", "random_state", "memory")}
+    if is_classifier(model):
+        return MAPClassifier(**settings)
+    return MAPRegressor(**settings, noise="constant", distribution="normal")
 
 
 def check_estimator(estimator: Any, task: str) -> None:
@@ -102,16 +115,6 @@ def class_codes(model: Any, y: Any) -> np.ndarray | None:
     if labels.ndim == 2 and labels.shape[1] == 1:  # The model warns of it.
         labels = labels[:, 0]
     return np.unique(check_labels(labels, "y"), return_inverse=True)[1]
-
-
-def fit_model(model: Any, X: Any, y: Any, weights: np.ndarray, training: np.ndarray) -> None:
-    """Fit the model to the rows at ``training``, unless it is frozen."""
-    if model is None or isinstance(model, FrozenEstimator):
-        return
-    if len(training) < len(weights):
-        X, y, weights = take_rows(X, training), take_rows(y, training), weights[training]
-    with working_on(training):
-        model.fit(X, y, **({} if (weights == 1).all() else {weight_keyword(model): weights}))
 
 
 def detached(model: Any) -> Any:

@@ -21,6 +21,7 @@ from sklaplace._methods.rgpr.posterior import RGPRPosterior, best_kernel_varianc
 from sklaplace._methods.rgpr.spline import SplineFeatures, fit_spline_features
 from sklaplace._network.layers import code_columns, hidden_layers
 from sklaplace._network.recording import INPUT_SUFFIX
+from sklaplace._training.fitting import without_splits
 from sklaplace._training.problem import Problem
 from sklaplace._unwrap import thaw
 
@@ -36,6 +37,7 @@ class _RGPR(IncrementalEstimator):
         layers: Any = "auto",
         outliers: Any = None,
         prior_precision: float | str | None = None,
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -45,6 +47,7 @@ class _RGPR(IncrementalEstimator):
         self.layers = layers
         self.outliers = outliers
         self.prior_precision = prior_precision
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
@@ -80,13 +83,13 @@ class _RGPR(IncrementalEstimator):
     def _objective(self) -> str | None:
         if not isinstance(self.kernel_variance, str):
             return None
-        if self.kernel_variance == "auto":
-            return "nll" if self.outliers is None else "ood"
-        return self.kernel_variance
+        has_outliers = self.kernel_variance == "auto" and self.outliers is not None
+        return "ood" if has_outliers else self.kernel_variance
 
     def _overrides(self) -> dict[str, Any]:
         """Return the parameters that replace the base's."""
-        return {} if self.prior_precision is None else {"prior_precision": self.prior_precision}
+        own = {"prior_precision": self.prior_precision, "cv": self.cv}
+        return {name: value for name, value in own.items() if value is not None}
 
     def _make_base(self) -> GaussianEstimator:
         """Return the base: fitted if it was given frozen, and otherwise a clone to be fitted."""
@@ -130,7 +133,7 @@ class _RGPR(IncrementalEstimator):
         base = self._make_base()
         if base.__sklearn_is_fitted__():
             self.estimator_ = FrozenEstimator(base._copy())
-            problem = base._problem_for(data)
+            problem = base._problem_for(without_splits(data, self.cv))
         else:
             self.estimator_ = base
             problem = base._fit(data)
@@ -197,7 +200,11 @@ class _RGPR(IncrementalEstimator):
                 X = Partitioned.of(data.X).head if is_dask(data.X) else data.positive().X
                 outliers = outliers(X)
             rows = problem.trained.encode(computed(outliers), "outliers")
-        return best_kernel_variance(base.posterior, base.likelihood, features, problem, rows)
+        # A regressor's unfamiliar rows were found to gain nothing from more than the best.
+        enlarge = objective == "auto" and problem.classifier
+        return best_kernel_variance(
+            base.posterior, base.likelihood, features, problem, rows, enlarge=enlarge
+        )
 
 
 class RGPRClassifier(_RGPR, GaussianClassifier):
@@ -214,7 +221,8 @@ class RGPRClassifier(_RGPR, GaussianClassifier):
     kernel_variance : float, list of float or {"auto", "nll", "ood"}, default="auto"
         σ² for all layers, or for the input and then each layer. ``"nll"`` minimises the
         out-of-sample negative log-likelihood. ``"ood"`` also rewards uncertainty on ``outliers``.
-        ``"auto"`` is ``"ood"`` if there are ``outliers``, and ``"nll"`` otherwise.
+        ``"auto"`` is ``"ood"`` if there are ``outliers``. Otherwise it is as far above ``"nll"``
+        as ordinary rows allow: they lose at most 0.01, and unfamiliar rows gain much more.
     layers : "auto" or list of str, default="auto"
         Names of submodules whose outputs to use; ``"name:input"`` means what that submodule
         receives. ``[]`` uses the input alone. ``"auto"`` finds up to eight hidden layers.
@@ -222,6 +230,8 @@ class RGPRClassifier(_RGPR, GaussianClassifier):
         Rows in the same space as ``X``, or a function that makes them from ``X``.
     prior_precision : float, str or None, default=None
         If set, it replaces the base's, on a clone.
+    cv : int, splitter, list of splits or None, default=None
+        As for :class:`LaplaceClassifier`. If set, it too replaces the base's.
     random_state, memory
         Passed to the default base. A base that is given keeps its own.
     verbose : int, default=0
@@ -265,9 +275,9 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
     estimator : Gaussian regressor, skorch net, FrozenEstimator of either, or None, default=None
         The base. A net, or ``None``, gets a default :class:`LaplaceRegressor`.
     kernel_variance : float, list of float or {"auto", "nll", "ood"}, default="auto"
-        As for :class:`RGPRClassifier`. It is in the squared units of the network's outputs, which
-        for the built-in network are standardised targets.
-    layers, outliers, prior_precision, random_state, memory, verbose
+        As for :class:`RGPRClassifier`, but without ``outliers``, ``"auto"`` is ``"nll"``. It is in
+        the squared units of the network's outputs: standardised targets, for the built-in one.
+    layers, outliers, prior_precision, cv, random_state, memory, verbose
         As for :class:`RGPRClassifier`.
     distribution, target_bounds
         As for :class:`LaplaceRegressor`. Any value but ``"auto"`` replaces the base's, on a clone.
@@ -309,6 +319,7 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
         prior_precision: float | str | None = None,
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -320,6 +331,7 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
         self.prior_precision = prior_precision
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

@@ -10,7 +10,7 @@ from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, View
 from sklaplace._methods.rgpr.spline import SplineFeatures
-from sklaplace._methods.rgpr.tuning import Term, tune_kernel_variance
+from sklaplace._methods.rgpr.tuning import Term, enlarged, tune_kernel_variance
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
 from sklaplace._training.problem import Problem
@@ -59,8 +59,13 @@ def best_kernel_variance(
     features: SplineFeatures,
     problem: Problem,
     outliers: Rows | None,
+    *,
+    enlarge: bool,
 ) -> np.ndarray:
-    """Minimise the held-out loss, plus a reward for uncertainty on any ``outliers``."""
+    """Minimise the held-out loss, plus a reward for uncertainty on any ``outliers``.
+
+    With ``enlarge``, go on from there as far as the held-out rows allow.
+    """
     network, near = base.network, base.held_out(problem, likelihood)
     examples, view = near.examples, near.latent.view
     terms = [
@@ -83,4 +88,6 @@ def best_kernel_variance(
                 lambda latent: far.outlier_loss(latent, problem.training),
             )
         )
-    return tune_kernel_variance(terms, near.likelihood.unit_variance(near.latent, examples.weights))
+    unit = near.likelihood.unit_variance(near.latent, examples.weights)
+    best = tune_kernel_variance(terms, unit)
+    return enlarged(best, terms[0], examples, unit) if enlarge else best

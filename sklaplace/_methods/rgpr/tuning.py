@@ -4,15 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import brentq, minimize
+from scipy.stats import entropy
 from torch import Tensor
 
-from sklaplace._data.rows import weighted_median
+from sklaplace._data.rows import Examples, weighted_median
 from sklaplace._likelihoods.gaussian import Gaussian
 
 #: On an average inlier the input's kernel adds at least this many ``unit``s. RGPR's guarantees
 #: need it positive, and at this size it costs the inliers next to nothing.
 INPUT_FLOOR = 0.01
+
+#: The nats that "auto" gives up on an ordinary row, to be less sure on unfamiliar ones; and at most
+#: these shares of what the model gains over the classes' frequencies, and of its whole loss.
+_ALLOWANCE, _OF_GAIN, _OF_LOSS = 0.01, 0.02, 0.15
 
 
 @dataclass(frozen=True)
@@ -24,17 +29,25 @@ class Term:
     weights: Tensor
     loss: Callable[[Gaussian], Tensor]
 
+    def at(self, kernel_variance: np.ndarray) -> float:
+        """Return its value under some σ²."""
+        added = self.variances @ self.variances.new_tensor(kernel_variance)
+        return float(self.weights @ self.loss(self.latent.widened(added)))
+
+    def unit_kernels(self) -> Tensor:
+        """Return the σ² at which each kernel adds a variance of 1 to a typical row."""
+        # The median, since a few rare values have cubes that would set a mean by themselves.
+        typical = weighted_median(self.variances, self.weights)
+        typical = typical.maximum(1e-3 * self.weights @ self.variances)
+        return 1 / typical.where(typical > 0, 1 / 3)
+
 
 def tune_kernel_variance(terms: Sequence[Term], unit: float) -> np.ndarray:
     """Return the σ² that minimise the sum of the terms, of which the first is the inliers'.
 
     ``unit`` is an added variance that would change a typical prediction markedly.
     """
-    inliers = terms[0]
-    # The median, since a few rare values have cubes that would set a mean by themselves.
-    typical = weighted_median(inliers.variances, inliers.weights)
-    typical = typical.maximum(1e-3 * inliers.weights @ inliers.variances)
-    step = INPUT_FLOOR * unit / typical.where(typical > 0, 1 / 3)
+    step = INPUT_FLOOR * unit * terms[0].unit_kernels()
 
     def kernel_variance(t: np.ndarray) -> Tensor:
         # Linear near zero, so that a layer can be switched on or off; logarithmic far from it.
@@ -60,3 +73,23 @@ def tune_kernel_variance(terms: Sequence[Term], unit: float) -> np.ndarray:
     options = {"maxiter": 100, "ftol": 1e-8, "gtol": 1e-7}
     result = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     return kernel_variance(result.x).cpu().numpy()
+
+
+def enlarged(best: np.ndarray, inliers: Term, examples: Examples, unit: float) -> np.ndarray:
+    """Raise a classifier's σ² alike, from their ``best`` on the inliers, as far as those allow.
+
+    The inliers' loss is nearly flat in σ², so its minimum leaves RGPR nearly off. A little past
+    it they lose next to nothing, while rows unlike them gain much.
+    """
+    least, step = inliers.at(best), unit * inliers.unit_kernels().cpu().numpy()
+    shares = np.bincount(examples.targets.cpu().numpy(), examples.weights.cpu().numpy())
+    most = least + min(_ALLOWANCE, _OF_GAIN * (entropy(shares) - least), _OF_LOSS * least)
+
+    def excess(log_size: float) -> float:
+        return inliers.at(best + np.exp(log_size) * step) - most
+
+    low, high = np.log([1e-6, 10])
+    if not excess(low) < 0:
+        return best
+    size = brentq(excess, low, high, xtol=1e-8) if excess(high) > 0 else high
+    return np.asarray(best + np.exp(size) * step)

@@ -127,7 +127,7 @@ class SWAGClassifier(_SWAG, GaussianClassifier):
         The steps of SGD between them.
     batch_size : int, default=32
         The rows in a step.
-    link, n_mc_samples, ood_score, last_layer_name, random_state, memory, verbose
+    link, n_mc_samples, ood_score, last_layer_name, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`. The iterates are cached along with the network.
 
     Attributes
@@ -164,6 +164,7 @@ class SWAGClassifier(_SWAG, GaussianClassifier):
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
         last_layer_name: str | None = None,
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -180,6 +181,7 @@ class SWAGClassifier(_SWAG, GaussianClassifier):
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
         self.last_layer_name = last_layer_name
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
@@ -204,7 +206,7 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
         so a close fit needs a far smaller rate than the mean squared error would.
     noise : float, array of shape (n_targets,) or str, default="auto"
         As for :class:`MAPRegressor`. Its size is tuned together with ``covariance_scale``.
-    last_layer_name, random_state, memory, verbose
+    last_layer_name, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
     distribution, target_bounds
         As for :class:`LaplaceRegressor`.
@@ -244,6 +246,7 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
         last_layer_name: str | None = None,
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -260,6 +263,7 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
         self.last_layer_name = last_layer_name
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

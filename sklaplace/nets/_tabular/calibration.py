@@ -9,7 +9,8 @@ from sklaplace.nets._tabular.noise import NoiseHead, bounded
 from sklaplace.nets._tabular.ridge import linear_share
 from sklaplace.nets._tabular.training import TrainedMembers
 
-# The share of a member's excess squared error that averaging and the remaining rows remove.
+# The share of a member's excess squared error that averaging and the remaining rows remove, under
+# random folds. On new groups or times, all the members share most of it.
 _REDUCIBLE = 1 / 3
 
 
@@ -46,11 +47,14 @@ def calibrate(trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray)
         mean((outputs[:, :k] - targets) ** 2) for outputs in (held_out, trained_on, average)
     )
     excess = 1 - np.sqrt(seen / unseen).clip(max=1)
-    remaining = 1 - (seen - finished) / unseen - _REDUCIBLE * excess
+    remaining = 1 - (seen - finished) / unseen - _REDUCIBLE * excess * trained.at_random
     shrinkage = np.sqrt(remaining.clip(0.25, 1))
     errors = (held_out[:, :k] - targets) * shrinkage
     if (linear := trained.linear) is not None:
-        share = linear_share(errors, linear.held_out - targets, weights)
+        # On new groups and times the members and the ridge err apart, so a blend gains more.
+        share = linear_share(
+            errors, linear.held_out - targets, weights, must_lead=trained.at_random
+        )
         if share.any():
             tensor = trained.spare_head[0].new_tensor
             trained.module.blend(tensor(linear.slope), tensor(linear.intercept), tensor(share))

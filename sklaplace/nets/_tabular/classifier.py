@@ -41,6 +41,9 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         ``SAM``'s ``rho``.
     optimizer__adaptive : bool, default=False
         ``SAM``'s ``adaptive``.
+    cv : int, splitter, list of splits or None, default=None
+        The rows that the members hold out, to set their regularisation. An estimator around this
+        net follows it too, unless it has a ``cv`` of its own.
     verbose : int, default=0
         Whether ``fit`` shows a progress bar.
     device : str or torch.device, default="auto"
@@ -73,7 +76,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
     True
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Train a new network.
 
         Parameters
@@ -84,6 +87,8 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             Labels of at least two classes.
         sample_weight : array-like of shape (n,), default=None
             The rows' relative weights in the loss. A row of weight zero is dropped.
+        groups : array-like of shape (n,), default=None
+            Each row's group. The members then hold out whole groups.
 
         Returns
         -------
@@ -100,7 +105,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             raise ValueError(
                 f"y needs at least two classes of positive weight; got {n_present} class."
             )
-        encoder, trained = self._train(X, indices, weights, CrossEntropy(len(classes)))
+        encoder, trained = self._train(X, indices, weights, groups, CrossEntropy(len(classes)))
         self.classes_, self.encoder_, self.module_ = classes, encoder, trained.module
         folds = trained.out_of_fold
         self._out_of_fold = None if folds is None else (folds.rows, _TEMPERING * folds.held_out)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from skorch.history import History
 from sklaplace._checks import (
     check_count_or,
 )
+from sklaplace._data.cv import check_groups, find_holdout
+from sklaplace._data.holdout import Holdout
 from sklaplace._data.tables import take_rows
 from sklaplace._network.device import resolve_device
 from sklaplace._saving.plain import Saved
@@ -35,6 +37,7 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
     """A skorch net with its own training loop, and so with few of skorch's training settings."""
 
     encoder: TabularEncoder | None = None  # What a net that was saved without it has.
+    __metadata_request__fit: ClassVar = {"groups": True}
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
         optimizer: type | None = None,
         optimizer__rho: float | str = "auto",
         optimizer__adaptive: bool = False,
+        cv: Any = None,
         verbose: int = 0,
         device: str | torch.device = "auto",
     ) -> None:
@@ -58,17 +62,21 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
         self.optimizer = optimizer
         self.optimizer__rho = optimizer__rho
         self.optimizer__adaptive = optimizer__adaptive
+        self.cv = cv
         self.verbose = verbose
         self.device = device
 
     def _train(
-        self, X: Any, targets: np.ndarray, weights: np.ndarray, loss: Loss
+        self, X: Any, targets: np.ndarray, weights: np.ndarray, groups: Any, loss: Loss
     ) -> tuple[TabularEncoder, TrainedMembers]:
         """Train on class indices or standardised targets, and set no attribute."""
         sizes = {name: check_count_or(name, getattr(self, name), "auto") for name in _SIZES}
         device = resolve_device(self.device)
         check_consistent_length(X, targets)
-        encoder = fit_for_model(self.encoder, X, targets, weights, classes=is_classifier(self))
+        holdout = self._find_holdout(X, targets, weights, groups)
+        encoder = fit_for_model(
+            self.encoder, X, targets, weights, holdout, classes=is_classifier(self)
+        )
         rows = np.flatnonzero(weights)
         kept = X if weights.all() else take_rows(X, rows)
         inputs = encoder._encode(kept, training=True)[0]
@@ -79,6 +87,7 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
             inputs,
             targets[rows],
             weights / weights.mean(),
+            holdout=holdout and holdout.take(rows),
             loss=loss,
             numeric=encoder._layout.numeric,
             recipe=choose_recipe(
@@ -94,6 +103,22 @@ class TabularNet(Saved, NeuralNet, BuiltinNet):
         if (folds := trained.out_of_fold) is not None:
             trained = trained._replace(out_of_fold=folds._replace(rows=rows[folds.rows]))
         return encoder, trained
+
+    def _find_holdout(
+        self, X: Any, y: np.ndarray, weights: np.ndarray, groups: Any
+    ) -> Holdout | None:
+        """Return the splits of the estimator around this net, or else those of its own ``cv``."""
+        if self._holdout is not None:
+            if len(self._holdout.tester) != len(y):
+                raise ValueError(
+                    f"{type(self).__name__}.fit changes the number of rows, so cv and groups no "
+                    "longer match them. Resample the rows, with their groups, before fit."
+                )
+            return self._holdout
+        if self.cv is None and groups is None:
+            return None
+        seed = int(torch.randint(2**31, (), device="cpu"))
+        return find_holdout(self.cv, X, y, check_groups(groups, len(y)), weights, seed)
 
     def _encode(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

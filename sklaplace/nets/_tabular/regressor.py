@@ -39,6 +39,9 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         ``SAM``'s ``rho``.
     optimizer__adaptive : bool, default=False
         ``SAM``'s ``adaptive``.
+    cv : int, splitter, list of splits or None, default=None
+        The rows that the members hold out, to set their regularisation. An estimator around this
+        net follows it too, unless it has a ``cv`` of its own.
     verbose : int, default=0
         Whether ``fit`` shows a progress bar.
     device : str or torch.device, default="auto"
@@ -72,7 +75,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
     True
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Train a new network.
 
         Parameters
@@ -83,6 +86,8 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
             One target or several, in any units.
         sample_weight : array-like of shape (n,), default=None
             The rows' relative weights in the loss. A row of weight zero is dropped.
+        groups : array-like of shape (n,), default=None
+            Each row's group. The members then hold out whole groups.
 
         Returns
         -------
@@ -96,7 +101,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         weights = tame_weights(X, targets, check_weights(sample_weight, len(y)))
         offset, scale = _location_and_scale(targets[weights > 0], weights[weights > 0])
         targets = (targets - offset) / scale
-        encoder, trained = self._train(X, targets, weights, GaussianLoss(targets.shape[1]))
+        encoder, trained = self._train(X, targets, weights, groups, GaussianLoss(targets.shape[1]))
         found = calibrate(trained, targets, weights)
         self._out_of_fold, self._out_of_fold_log_variance = found.out_of_fold, found.log_variance
         self.noise_module_, self._shrinkage = found.head, found.shrinkage

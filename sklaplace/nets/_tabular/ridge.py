@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sklaplace._data.holdout import Folds
 from sklaplace._data.rows import slices
 
 #: Each fold decomposes a matrix whose side is the lesser of the rows and the columns.
@@ -25,26 +26,30 @@ class Ridge(NamedTuple):
 
 
 def fit_ridge(
-    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: np.ndarray
+    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: Folds
 ) -> Ridge | None:
-    """Choose each target's penalty on the ``folds``; or return ``None`` if that costs too much."""
+    """Choose each target's penalty on the ``folds``; or return ``None`` if that costs too much.
+
+    A fold is a mask of the rows that train, and the positions of those that are tested.
+    """
     (n, d), k = inputs.shape, targets.shape[1]
     if min(n, d) > _MOST_SIDE:
         return None
     basis = np.linalg.qr(inputs.T)[0] if d > n else None  # The slope lies in the rows' span.
     X = inputs if basis is None else inputs @ basis
 
-    def products(rows: np.ndarray) -> np.ndarray:
+    def of_batch(rows: np.ndarray) -> np.ndarray:
         table = np.column_stack([np.ones(len(rows)), X[rows], targets[rows]])
         return (table.T * weights[rows]) @ table
 
-    parts = (np.arange(part.start, part.stop) for part in slices(n, d + k))
-    whole = reduce(np.add, map(products, parts))
-    paths = []
-    for fold in folds:
-        slopes, intercepts = _path(whole - products(fold), k)
-        paths.append(X[fold] @ slopes + intercepts[:, None])
-    rows, held_out = folds.ravel(), np.concatenate(paths, axis=1)
+    def products(rows: np.ndarray) -> np.ndarray:
+        return reduce(np.add, (of_batch(rows[part]) for part in slices(len(rows), d + k)))
+
+    whole, paths = products(np.arange(n)), []
+    for trains, test in folds:
+        slopes, intercepts = _path(whole - products(np.flatnonzero(~trains)), k)
+        paths.append(X[test] @ slopes + intercepts[:, None])
+    rows, held_out = np.concatenate([test for _, test in folds]), np.concatenate(paths, axis=1)
     best, each = (weights[rows] @ (held_out - targets[rows]) ** 2).argmin(axis=0), np.arange(k)
     slopes, intercepts = _path(whole, k)
     slope = slopes[best, :, each].T
@@ -62,14 +67,16 @@ def _path(products: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     return slopes, means[-k:] - means[:-k] @ slopes
 
 
-def linear_share(own: np.ndarray, linear: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def linear_share(
+    own: np.ndarray, linear: np.ndarray, weights: np.ndarray, *, must_lead: bool
+) -> np.ndarray:
     """Return ridge's best share of each prediction, from the network's errors and its own.
 
-    It is zero unless ridge clearly does better alone.
+    With ``must_lead``, it is zero unless ridge clearly does better alone.
     """
     weights = weights / weights.sum()
     gains = own**2 - linear**2
     gain = weights @ gains
     ahead = gain > _LEAD * np.sqrt(weights**2 @ (gains - gain) ** 2)
     best = weights @ (own * (own - linear)) / (weights @ (own - linear) ** 2 + 1e-300)
-    return np.where(ahead, best.clip(0, _MOST_SHARE), 0.0)
+    return np.where(ahead | (not must_lead), best.clip(0, _MOST_SHARE), 0.0)

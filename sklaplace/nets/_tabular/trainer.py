@@ -17,6 +17,7 @@ from sklaplace.nets._tabular.losses import GaussianLoss, Loss
 from sklaplace.nets._tabular.members import GATE, Members, forward
 from sklaplace.nets._tabular.module import Layer
 from sklaplace.nets._tabular.recipe import Recipe
+from sklaplace.nets._tabular.roles import Roles
 from sklaplace.nets._terms import Outliers, Step
 
 _N_CHECKS = 30
@@ -67,22 +68,20 @@ class Trainer:
         self._noise = rows.inputs.new_empty(size + _NOISE_OFFSETS).normal_()
         self._set_level(rows.inputs.new_full((1,), loss.first_level))
 
-    def run(self, n_steps: int, learning_rate: float, held_out: Tensor | None) -> Iterator[None]:
-        """Train, yielding after each step; ``held_out`` has the rows that each member leaves out.
+    def run(self, n_steps: int, learning_rate: float, roles: Roles | None) -> Iterator[None]:
+        """Train, yielding after each step. Without ``roles``, every member takes all the rows.
 
         The learning rate warms up, holds, and then falls linearly to zero.
         """
         shape = len(self._members.parameters), len(self._rows.inputs)
-        is_held = self._live.new_zeros(shape, dtype=torch.bool)
-        if held_out is not None:
-            is_held.scatter_(1, held_out, True)
-        kept = (~is_held).nonzero()[:, 1].view(len(is_held), -1)
+        trains = self._live.new_ones(shape, dtype=torch.bool) if roles is None else roles.trains
+        kept = [own.nonzero()[:, 0] for own in trains]
         warm_up, between_checks = min(10, n_steps // 10 + 1), max(10, n_steps // _N_CHECKS)
         for step, batch in enumerate(islice(_batches(kept, self._recipe.batch_size), n_steps)):
             schedule = min((step + 1) / warm_up, 1, (1 - step / n_steps) / 0.7)
             self._step(batch, learning_rate * schedule)
-            if held_out is not None and (step + 1) % between_checks == 0:
-                self._check(held_out.flatten(), is_held)
+            if roles is not None and (step + 1) % between_checks == 0:
+                self._check(roles)
             yield
 
     def _step(self, batch: Tensor, learning_rate: float) -> None:
@@ -136,17 +135,17 @@ class Trainer:
         plain, pieces = weight.split([weight.shape[1] - len(axes), len(axes)], dim=1)
         return [(torch.cat([plain, axes @ pieces], dim=1), bias), *rest]
 
-    def _check(self, candidates: Tensor, is_held: Tensor) -> None:
+    def _check(self, roles: Roles) -> None:
         """Re-estimate the error level and the weight decay on a sample of the rows.
 
-        Every row is held out by one member and trained on by the others, so a row's own
+        Every row is held out by some members and trained on by others, so a row's own
         difficulty cancels in the gap between the two.
         """
-        sample = _shuffled(candidates)[:_ROWS_PER_CHECK]
+        sample = _shuffled(torch.cat(roles.tests))[:_ROWS_PER_CHECK]
         inputs, targets, weights = (part[sample] for part in self._rows)
         weights = weights / weights.sum().clamp_min(torch.finfo(weights.dtype).tiny)
-        held = is_held[:, sample] * weights
-        trained = (weights - held) / (len(held) - 1)
+        masks = roles.mask_of_tests()[:, sample], roles.trains[:, sample]
+        held, trained = (mask * weights / mask.sum(0) for mask in masks)
         outputs = self._members(inputs)
         targets = targets.expand(len(held), *targets.shape)
         errors = self._loss.error(outputs.detach(), targets)
@@ -162,11 +161,12 @@ class Trainer:
         self._input_deviation = self._recipe.input_noise * deviation * self._live
 
 
-def _batches(rows: Tensor, batch_size: int) -> Iterator[Tensor]:
+def _batches(rows: list[Tensor], batch_size: int) -> Iterator[Tensor]:
     """Yield ``(members, batch_size)`` positions for ever, from each member's own ``rows``."""
-    batch_size = min(batch_size, rows.shape[1])
+    fewest = min(map(len, rows))
+    batch_size = min(batch_size, fewest)
     while True:
-        shuffled = torch.stack([_shuffled(own) for own in rows])
+        shuffled = torch.stack([_shuffled(own)[:fewest] for own in rows])
         yield from shuffled.unfold(1, batch_size, batch_size).unbind(1)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
-from sklaplace._data.splits import equal_folds
+from sklaplace._data.holdout import Holdout
 from sklaplace._progress import bar, showing
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding, principal_axes
@@ -20,11 +20,10 @@ from sklaplace.nets._tabular.module import AveragedMembers, Layer
 from sklaplace.nets._tabular.options import Options
 from sklaplace.nets._tabular.recipe import Recipe
 from sklaplace.nets._tabular.ridge import Ridge, fit_ridge
+from sklaplace.nets._tabular.roles import Roles, count_members
 from sklaplace.nets._tabular.trainer import EmbeddedTable, Extras, Trainer
 from sklaplace.nets._terms import Outliers
 
-_MIN_FOLDS = 5
-_MAX_OUT_OF_FOLD = 10_000
 _ROWS_PER_PASS = 4096
 
 
@@ -45,13 +44,14 @@ class FoldOutputs(NamedTuple):
 class TrainedMembers(NamedTuple):
     """The network, the members' output units beyond its own, and what the folds showed.
 
-    ``linear`` is a regressor's rival, on the same folds.
+    ``linear`` is a regressor's rival, on the same folds. Those are ``at_random``, or the user's.
     """
 
     module: AveragedMembers
     spare_head: Layer
     out_of_fold: FoldOutputs | None
     linear: Ridge | None = None
+    at_random: bool = True
 
 
 @steady_arithmetic()
@@ -60,6 +60,7 @@ def train(
     targets: np.ndarray,
     weights: np.ndarray,
     *,
+    holdout: Holdout | None,
     loss: Loss,
     numeric: np.ndarray,
     recipe: Recipe,
@@ -77,13 +78,15 @@ def train(
         Class indices, or standardised targets.
     weights : ndarray of shape (n,)
         Positive, with mean one.
+    holdout : Holdout or None
+        The folds, unless they are to be drawn at random.
     numeric : ndarray of shape (d,)
         Which columns are numbers.
     """
     n_rows, d = inputs.shape
-    # Members beyond those asked for are companions, there only to fill the folds.
-    n_folds = max(recipe.n_members, _MIN_FOLDS)
     copies = Duplicates.in_table(inputs, targets)
+    splits = [] if holdout is None else copies.kept_together(holdout).splits()
+    n_folds = count_members(recipe.n_members, splits, n_rows)
     # A copy is no new evidence, so it buys neither longer training nor less weight decay.
     recipe = replace(recipe, n_rows=len(np.unique(copies.leaders(n_folds))))
     embedding = PiecewiseLinearEncoding(inputs, numeric, recipe.n_pieces).to(device)
@@ -103,7 +106,12 @@ def train(
     members = Members(n_folds, recipe.width, loss.n_outputs, live, embedding.column, is_fine)
     extras = _extras(options, inputs, numeric, embedding, axes)
     trainer = Trainer(members, rows, loss, recipe, extras)
-    out_of_fold = _fit(trainer, members, rows, copies, recipe, verbose)
+    roles = None
+    if splits and recipe.n_steps > 1:
+        roles = Roles.of_splits(splits, rows.targets, n_folds)
+    elif n_rows >= n_folds and recipe.n_steps > 1:
+        roles = Roles.at_random(rows.targets, copies, n_folds)
+    out_of_fold = _fit(trainer, members, rows, roles, recipe, verbose)
     if not members.parameters.isfinite().all():
         raise ValueError(
             "Training diverged: the weights are no longer finite. Look for extreme values in X, "
@@ -118,10 +126,11 @@ def train(
     k = loss.n_predictions
     module = AveragedMembers(embedding, (w1, b1), second, (w3[..., :k], b3[..., :k]))
     linear = None
-    if isinstance(loss, GaussianLoss) and out_of_fold is not None and 2 * k <= recipe.width:
-        linear = fit_ridge(inputs, targets, weights, out_of_fold.rows.reshape(n_folds, -1))
+    if isinstance(loss, GaussianLoss) and roles is not None and 2 * k <= recipe.width:
+        folds = [(roles.trains[m].cpu().numpy(), test.cpu().numpy()) for m, test in roles.sample()]
+        linear = fit_ridge(inputs, targets, weights, folds)
     spare_head = w3[..., k:].clone(), b3[..., k:].clone()
-    return TrainedMembers(module.eval(), spare_head, out_of_fold, linear)
+    return TrainedMembers(module.eval(), spare_head, out_of_fold, linear, not splits)
 
 
 def _extras(
@@ -143,35 +152,35 @@ def _fit(
     trainer: Trainer,
     members: Members,
     rows: EmbeddedTable,
-    copies: Duplicates,
+    roles: Roles | None,
     recipe: Recipe,
     verbose: bool,
 ) -> FoldOutputs | None:
-    n_folds = len(members.parameters)
     with showing(verbose), bar(recipe.n_steps, "Training", "step") as done:
 
-        def run(n_steps: int, rate: float, held_out: Tensor | None) -> None:
-            for _ in trainer.run(n_steps, rate * recipe.learning_rate, held_out):
+        def run(n_steps: int, rate: float, roles: Roles | None) -> None:
+            for _ in trainer.run(n_steps, rate * recipe.learning_rate, roles):
                 done.update()
 
-        if len(rows.inputs) < n_folds or recipe.n_steps == 1:
+        if roles is None:
             run(recipe.n_steps, 1, None)
             return None
-        folds = equal_folds(rows.targets, copies, n_folds)
         n_refit = math.ceil(recipe.refit_share * recipe.n_steps)
-        run(recipe.n_steps - n_refit, 1, folds)
-        folds = folds[:, : math.ceil(_MAX_OUT_OF_FOLD / n_folds)]
-        held_out, trained_on = (_outputs(members, rows.inputs, folds, shift) for shift in (0, 1))
+        run(recipe.n_steps - n_refit, 1, roles)
+        folds = roles.sample()
+        positions = torch.cat([test for _, test in folds])
+        tester = torch.cat([torch.full_like(test, member) for member, test in folds])
+        other = torch.cat([roles.next_trainer(member, test) for member, test in folds])
+        before = _outputs(members, rows.inputs, positions)
         run(n_refit, recipe.refit_rate, None)
-    final = _outputs(members, rows.inputs, folds, 1)
-    with torch.no_grad():
-        average = torch.cat([members(rows.inputs[f])[: recipe.n_members].mean(0) for f in folds])
-    positions = folds.flatten().cpu().numpy()
-    return FoldOutputs(positions, held_out, trained_on, final, average.double().cpu().numpy())
+    after = _outputs(members, rows.inputs, positions)
+    each = torch.arange(len(positions), device=positions.device)
+    outputs = before[tester, each], before[other, each], after[other, each]
+    arrays = (part.double().cpu().numpy() for part in (*outputs, after[: recipe.n_members].mean(0)))
+    return FoldOutputs(positions.cpu().numpy(), *arrays)
 
 
 @torch.no_grad()
-def _outputs(members: Members, inputs: Tensor, folds: Tensor, shift: int) -> np.ndarray:
-    """Return the outputs for the folds' rows, each fold's from the member ``shift`` further on."""
-    outputs = members(inputs[folds.roll(shift, 0)]).roll(-shift, 0)
-    return outputs.flatten(0, 1).double().cpu().numpy()
+def _outputs(members: Members, inputs: Tensor, positions: Tensor) -> Tensor:
+    """Return every member's outputs for some rows."""
+    return torch.cat([members(inputs[part]) for part in positions.split(_ROWS_PER_PASS)], 1)

@@ -253,3 +253,25 @@ def test_a_new_base_needs_only_the_protocol():
     assert_allclose(model.predict_latent(NEW).variance[:, 0], 1 + added)
     with pytest.raises(ValueError, match="UnitVariance has no prior_precision"):
         model.set_params(prior_precision=1.0).fit(X, y)
+
+
+def test_a_classifiers_default_is_as_large_as_ordinary_rows_allow():
+    (X, y), (X_val, y_val) = make_data(n=200), make_data(n=300, seed=1)
+    best, default = (
+        RGPRClassifier(make_net(max_epochs=40), kernel_variance=setting).fit(
+            X, y, X_val=X_val, y_val=y_val
+        )
+        for setting in ("nll", "auto")
+    )
+    least, loss = (log_loss(y_val, model.predict_proba(X_val)) for model in (best, default))
+    gain = stats.entropy(np.bincount(y_val)) - least
+    assert loss - least == pytest.approx(min(0.01, 0.02 * gain), rel=1e-4)
+    assert (default.kernel_variance_ > best.kernel_variance_).all()
+
+
+def test_it_leaves_a_rare_class_rare_where_the_columns_tell_nothing():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(600, 4)), rng.random(600) < 0.05
+    assert RGPRClassifier().fit(X, y).predict_proba(X)[:, 1].mean() == pytest.approx(
+        y.mean(), abs=0.015
+    )

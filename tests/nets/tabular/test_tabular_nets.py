@@ -201,7 +201,12 @@ def test_every_tensor_has_its_device_and_dtype(case):
 def test_parameters_survive_fitting_and_copying(case):
     net, X, y = case
     expected = QUICK | {"verbose": 0, "device": "auto", "callbacks": None, "optimizer": None}
-    expected |= {"optimizer__rho": "auto", "optimizer__adaptive": False, "encoder": None}
+    expected |= {
+        "optimizer__rho": "auto",
+        "optimizer__adaptive": False,
+        "encoder": None,
+        "cv": None,
+    }
     fit(net, X, y)
     assert isinstance(net, NeuralNet)
     assert net.get_params() == clone(net).get_params() == expected

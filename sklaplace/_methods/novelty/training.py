@@ -1,0 +1,79 @@
+"""Fit a detector's model and scores to some of its rows, and score the rows that were left out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import PredefinedSplit
+
+from sklaplace._checks import is_integer
+from sklaplace._data.fields import Fields
+from sklaplace._data.holdout import Folds, Holdout
+from sklaplace._data.rows import working_on
+from sklaplace._data.tables import take_rows
+from sklaplace._methods.novelty.reference import POOL_SIZE, Pool
+from sklaplace._methods.novelty.scorer import Scorer
+from sklaplace._unwrap import fit_keyword, walk
+
+
+@dataclass(frozen=True)
+class Training:
+    """The arguments of a detector's ``fit``, and the settings that every scorer shares.
+
+    Attributes
+    ----------
+    X, given
+        The rows as a table, and as the model takes them. They differ for a dict of inputs.
+    holdout
+        What ``cv`` and ``groups`` come to, if there is either.
+    """
+
+    X: Any
+    given: Any
+    fields: Fields | None
+    y: Any
+    labels: np.ndarray | None
+    weights: np.ndarray
+    groups: np.ndarray | None
+    cv: Any
+    holdout: Holdout | None
+    method: str
+    most_rows: int
+
+    def fit(self, model: Any, rows: np.ndarray, rng: np.random.Generator) -> tuple[Scorer, Pool]:
+        """Fit the model, unless it is frozen, and then the scores, to some of the rows."""
+        if not (model is None or isinstance(model, FrozenEstimator)):
+            self._fit_model(model, rows)
+        pool = Pool(self.X, self.labels, self.weights, rng.permutation(rows)[:POOL_SIZE])
+        return Scorer.of(self.method, model, pool, self.most_rows, self.fields), pool
+
+    def score_out_of_fold(self, model: Any, splits: Folds, rng: np.random.Generator) -> np.ndarray:
+        """Score each split's test rows by a detector that was fitted to its training rows."""
+        scores = []
+        for train, test in splits:
+            scorer, _ = self.fit(None if model is None else clone(model), train, rng)
+            with working_on(test):
+                scores.append(scorer(take_rows(self.X, test), "X"))
+        return np.concatenate(scores)
+
+    def _fit_model(self, model: Any, rows: np.ndarray) -> None:
+        X, y, options = self.given, self.y, {}
+        if len(rows) < len(self.weights):
+            X, y = take_rows(X, rows), take_rows(y, rows)
+        if (self.weights[rows] != 1).any():
+            options[fit_keyword(model, "sample_weight")] = self.weights[rows]
+        if self.groups is not None and len(set(self.groups[rows].tolist())) > 1:
+            options[fit_keyword(model, "groups")] = self.groups[rows]
+        if self.cv is not None:
+            list(walk(model))[-1][1].set_params(cv=self._cv_within(rows))
+        with working_on(rows):
+            model.fit(X, y, **options)
+
+    def _cv_within(self, rows: np.ndarray) -> Any:
+        """Return the model's ``cv`` for some rows: the splitter, or its splits cut down to them."""
+        reusable = hasattr(self.cv, "split") and not isinstance(self.cv, PredefinedSplit)
+        if self.holdout is None or reusable or is_integer(self.cv):
+            return self.cv
+        return self.holdout.take(rows).splits() or None

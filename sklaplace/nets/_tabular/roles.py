@@ -1,0 +1,78 @@
+"""Which member trains on which rows, and which one is tested on them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._data.duplicates import Duplicates
+from sklaplace._data.holdout import Folds
+from sklaplace._data.splits import equal_folds
+
+_MIN_FOLDS = 5
+_MOST_TESTED = 10_000
+
+
+class Roles(NamedTuple):
+    """``trains`` is a ``(members, rows)`` mask, and ``tests`` has each member's held-out rows."""
+
+    trains: Tensor
+    tests: list[Tensor]
+
+    @classmethod
+    def at_random(cls, targets: Tensor, copies: Duplicates, n_members: int) -> "Roles":
+        """Give each member a fold to leave out."""
+        folds = equal_folds(targets, copies, n_members)
+        trains = folds.new_ones((n_members, len(targets)), dtype=torch.bool)
+        return cls(trains.scatter_(1, folds, False), list(folds))
+
+    @classmethod
+    def of_splits(cls, splits: Folds, targets: Tensor, n_members: int) -> "Roles":
+        """Deal the splits out in turn or, unless they are folds, to the last members alone."""
+        every, device = np.arange(len(targets)), targets.device
+        if not _are_folds(splits, len(every)):
+            splits = [(every, every[:0])] * (n_members - len(splits)) + splits
+        trains, tests = np.zeros((n_members, len(every)), bool), []
+        for member in range(n_members):
+            train, test = splits[member % len(splits)]
+            trains[member, train] = True
+            tests.append(torch.tensor(np.random.default_rng(0).permutation(test), device=device))
+        return cls(torch.tensor(trains, device=device), tests)
+
+    def mask_of_tests(self) -> Tensor:
+        """Return ``tests`` in the form of ``trains``."""
+        mask = torch.zeros_like(self.trains)
+        for own, rows in zip(mask, self.tests, strict=True):
+            own[rows] = True
+        return mask
+
+    def sample(self) -> list[tuple[int, Tensor]]:
+        """Return a member for each distinct fold, with as many of its rows as tuning can use."""
+        first = {int(rows[0]): (m, rows) for m, rows in enumerate(self.tests) if len(rows)}
+        share = _MOST_TESTED / sum(len(rows) for _, rows in first.values())
+        return [(m, rows[: math.ceil(share * len(rows))]) for m, rows in first.values()]
+
+    def next_trainer(self, member: int, rows: Tensor) -> Tensor:
+        """Return, for each row, the first member after ``member`` that trains on it."""
+        after = self.trains[:, rows].roll(-member, 0).byte().argmax(0)
+        return (member + after) % len(self.trains)
+
+
+def count_members(n_asked: int, splits: Folds, n_rows: int) -> int:
+    """Return how many to train. Those beyond ``n_asked`` are companions, there only to be tested.
+
+    Members that each leave out a fold have seen most of the rows, and catch up on the rest at the
+    end. One that has seen only the past would not, so under such splits the companions do all the
+    holding out, and the others train on all the rows from the start.
+    """
+    if not splits:
+        return max(n_asked, _MIN_FOLDS)
+    return max(n_asked, len(splits)) if _are_folds(splits, n_rows) else n_asked + len(splits)
+
+
+def _are_folds(splits: Folds, n_rows: int) -> bool:
+    """Tell whether each row trains in all the splits but one, of at least three."""
+    counts = np.bincount(np.concatenate([train for train, _ in splits]), minlength=n_rows)
+    return len(splits) > 2 and bool((counts == len(splits) - 1).all())

@@ -1,0 +1,336 @@
+"""``cv`` and ``groups`` govern all that an estimator holds out."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import config_context
+from sklearn.base import clone
+from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    KFold,
+    PredefinedSplit,
+    TimeSeriesSplit,
+    cross_validate,
+)
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import MinMaxScaler, RobustScaler, StandardScaler
+from skorch.callbacks import Callback
+from skorch.dataset import ValidSplit
+
+import sklaplace as sl
+from sklaplace._data.fit_data import FitData
+from sklaplace.model_selection import ClusterSplit, TailSplit
+from sklaplace.nets import TabularNetClassifier, TabularNetRegressor
+from tests import test_every_estimator as every
+from tests.support import frozen_net, make_data, make_net, quick_builtin
+
+
+def subjects(n_subjects, seed, n_rows=8):
+    """Three columns tell the subjects apart, and each subject has a level of its own."""
+    rng = np.random.default_rng(seed)
+    groups = rng.permutation(np.arange(n_subjects * n_rows) % n_subjects)
+    traits = rng.normal(size=(n_subjects, 3))[groups] + 0.02 * rng.normal(size=(len(groups), 3))
+    dose, level = rng.normal(size=len(groups)), rng.normal(size=n_subjects)[groups]
+    return np.c_[traits, dose], dose + level + 0.2 * rng.normal(size=len(groups)), groups
+
+
+X, Y, GROUPS = subjects(40, 0)
+NEW, NEW_Y, _ = subjects(1000, 1, n_rows=1)
+FEW = {"n_inducing": 48, "max_iter": 60}
+
+
+def coverage(model, rows=NEW, y=NEW_Y):
+    low, high = model.predict_interval(rows).T
+    return np.mean((low <= y) & (y <= high))
+
+
+def quick(kind=sl.LaplaceRegressor, **options):
+    return kind(quick_builtin(False).set_params(max_epochs=5), **options)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        sl.RGPRRegressor(),
+        sl.RGPRRegressor(cv=GroupKFold(3), distribution="flexible"),
+        sl.MAPRegressor(),
+        sl.SWAGRegressor(n_iterates=5),
+        sl.DeepEnsembleRegressor(n_estimators=2),
+        sl.SVGPRegressor(**FEW),
+        sl.DeepKernelRegressor(cv=3, **FEW),
+        sl.ResidualGPRegressor(),
+        sl.ResidualGPRegressor(ExtraTreesRegressor(20)),
+    ],
+    ids=str,
+)
+def test_intervals_hold_for_new_subjects(model):
+    assert 0.8 < coverage(model.fit(X, Y, groups=GROUPS)) < 0.98
+
+
+def test_few_subjects_get_students_t():
+    tables = [subjects(6, seed, n_rows=12) for seed in range(2, 10)]
+    models = [quick(sl.MAPRegressor).fit(rows, y, groups=groups) for rows, y, groups in tables]
+    assert "normal" not in {model.distribution_ for model in models[:3]}
+    assert 0.8 < np.mean([coverage(model) for model in models]) < 0.98
+
+
+def test_they_do_not_without_groups():
+    assert coverage(sl.MAPRegressor().fit(X, Y)) < 0.6
+
+
+def test_a_classifier_is_no_surer_of_new_subjects_than_it_is_right():
+    told, untold = (sl.RGPRClassifier().fit(X, Y > 0, groups=g) for g in (GROUPS, None))
+    gaps = [m.predict_proba(NEW).max(1).mean() - m.score(NEW, NEW_Y > 0) for m in (told, untold)]
+    assert abs(gaps[0]) < 0.07 < gaps[1]
+
+
+def test_a_column_that_names_the_group_does_not_leak_through_its_encoding():
+    def table(rows, groups):
+        return pd.DataFrame({"dose": rows[:, 3], "name": [f"subject {g}" for g in groups]})
+
+    rows, y, groups = subjects(150, 2, n_rows=4)
+    model = sl.MAPRegressor().fit(table(rows, groups), y, groups=groups)
+    assert "target encoding" not in model.readings_["name"]
+    assert 0.85 < model.noise_[0] < 1.2
+
+
+def test_later_dates_get_the_error_of_a_forecast():
+    """A random walk is easy to fill in, and hard to carry on."""
+    found = []
+    for seed in range(4):
+        rng, day = np.random.default_rng(seed), np.arange(360.0)
+        rows = np.c_[day, rng.normal(size=360)]
+        y = rows[:, 1] + 0.2 * rng.normal(size=360).cumsum() + 0.1 * rng.normal(size=360)
+        models = (
+            sl.RGPRRegressor(cv=cv).fit(rows[:300], y[:300]) for cv in (TimeSeriesSplit(), None)
+        )
+        found.append([coverage(model, rows[300:], y[300:]) for model in models])
+    told, untold = np.mean(found, axis=0)
+    assert told > 0.75 > 0.6 > untold
+
+
+def test_the_final_model_trains_on_the_latest_rows_too():
+    day = np.arange(300.0)[:, None]
+    model = sl.MAPRegressor(cv=TimeSeriesSplit()).fit(
+        day, 5.0 * (day[:, 0] >= 260) + X[:300, 3] / 10
+    )
+    before, after = model.net_.predict([[100], [285]]).ravel()
+    assert after > before + 1  # No split trains on a row after the step.
+
+
+def test_a_held_out_rows_variance_is_that_of_the_curvature_without_its_fold():
+    model = quick(
+        subset_of_weights="last_layer", noise="constant", distribution="normal", cv=GroupKFold(3)
+    )
+    problem = model._fit(FitData.checked(model, X, Y, groups=GROUPS))
+    found = model._model.posterior.held_out(problem, model._model.likelihood)
+    net = model.net_
+
+    def design(encoded):
+        features = net.module_.features(net.module_.last.weight.new_tensor(encoded)).detach()
+        return np.c_[features.numpy(), np.ones(len(encoded))]
+
+    A, noise = design(net.encoder_.transform(X)), (model.noise_ / net.target_scale_) ** 2
+    wanted = np.empty(len(X))
+    for train, test in GroupKFold(3).split(X, groups=GROUPS):
+        precision = A[train].T @ A[train] / noise + model.prior_precision_ * np.eye(A.shape[1])
+        wanted[test] = np.diag(A[test] @ np.linalg.solve(precision, A[test].T))
+    assert_allclose(found.latent.variance[:, 0], wanted[found.examples.rows.index], rtol=0.04)
+
+
+class Splits(Callback):
+    def on_epoch_begin(self, net, dataset_train=None, dataset_valid=None, **kwargs):
+        self.train, self.valid = dataset_train.indices, getattr(dataset_valid, "indices", None)
+
+
+def splits_of(model):
+    seen = dict(model.net_.callbacks_)["Splits"]
+    return seen.train, seen.valid
+
+
+@pytest.mark.parametrize("train_split", [None, ValidSplit(5)])
+def test_a_users_net_trains_once_without_whole_groups(train_split, trainings):
+    net = make_net("one_target", callbacks=[Splits()], train_split=train_split)
+    model = sl.RGPRRegressor(net).fit(X, Y, np.arange(len(X)) % 2 + 1, groups=GROUPS)
+    train, valid = splits_of(model)
+    rest = np.setdiff1d(np.arange(len(X)), train)
+    assert len(trainings) == 1
+    assert len(rest) >= len(X) / 10
+    assert not set(GROUPS[train]) & set(GROUPS[rest])
+    assert valid is None if train_split is None else sorted(valid) == sorted(rest)
+    assert type(model.net_.train_split) is type(train_split)
+
+
+def test_a_users_net_is_tuned_on_the_latest_rows_as_on_X_val():
+    model = sl.LaplaceRegressor(make_net("one_target"), noise="constant", distribution="normal")
+    model.set_params(cv=TimeSeriesSplit(7), hessian_structure="full").fit(X, Y)
+    frozen = clone(model).set_params(estimator=FrozenEstimator(model.net_), cv=None)
+    frozen.fit(X[:280], Y[:280], X_val=X[280:], y_val=Y[280:])
+    assert_allclose(model.predict(NEW, return_std=True), frozen.predict(NEW, return_std=True))
+
+
+def test_with_X_val_a_users_net_need_hold_nothing_out():
+    model, valid = sl.MAPRegressor(make_net("one_target")), {"X_val": NEW[:30], "y_val": NEW_Y[:30]}
+    told, untold = (clone(model).fit(X, Y, groups=g, **valid) for g in (GROUPS, None))
+    assert_array_equal(told.predict(NEW), untold.predict(NEW))
+
+
+@pytest.mark.parametrize("kind", [sl.LaplaceRegressor, sl.RGPRRegressor, sl.ResidualGPRegressor])
+def test_a_frozen_net_needs_X_val(kind):
+    rows, y, groups = X[:60], Y[:60], GROUPS[:60]
+    model = kind(frozen_net("one_target", rows, y))
+    with pytest.warns(UserWarning, match="groups cannot hold any of it out"):
+        model.fit(rows, y, groups=groups)
+    with pytest.raises(ValueError, match="later rows, as X_val"):
+        model.set_params(cv=TimeSeriesSplit()).fit(rows, y)
+    model.fit(rows, y, groups=groups, X_val=NEW[:200], y_val=NEW_Y[:200])
+    assert 0.84 < coverage(model, NEW[200:], NEW_Y[200:]) < 0.96
+
+
+def test_so_does_rgpr_over_a_frozen_base():
+    base = FrozenEstimator(quick().fit(X, Y, groups=GROUPS))
+    with pytest.warns(UserWarning, match="groups cannot hold any of it out"):
+        sl.RGPRRegressor(base).fit(X, Y, groups=GROUPS)
+
+
+@every.every_case
+def test_every_estimator_follows_groups_and_cv(name, builtin):
+    groups, weights = np.arange(30) % 6, (np.arange(30) != 4) * 1.0
+    splits = list(GroupKFold(3).split(every.X, groups=groups))
+
+    def answers(cv, **options):
+        model = every.fit(
+            every.make(name, builtin).set_params(cv=cv), sample_weight=weights, **options
+        )
+        return every.answers(pickle.loads(pickle.dumps(model)))
+
+    by_splitter = answers(GroupKFold(3), groups=groups)
+    assert_array_equal(by_splitter, answers(splits, groups=groups))
+    same = np.array_equal(by_splitter, answers(TimeSeriesSplit(3)))
+    assert same == (name == "SVGPClassifier")  # It tunes nothing on held-out rows.
+
+
+@pytest.mark.parametrize(
+    "cv",
+    [2, KFold(12), TailSplit(), ClusterSplit(), PredefinedSplit([-1] * 50 + [0] * 10)],
+    ids=lambda cv: str(cv)[:9],
+)
+@pytest.mark.parametrize("task", ["multiclass", "targets"])
+def test_any_splitter_will_do(cv, task):
+    kind = sl.RGPRClassifier if task == "multiclass" else sl.RGPRRegressor
+    model = kind(quick_builtin(task == "multiclass"), cv=cv).fit(*make_data(task))
+    assert model.score(*make_data(task, 300, seed=1)) > (0.55 if task == "multiclass" else 0.3)
+
+
+def test_copies_stay_together_under_a_splitter():
+    rng = np.random.default_rng(0)
+    rows, y, again = rng.normal(size=(80, 4)), rng.normal(size=80), rng.permutation(400) % 80
+    model = sl.MAPRegressor(cv=KFold(shuffle=True, random_state=0)).fit(rows[again], y[again])
+    assert 0.8 < model.noise_[0] < 1.3
+
+
+def test_a_built_in_net_has_both_and_lends_its_cv():
+    for kind, y in ((TabularNetRegressor, Y), (TabularNetClassifier, Y > 0)):
+        rows, _ = kind(max_epochs=2, cv=GroupKFold(4)).fit(X, y, groups=GROUPS)._out_of_fold
+        assert all(len(set(GROUPS[fold])) == 10 for fold in rows.reshape(4, -1))
+    inner, outer = quick().set_params(estimator__cv=TimeSeriesSplit()), quick(cv=TimeSeriesSplit())
+    assert inner.fit(X, Y).noise_ == outer.fit(X, Y).noise_
+
+
+def test_groups_pass_through_pipelines_searches_and_cross_validation():
+    pipeline = Pipeline([("scale", StandardScaler()), ("model", quick(cv=GroupKFold(3)))])
+    train, _ = next(GroupKFold(2).split(X, groups=GROUPS))
+    whole, part = (
+        quick(cv=GroupKFold(3))
+        .fit(StandardScaler().fit_transform(X[rows]), Y[rows], groups=GROUPS[rows])
+        .noise_
+        for rows in (slice(None), train)
+    )
+    search = GridSearchCV(
+        pipeline, {"model__noise": ["auto"]}, cv=GroupKFold(2), error_score="raise"
+    )
+    options = {"cv": GroupKFold(2), "return_estimator": True}
+
+    assert search.fit(X, Y, groups=GROUPS, model__groups=GROUPS).best_estimator_[-1].noise_ == whole
+    found = cross_validate(
+        pipeline, X, Y, groups=GROUPS, params={"model__groups": GROUPS}, **options
+    )
+    assert found["estimator"][0][-1].noise_ == part
+    with config_context(enable_metadata_routing=True):
+        assert search.fit(X, Y, groups=GROUPS).best_estimator_[-1].noise_ == whole
+        found = cross_validate(pipeline, X, Y, params={"groups": GROUPS}, **options)
+        assert found["estimator"][0][-1].noise_ == part
+
+
+@pytest.mark.parametrize("builtin", [True, False])
+def test_the_cache_tells_groups_and_splitters_apart(builtin, tmp_path):
+    model = quick() if builtin else sl.LaplaceRegressor(make_net("one_target", max_epochs=2))
+    cases = [
+        (None, None),
+        (None, GROUPS),
+        (None, GROUPS // 2),
+        (3, GROUPS),
+        (TimeSeriesSplit(), None),
+    ]
+    cached, fresh = (
+        [model.set_params(cv=cv, memory=memory).fit(X, Y, groups=g).noise_[0] for cv, g in cases]
+        for memory in (tmp_path, None)
+    )
+    assert cached == fresh
+    assert len(set(cached)) == len(cases)
+
+
+@pytest.mark.parametrize("scaler", [StandardScaler(), MinMaxScaler(), RobustScaler()], ids=str)
+@pytest.mark.parametrize(
+    "model", [quick(), sl.NoveltyDetector(task="regression")], ids=["laplace", "detector"]
+)
+def test_validation_rows_that_went_round_the_pipeline_are_noticed(scaler, model):
+    (rows, y), (X_val, y_val) = make_data("one_target"), make_data("one_target", 40, seed=1)
+    steps, valid = [("scale", scaler), ("model", model)], {"X_val": X_val + 1.5, "y_val": y_val}
+    with config_context(enable_metadata_routing=True):
+        with pytest.warns(UserWarning, match="transform_input"):
+            Pipeline(steps).fit(rows + 1.5, y, **valid)
+        Pipeline(steps, transform_input=["X_val"]).fit(rows + 1.5, y, **valid)
+
+
+def false_alarms(detector, rows=NEW):
+    return np.mean(detector.predict(rows) == -1)
+
+
+def test_the_detector_keeps_its_rate_on_new_subjects():
+    tables = [subjects(40, seed) for seed in range(2, 8)]
+    told = [sl.NoveltyDetector().fit(rows, groups=groups) for rows, _, groups in tables]
+    assert 0.03 < np.mean([false_alarms(detector) for detector in told]) < 0.08
+    assert told[0].n_reference_rows_ == told[0].n_calibration_rows_ == 320
+    assert false_alarms(sl.NoveltyDetector().fit(X)) > 0.15
+
+
+def test_the_detector_hands_both_to_its_model():
+    net = quick_builtin(False).set_params(max_epochs=5)
+    for estimator in (net, Pipeline([("model", sl.RGPRRegressor(net))])):
+        detector = sl.NoveltyDetector(estimator, cv=GroupKFold(3)).fit(X, Y, groups=GROUPS)
+        alone = sl.RGPRRegressor(net, cv=GroupKFold(3)).fit(X, Y, groups=GROUPS)
+        assert sl.unwrap(detector.estimator_, X)[0].noise_ == alone.noise_
+        assert false_alarms(detector) < 0.15
+
+
+def test_the_detector_keeps_its_rate_on_the_next_days():
+    rows = np.c_[np.arange(720) / 7, np.random.default_rng(0).normal(size=(720, 2))]
+    told, untold = (
+        sl.NoveltyDetector(cv=cv).fit(rows[:600])
+        for cv in (TimeSeriesSplit(test_size=120, n_splits=3), None)
+    )
+    assert false_alarms(told, rows[600:]) < 0.1 < false_alarms(untold, rows[600:])
+    assert false_alarms(told, rows[600:] + np.array([0, 30, 0])) == 1
+
+
+def test_the_detector_trains_a_users_net_once_and_warns_of_few_groups(trainings):
+    with pytest.warns(UserWarning, match="only 5 groups"):
+        detector = sl.NoveltyDetector(make_net("one_target")).fit(X, Y, groups=GROUPS)
+    assert (trainings, detector.n_calibration_rows_) == ([280], 40)
