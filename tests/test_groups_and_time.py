@@ -101,18 +101,21 @@ def test_a_column_that_names_the_group_does_not_leak_through_its_encoding():
 
 
 def test_later_dates_get_the_error_of_a_forecast():
-    """A random walk is easy to fill in, and hard to carry on."""
+    """Each ten days have a level of their own, which is easy to fill in and cannot be foreseen."""
     found = []
-    for seed in range(4):
-        rng, day = np.random.default_rng(seed), np.arange(360.0)
+    for seed in range(3):
+        rng, day = np.random.default_rng(seed), np.arange(360)
         rows = np.c_[day, rng.normal(size=360)]
-        y = rows[:, 1] + 0.2 * rng.normal(size=360).cumsum() + 0.1 * rng.normal(size=360)
+        y = rows[:, 1] + rng.normal(size=36)[day // 10] + 0.1 * rng.normal(size=360)
+        # The next days, under many of the levels that they might have.
+        later = np.tile(rows[300:320], (50, 1))
+        targets = later[:, 1] + rng.normal(0, np.hypot(1, 0.1), len(later))
         models = (
-            sl.RGPRRegressor(cv=cv).fit(rows[:300], y[:300]) for cv in (TimeSeriesSplit(), None)
+            sl.MAPRegressor(cv=cv).fit(rows[:300], y[:300]) for cv in (TimeSeriesSplit(), None)
         )
-        found.append([coverage(model, rows[300:], y[300:]) for model in models])
+        found.append([coverage(model, later, targets) for model in models])
     told, untold = np.mean(found, axis=0)
-    assert told > 0.75 > 0.6 > untold
+    assert untold < 0.7 < 0.82 < told < 0.98
 
 
 def test_the_final_model_trains_on_the_latest_rows_too():

@@ -3,15 +3,21 @@
 Each table has at most 1,500 rows at random, and a standardised target. The five splits hold out a
 random 15%; the top 15% of the column most correlated with the target, and the bottom 15% of the
 second; and the second and the third largest of six k-means clusters. The NLL is that of the
-density: no bounds are taken, and a standardised target has no whole numbers.
+density: no bounds are taken, and a standardised target has no whole numbers. "map" is the same
+network with Gaussian noise and no posterior. CatBoost predicts a Gaussian, with up to 600 trees,
+stopped early on a sixth of the rows.
 
     python examples/benchmarks/extrapolation.py --quick
 """
 
+from typing import Any
+
 import harness
 import numpy as np
 import pandas as pd
+from scipy.stats import norm
 from sklearn.cluster import KMeans
+from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import scale
 
 UCI = ["boston", "concrete", "energy", "kin8nm", "power", "protein", "yacht"]
@@ -19,7 +25,7 @@ FIELD = ["diamonds", "ames", "insurance"]
 SETS = [*UCI, "airfoil", "auto_mpg", *FIELD]
 QUICK_SETS = ["yacht"]
 KINDS = ["at random", "a tail", "a tail", "a cluster", "a cluster"]
-ROWS = ["normal", "auto"]
+ROWS = ["map", "normal", "auto"]
 
 
 def load(name: str) -> tuple[pd.DataFrame, np.ndarray]:
@@ -47,22 +53,47 @@ def held_out(X: pd.DataFrame, y: np.ndarray, split: int) -> np.ndarray:
     return np.isin(np.arange(len(y)), order[: round(0.15 * len(y))])
 
 
+def catboost(X: pd.DataFrame, y: np.ndarray, X_test: pd.DataFrame) -> Any:
+    """Return the test rows' Gaussians."""
+    from catboost import CatBoostRegressor
+
+    preprocessor = harness.peer_preprocessor()
+    fit, stop, y_fit, y_stop = train_test_split(
+        preprocessor.fit_transform(X), y, test_size=1 / 6, random_state=0
+    )
+    quiet = {"verbose": False, "allow_writing_files": False, "thread_count": 1}
+    model = CatBoostRegressor(600, 0.05, loss_function="RMSEWithUncertainty", **quiet)
+    model.fit(fit, y_fit, eval_set=(stop, y_stop), early_stopping_rounds=50)
+    mean, variance = model.predict(preprocessor.transform(X_test)).T
+    return norm(mean, np.sqrt(variance))
+
+
 def evaluate(name: str, split: int, model: str) -> harness.Scores:
-    """Fit the default and its Gaussian form, which share one training, and score them."""
-    from sklaplace import RGPRRegressor
+    """Score the peer, or our three models, which share one training."""
+    from sklaplace import MAPRegressor, RGPRRegressor
 
     X, y = load(name)
-    test, rows = held_out(X, y, split), {}
-    for row in ROWS:
-        fitted = RGPRRegressor(distribution=row, target_bounds=None).fit(X[~test], y[~test])
-        found = fitted.predict_distribution(X[test])
+    test = held_out(X, y, split)
+
+    def score(found: Any) -> dict[str, float]:
         covered = abs(found.cdf(y[test]) - 0.5) < 0.45
-        rows[row] = {"nll": -found.logpdf(y[test]).mean(), "coverage": covered.mean()}
-    return rows
+        return {"nll": -found.logpdf(y[test]).mean(), "coverage": covered.mean()}
+
+    if model == "catboost":
+        return {model: score(catboost(X[~test], y[~test], X[test]))}
+    models = {
+        "map": MAPRegressor(distribution="normal", target_bounds=None),
+        "normal": RGPRRegressor(distribution="normal", target_bounds=None),
+        "auto": RGPRRegressor(target_bounds=None),
+    }
+    return {
+        row: score(ours.fit(X[~test], y[~test]).predict_distribution(X[test]))
+        for row, ours in models.items()
+    }
 
 
 def main() -> None:
-    options = harness.parse_options(__doc__, SETS, QUICK_SETS, [])
+    options = harness.parse_options(__doc__, SETS, QUICK_SETS, ["catboost"])
     results = harness.run(evaluate, dict.fromkeys(SETS, len(KINDS)), options, our_rows=ROWS)
     results["kind"] = [KINDS[split] for split in results["split"]]
     for measure, title, form in [

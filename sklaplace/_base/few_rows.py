@@ -28,16 +28,17 @@ def fit_student(
     n_errors = n_rows if validation is None else count_independent(validation, _ENOUGH_ROWS)
     n_rows = max(n_rows, n_errors)  # They may be the same rows, predicted out of fold.
     n_effective = _effective_count(model, problem)
-    if n_rows >= _ENOUGH_ROWS and n_errors >= _ENOUGH_HELD_OUT and n_effective >= _ENOUGH_EFFECTIVE:
+    few_rows, few_units = n_rows < _ENOUGH_ROWS, n_effective < _ENOUGH_EFFECTIVE
+    if not (few_rows or few_units or n_errors < _ENOUGH_HELD_OUT):
         return None
+    n_rows = min(n_rows, max(n_effective, 3))
     freedom = max(n_rows - 1, 1)
     # That of a new draw from the targets' own distribution: s² (1 + 1/n).
     plain = model.trained.targets.moments.deviation.numpy() ** 2 * (n_rows + 1) / freedom
-    by_chance = _FITTED_BY_CHANCE + model.posterior.n_kernel_parameters
-    luck = min(by_chance / freedom, 1) if n_rows < _ENOUGH_ROWS else 0.0
+    by_chance = _FITTED_BY_CHANCE + model.posterior.n_kernel_parameters * few_rows
+    luck = min(by_chance / freedom, 1) if few_rows or few_units else 0.0
     if validation is not None:
         freedom = min(freedom, max(n_errors, 2))
-    freedom = min(freedom, max(n_effective - 1, 2))
     noises = (None,) * len(plain)
     return Student(support, noises, None, None, freedom=freedom, plain=plain, luck=luck)
 

@@ -64,25 +64,37 @@ class Holdout:
 
     def confirms(self, gains: np.ndarray) -> bool:
         """Tell whether the rows' gains are clearly positive in sum, at the 5% level."""
-        variance, n_units = self._variance_of_sum(gains)
-        return n_units > 1 and bool(gains.sum() > student.ppf(0.95, n_units - 1) * variance**0.5)
+        units = self._units()
+        error, freedom = _variance_of_sum(gains, units) ** 0.5, units.max()
+        return bool(freedom and gains.sum() > student.ppf(0.95, freedom) * error)
 
     def effective_count(self, errors: np.ndarray) -> float:
         """Return how many independent errors would tell as much about their size as these do.
 
-        It is the number of rows over the design effect of the sizes' ranks.
+        It is the number of rows over a design effect, the larger of two: that of the sizes' ranks,
+        and that which errors of one sign imply. The second is steadier where units are few. Errors
+        that correlate by ρ have squares that correlate by ρ².
         """
-        ranks, n_rows = rankdata(abs(errors)), len(errors)
-        variance, n_units = self._variance_of_sum(ranks)
-        design_effect = variance / (n_rows * ranks.var()) if ranks.var() else 1.0
-        return max(n_rows / max(design_effect, 1), n_units)
+        ranks, n_rows, units = rankdata(abs(errors)), len(errors), self._units()
+        of_sizes = _variance_of_sum(ranks, units) / (n_rows * ranks.var()) if ranks.var() else 1.0
+        signed, sizes = np.copysign(ranks, errors), np.bincount(units)
+        products = (np.bincount(units, signed) ** 2).sum() - ranks @ ranks
+        n_pairs = max(sizes @ (sizes - 1), 1)
+        correlation = products / n_pairs / np.mean(ranks**2)
+        of_signs = 1 + correlation**2 * n_pairs / n_rows
+        return max(n_rows / max(of_sizes, of_signs), len(sizes))
 
-    def _variance_of_sum(self, values: np.ndarray) -> tuple[float, int]:
-        """Estimate it from the groups' own sums, or the blocks', and say how many those are."""
+    def _units(self) -> np.ndarray:
+        """Number, from zero, the sets of rows that are taken to be independent of each other."""
         units = self.blocks(_MOST_BLOCKS) if self.groups is None else self.groups
-        _, codes, sizes = np.unique(units, return_inverse=True, return_counts=True)
-        deviations, count = np.bincount(codes, values) - sizes * values.mean(), len(sizes)
-        return float(deviations @ deviations) * count / max(count - 1, 1), count
+        return np.unique(units, return_inverse=True)[1]
+
+
+def _variance_of_sum(values: np.ndarray, units: np.ndarray) -> float:
+    """Estimate it from the units' own sums."""
+    sizes = np.bincount(units)
+    deviations = np.bincount(units, values) - sizes * values.mean()
+    return float(deviations @ deviations) * len(sizes) / max(len(sizes) - 1, 1)
 
 
 def deal(labels: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:

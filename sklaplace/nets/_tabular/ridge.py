@@ -13,6 +13,8 @@ _MOST_SIDE = 1000
 _PENALTIES = np.logspace(-3, 4, 22)
 #: Ridge must be ahead by this many standard errors.
 _LEAD = 2.0
+#: Or, where it need not lead, a blend must remove this share of the squared error.
+_LEAST_GAIN = 0.01
 #: The members keep a part, or the nets of an ensemble would all be the same ridge.
 _MOST_SHARE = 0.95
 
@@ -72,11 +74,15 @@ def linear_share(
 ) -> np.ndarray:
     """Return ridge's best share of each prediction, from the network's errors and its own.
 
-    With ``must_lead``, it is zero unless ridge clearly does better alone.
+    With ``must_lead``, it is zero unless ridge clearly does better alone. Without, it is zero
+    unless the blend gains something: two models can agree on the held-out rows, as on all the
+    days before a sudden change, and only the network can follow what comes after.
     """
     weights = weights / weights.sum()
     gains = own**2 - linear**2
     gain = weights @ gains
     ahead = gain > _LEAD * np.sqrt(weights**2 @ (gains - gain) ** 2)
     best = weights @ (own * (own - linear)) / (weights @ (own - linear) ** 2 + 1e-300)
-    return np.where(ahead | (not must_lead), best.clip(0, _MOST_SHARE), 0.0)
+    best = best.clip(0, _MOST_SHARE)
+    helps = weights @ (own + best * (linear - own)) ** 2 < (1 - _LEAST_GAIN) * weights @ own**2
+    return np.where(ahead if must_lead else helps, best, 0.0)
