@@ -8,8 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import config_context
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import (
     GridSearchCV,
     GroupKFold,
@@ -42,6 +44,7 @@ def subjects(n_subjects, seed, n_rows=8):
 
 X, Y, GROUPS = subjects(40, 0)
 NEW, NEW_Y, _ = subjects(1000, 1, n_rows=1)
+NEW_GROUPS = np.arange(40, 1040)
 FEW = {"n_inducing": 48, "max_iter": 60}
 
 
@@ -180,8 +183,66 @@ def test_a_users_net_is_tuned_on_the_latest_rows_as_on_X_val():
 
 def test_with_X_val_a_users_net_need_hold_nothing_out():
     model, valid = sl.MAPRegressor(make_net("one_target")), {"X_val": NEW[:30], "y_val": NEW_Y[:30]}
-    told, untold = (clone(model).fit(X, Y, groups=g, **valid) for g in (GROUPS, None))
-    assert_array_equal(told.predict(NEW), untold.predict(NEW))
+    told = clone(model).fit(X, Y, groups=GROUPS, groups_val=NEW_GROUPS[:30], **valid)
+    assert_array_equal(told.predict(NEW), model.fit(X, Y, **valid).predict(NEW))
+
+
+@pytest.mark.parametrize("model", [sl.ResidualGPRegressor(Ridge()), quick()], ids=["gp", "net"])
+def test_nothing_is_learnt_of_the_groups_in_X_val(model):
+    found = []
+    for seed in range(2, 5):
+        X_val, y_val, groups_val = subjects(20, seed, n_rows=10)
+        model.fit(X, Y, groups=GROUPS, X_val=X_val, y_val=y_val, groups_val=groups_val + 40)
+        found.append(coverage(model))
+    assert 0.84 < np.mean(found) < 0.98
+
+
+def test_X_val_must_be_known_to_have_other_groups():
+    model, valid = quick(memory="auto"), {"X_val": NEW[:60], "y_val": NEW_Y[:60], "groups": GROUPS}
+    with pytest.warns(UserWarning, match="Pass those as groups_val"):
+        model.fit(X, Y, **valid)
+    for fitter in (model, sl.NoveltyDetector(model.estimator)):
+        with pytest.warns(UserWarning, match="Group 39 is in both"):
+            fitter.fit(X, Y, groups_val=np.arange(39, 99), **valid)
+    with pytest.raises(ValueError, match="groups_val must have one label for each of the 60"):
+        model.fit(X, Y, groups_val=GROUPS, **valid)
+
+
+def test_a_users_net_leaves_out_about_a_fifth_and_keeps_every_class():
+    groups, labels = np.r_[np.repeat(np.arange(7), 17), 7], np.r_[[2] * 17, np.arange(103) % 2]
+    net = make_net("multiclass", callbacks=[Splits()], max_epochs=1)
+    for seed in range(5):
+        model = sl.MAPClassifier(net, random_state=seed).fit(X[:120], labels, groups=groups)
+        train, _ = splits_of(model)
+        assert len(train) == 102
+        assert set(labels[train]) == {0, 1, 2}
+    with pytest.warns(UserWarning, match="class 2 is not among them"):
+        model.set_params(cv=TimeSeriesSplit()).fit(X[:120], labels[::-1])
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_rows_out_of_the_order_of_their_dates_are_noticed(as_text):
+    dates = pd.date_range("2024-01-13", periods=120)
+    table = pd.DataFrame({"day": dates.strftime("%d.%m.%Y") if as_text else dates, "x": X[:120, 3]})
+    model = quick(sl.MAPRegressor, cv=TimeSeriesSplit()).fit(table, Y[:120])
+    for rows in (table[::-1], table.sample(frac=1, random_state=0)):
+        with pytest.warns(UserWarning, match="not in the order of column 'day'"):
+            model.fit(rows, Y[:120])
+
+
+def test_a_subclass_whose_fit_takes_no_groups_is_not_sent_them():
+    class Net(TabularNetRegressor):
+        def fit(self, X, y, sample_weight=None):
+            return super().fit(X, y, sample_weight)
+
+    class Model(sl.MAPRegressor):
+        def fit(self, X, y):
+            return super().fit(X, y)
+
+    options = {"cv": GroupKFold(2), "params": {"groups": GROUPS}, "error_score": "raise"}
+    with config_context(enable_metadata_routing=True):
+        for model in (Net(max_epochs=20), quick(Model)):
+            assert np.isfinite(cross_validate(model, X, Y, **options)["test_score"]).all()
 
 
 @pytest.mark.parametrize("kind", [sl.LaplaceRegressor, sl.RGPRRegressor, sl.ResidualGPRegressor])
@@ -192,7 +253,7 @@ def test_a_frozen_net_needs_X_val(kind):
         model.fit(rows, y, groups=groups)
     with pytest.raises(ValueError, match="later rows, as X_val"):
         model.set_params(cv=TimeSeriesSplit()).fit(rows, y)
-    model.fit(rows, y, groups=groups, X_val=NEW[:200], y_val=NEW_Y[:200])
+    model.fit(rows, y, X_val=NEW[:200], y_val=NEW_Y[:200], groups_val=NEW_GROUPS[:200])
     assert 0.84 < coverage(model, NEW[200:], NEW_Y[200:]) < 0.96
 
 
@@ -302,6 +363,17 @@ def test_validation_rows_that_went_round_the_pipeline_are_noticed(scaler, model)
         Pipeline(steps, transform_input=["X_val"]).fit(rows + 1.5, y, **valid)
 
 
+def test_that_check_reads_past_text_and_lets_time_move_on():
+    table = pd.DataFrame({"day": np.arange(320.0), "dose": X[:, 3] + 1.5, "shop": ["a", "b"] * 160})
+    scaler = make_column_transformer((StandardScaler(), ["day", "dose"]), remainder="passthrough")
+    scaler.set_params(verbose_feature_names_out=False).set_output(transform="pandas")
+    steps, valid = [("scale", scaler), ("model", quick())], {"X_val": table[250:], "y_val": Y[250:]}
+    with config_context(enable_metadata_routing=True):
+        with pytest.warns(UserWarning, match="transform_input"):
+            Pipeline(steps).fit(table[:250], Y[:250], **valid)
+        Pipeline(steps, transform_input=["X_val"]).fit(table[:250], Y[:250], **valid)
+
+
 def false_alarms(detector, rows=NEW):
     return np.mean(detector.predict(rows) == -1)
 
@@ -323,6 +395,18 @@ def test_the_detector_hands_both_to_its_model():
         assert false_alarms(detector) < 0.15
 
 
+def test_the_detector_finds_a_splitter_deep_in_its_model():
+    net = quick_builtin(False).set_params(cv=TimeSeriesSplit(3))
+    detector = sl.NoveltyDetector(sl.RGPRRegressor(sl.LaplaceRegressor(net))).fit(X, Y)
+    assert detector.n_calibration_rows_ == 160  # The last two folds.
+
+
+@pytest.mark.filterwarnings("ignore:The threshold rests")
+def test_the_detector_does_with_a_group_a_fold_and_a_class_in_one_group():
+    detector = sl.NoveltyDetector(quick_builtin(True), cv=GroupKFold(4))
+    assert detector.fit(X, GROUPS % 4 == 0, groups=GROUPS % 4).n_calibration_rows_ == 240
+
+
 def test_the_detector_keeps_its_rate_on_the_next_days():
     rows = np.c_[np.arange(720) / 7, np.random.default_rng(0).normal(size=(720, 2))]
     told, untold = (
@@ -334,6 +418,6 @@ def test_the_detector_keeps_its_rate_on_the_next_days():
 
 
 def test_the_detector_trains_a_users_net_once_and_warns_of_few_groups(trainings):
-    with pytest.warns(UserWarning, match="only 5 groups"):
-        detector = sl.NoveltyDetector(make_net("one_target")).fit(X, Y, groups=GROUPS)
-    assert (trainings, detector.n_calibration_rows_) == ([280], 40)
+    with pytest.warns(UserWarning, match="only 4 groups"):
+        detector = sl.NoveltyDetector(make_net("one_target")).fit(X, Y, groups=GROUPS // 2)
+    assert (trainings, detector.n_calibration_rows_) == ([256], 64)

@@ -45,7 +45,7 @@ def fit_student(
 
 def _effective_count(model: Model, problem: Problem) -> float:
     """Return what the held-out rows are worth, if those of a group or a period err alike."""
-    if problem.training.holdout is None:
+    if (problem.validation or problem.training).holdout is None:
         return math.inf
     found = model.posterior.held_out(problem, model.likelihood)
     normal, examples = found.likelihood.predictive(found.latent), found.examples

@@ -112,7 +112,7 @@ def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOut:
         ratio = source.at(problem.network, examples.rows).cpu().numpy()
 
     columns = table = None
-    unknown_groups = examples.holdout is not None and not len(examples.holdout.trains)
+    unknown_groups = examples.holdout is not None and examples.holdout.is_guess
     if varying and unseen and trained.encoding.raw and not unknown_groups:
         rows = examples.rows.array()[:, :-2]
         columns = Columns.of(rows)

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from sklaplace._base.durable import DurableEstimator
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.partitions import by_partition
+from sklaplace._routing import RequestsGroups
 from sklaplace._training.fitting import warn_if_trained
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -29,7 +30,7 @@ def prediction(method: Method) -> Method:
     return cast(Method, by_partition(checked))
 
 
-class Wrapper(DurableEstimator):
+class Wrapper(RequestsGroups, DurableEstimator):
     """A subclass supplies ``_fit``, which works on a draft."""
 
     estimator: Any
@@ -46,6 +47,7 @@ class Wrapper(DurableEstimator):
         X_val: Any = None,
         y_val: Any = None,
         groups: Any = None,
+        groups_val: Any = None,
     ) -> Self:
         """Train the network, unless it is frozen or cached, and fit its uncertainty.
 
@@ -63,6 +65,8 @@ class Wrapper(DurableEstimator):
         groups : array-like of shape (n_samples,), default=None
             Each row's patient, shop or other group. Whole groups are then held out for tuning, so
             the uncertainty is that for new groups. A ``cv`` splitter gets them too.
+        groups_val : array-like, default=None
+            The groups of the rows of ``X_val``.
 
         Returns
         -------
@@ -70,11 +74,13 @@ class Wrapper(DurableEstimator):
             The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
         """
         with self._draft() as draft:
-            options = {"X_val": X_val, "y_val": y_val, "groups": groups}
+            options = {"X_val": X_val, "y_val": y_val, "groups": groups, "groups_val": groups_val}
             draft._fit(FitData.checked(self, X, y, sample_weight, **options))
         return self
 
-    __metadata_request__fit: ClassVar = {"X_val": True, "y_val": True, "groups": True}
+    __metadata_request__fit: ClassVar = dict.fromkeys(
+        ("X_val", "y_val", "groups", "groups_val"), True
+    )
 
     def _fit(self, data: FitData) -> Any:
         raise NotImplementedError

@@ -10,7 +10,7 @@ from sklearn.model_selection import check_cv
 
 from sklaplace._checks import is_integer
 from sklaplace._data.gaps import require_complete
-from sklaplace._data.holdout import Folds, Holdout, complements, deal
+from sklaplace._data.holdout import Folds, Holdout, are_folds, complements, deal, merge
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import is_named
 
@@ -32,7 +32,7 @@ def check_splitter(cv: Any) -> None:
         )
 
 
-def check_groups(groups: Any, n_rows: int) -> np.ndarray | None:
+def check_groups(groups: Any, n_rows: int, name: str = "groups") -> np.ndarray | None:
     """Return one label a row."""
     if groups is None:
         return None
@@ -40,11 +40,11 @@ def check_groups(groups: Any, n_rows: int) -> np.ndarray | None:
     if labels.shape not in ((n_rows,), (n_rows, 1)):
         got = f"shape {labels.shape}" if labels.ndim else repr(groups)
         raise ValueError(
-            f"groups must have one label for each of the {n_rows} rows; got {got}. Pass a column "
+            f"{name} must have one label for each of the {n_rows} rows; got {got}. Pass a column "
             "itself, as in groups=table['patient'], and join several columns into one."
         )
     # NumPy would turn a NaN in a list of text into text.
-    require_complete(np.array(groups, object) if isinstance(groups, list) else groups, "groups")
+    require_complete(np.array(groups, object) if isinstance(groups, list) else groups, name)
     return labels.ravel()
 
 
@@ -115,7 +115,8 @@ def _chosen(splits: Folds) -> Folds:
     """Keep the splits that say most about a model of all the rows, and at most ``MOST_SPLITS``.
 
     One that trains on half as many rows as another, like the first ones in time, says little.
-    Too many are merged with their neighbours or, if their test rows overlap, thinned.
+    Too many are merged or, if their test rows overlap, thinned. Folds merge with distant ones, so
+    that a row keeps its neighbours in training; splits in time can merge only with the next.
     """
     longest = max(len(train) for train, _ in splits)
     splits = [split for split in splits if 2 * len(split[0]) > longest]
@@ -124,9 +125,6 @@ def _chosen(splits: Folds) -> Folds:
     runs = [[splits[i] for i in run] for run in np.array_split(range(len(splits)), MOST_SPLITS)]
     if np.bincount(np.concatenate([test for _, test in splits])).max() > 1:
         return [run[-1] for run in runs]
-    return [merged if len((merged := _merged(run))[0]) else run[-1] for run in runs]
-
-
-def _merged(splits: Folds) -> tuple[np.ndarray, np.ndarray]:
-    trains, tests = (np.concatenate(parts) for parts in zip(*splits, strict=True))
-    return np.flatnonzero(np.bincount(trains) == len(splits)), tests
+    if are_folds(splits):
+        runs = [splits[first::MOST_SPLITS] for first in range(MOST_SPLITS)]
+    return [merged if len((merged := merge(run))[0]) else run[-1] for run in runs]

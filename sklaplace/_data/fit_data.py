@@ -11,14 +11,14 @@ from sklearn.utils import assert_all_finite, check_array, check_consistent_lengt
 from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights
-from sklaplace._data.cv import check_groups, find_holdout
+from sklaplace._data.cv import check_groups, find_holdout, group_codes
 from sklaplace._data.gaps import require_complete
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.moments import Moments
 from sklaplace._data.partitions import Partitioned, computed, is_dask
 from sklaplace._data.tables import count_rows, is_named, take_rows
 from sklaplace._data.targets import Labels, Values
-from sklaplace._data.validation_rows import warn_if_unscaled
+from sklaplace._data.validation_rows import warn_if_not_new_groups, warn_if_unscaled
 from sklaplace._data.wild_targets import tame_validation, tame_weights
 
 
@@ -45,6 +45,7 @@ class FitData:
     y_val: Any = None
     classes: np.ndarray | None = None
     groups: np.ndarray | None = None
+    groups_val: np.ndarray | None = None
     holdout: Holdout | None = None
 
     @classmethod
@@ -59,6 +60,7 @@ class FitData:
         y_val: Any = None,
         classes: Any = None,
         groups: Any = None,
+        groups_val: Any = None,
     ) -> "FitData":
         """Check what a classifier's or a regressor's ``fit`` was given.
 
@@ -69,17 +71,22 @@ class FitData:
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
         if (X_val is None) != (y_val is None):
             raise ValueError("X_val and y_val go together: pass both, or neither.")
+        if groups_val is not None and X_val is None:
+            raise ValueError("groups_val labels the rows of X_val, but there is no X_val.")
         if classes is not None and not classifier:
             raise ValueError(f"classes is for classifiers; {name} takes none.")
         check = check_labels if classifier else check_values
         y, X_val = check(computed(y), "y"), computed(X_val)
         if not is_dask(X) and (n_rows := count_rows(X)) and not is_named(X):
             check_consistent_length(range(n_rows), y)  # Or else the weights would be blamed.
+        groups = check_groups(groups, len(y))
         if y_val is not None:
             y_val = check(computed(y_val), "y_val")
             if (n_rows := count_rows(X_val)) != len(y_val):
                 raise ValueError(f"X_val has {n_rows} rows, but y_val has {len(y_val)}.")
             warn_if_unscaled(X, X_val)
+            groups_val = check_groups(groups_val, len(y_val), "groups_val")
+            warn_if_not_new_groups(groups, groups_val)
         weights = check_weights(computed(sample_weight), len(y))
         if (mean := weights[weights > 0].mean()) < 0.1:
             warnings.warn(
@@ -91,10 +98,13 @@ class FitData:
         if not classifier:
             weights = tame_weights(X, y, weights)
             if y_val is not None and y_val.shape[1] == y.shape[1]:
-                X_val, y_val = tame_validation(X_val, y_val, y[weights > 0])
+                rest = tame_validation(X_val, y_val, y[weights > 0])
+                if len(rest) < len(y_val):
+                    X_val, y_val = take_rows(X_val, rest), y_val[rest]
+                    groups_val = None if groups_val is None else groups_val[rest]
         classes = None if classes is None else check(classes, "classes")
-        groups = check_groups(groups, len(y))
-        return cls(X, y, None if (weights == 1).all() else weights, X_val, y_val, classes, groups)
+        uneven = None if (weights == 1).all() else weights
+        return cls(X, y, uneven, X_val, y_val, classes, groups, groups_val)
 
     @property
     def classifier(self) -> bool:
@@ -136,6 +146,12 @@ class FitData:
         """Decide which rows are held out, from ``cv`` and the groups."""
         weights = np.ones(len(self.y)) if self.weights is None else self.weights
         return replace(self, holdout=find_holdout(cv, self.X, self.y, self.groups, weights, seed))
+
+    def validation_holdout(self) -> Holdout | None:
+        """Return how the validation rows depend on each other, if they or the others do."""
+        if self.groups_val is not None:
+            return Holdout.unsplit(len(self.y_val), group_codes(self.groups_val))
+        return self.holdout and Holdout.unsplit(len(self.y_val))
 
     def targets(self) -> Any:
         """Return the ``Labels`` or the unscaled ``Values`` of the rows of positive weight."""

@@ -1,6 +1,7 @@
 """What ``cv`` and ``groups`` come to for each row, in a form that survives taking some rows."""
 
 import heapq
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,8 @@ from scipy.stats import t as student
 Folds = list[tuple[np.ndarray, np.ndarray]]
 
 _MOST_BLOCKS = 10
+#: The share of the rows that a model which trains only once should leave out.
+_LEFT_OUT = 0.2
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,17 @@ class Holdout:
                 groups = None
         return cls(trains, tester, groups)
 
+    @classmethod
+    def unsplit(cls, n_rows: int, groups: np.ndarray | None = None) -> "Holdout":
+        """Describe rows that depend on each other, within ``groups`` or else within runs."""
+        runs = np.arange(n_rows) * min(_MOST_BLOCKS, n_rows) // n_rows
+        return cls(np.zeros((0, n_rows), bool), runs, groups)
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether neither splits nor groups say which rows belong together."""
+        return not len(self.trains) and self.groups is None
+
     def take(self, positions: np.ndarray) -> "Holdout":
         """Return the same for some of the rows."""
         groups = None if self.groups is None else self.groups[positions]
@@ -49,6 +63,30 @@ class Holdout:
         """Return the training and test positions of the splits that have rows on both sides."""
         pairs = [(own, self.tester == number) for number, own in enumerate(self.trains)]
         return [(np.flatnonzero(a), np.flatnonzero(b)) for a, b in pairs if a.any() and b.any()]
+
+    def single_split(self, labels: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the split for a model that trains once, and warn if it cannot learn some label.
+
+        That is the last. But folds have no order, so those are joined until they hold about a
+        fifth of the rows, and one that would take the last rows of a label is passed over.
+        """
+        splits, wanted = self.splits(), _LEFT_OUT * len(self.tester)
+        labels = np.zeros(len(self.tester)) if labels is None else labels
+        chosen = None
+        for split in reversed(splits) if are_folds(splits) else ():
+            train, test = split if chosen is None else merge([chosen, split])
+            nearer = chosen is None or abs(len(test) - wanted) < abs(len(chosen[1]) - wanted)
+            if nearer and np.isin(labels[test], labels[train]).all():
+                chosen = train, np.sort(test)
+        train, test = chosen or splits[-1]
+        if unseen := np.setdiff1d(labels, labels[train]).tolist():
+            warnings.warn(
+                f"Your net trains once, on rows that cv or groups chose, and class {unseen[0]!r} "
+                "is not among them, so it is not learnt. Hold out fewer rows, or use a built-in "
+                "net, which trains on all of them.",
+                stacklevel=2,
+            )
+        return train, test
 
     def blocks(self, most: int) -> np.ndarray:
         """Number each row's fold, for a fit within the fit, whose folds must take in every row.
@@ -106,6 +144,19 @@ def deal(labels: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
         size, fold[code] = queue[0]
         heapq.heapreplace(queue, (size + sizes[code], fold[code]))
     return fold[codes]
+
+
+def are_folds(splits: Folds) -> bool:
+    """Tell whether each of their rows trains in all the splits but one."""
+    counts = np.bincount(np.concatenate([train for train, _ in splits]))
+    rows = np.concatenate([part for split in splits for part in split])
+    return rows.max() < len(counts) and bool((counts[rows] == len(splits) - 1).all())
+
+
+def merge(splits: Folds) -> tuple[np.ndarray, np.ndarray]:
+    """Return the split that tests what any of these tests, and trains on what all train on."""
+    trains, tests = (np.concatenate(parts) for parts in zip(*splits, strict=True))
+    return np.flatnonzero(np.bincount(trains) == len(splits)), tests
 
 
 def complements(fold: np.ndarray) -> Folds:

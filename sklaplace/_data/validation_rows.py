@@ -1,32 +1,32 @@
-"""Notice validation rows that went round a pipeline's transformers."""
+"""Notice validation rows that went round a pipeline's transformers, or are of known groups."""
 
 import warnings
 from typing import Any
 
 import numpy as np
 
-from sklaplace._data.rows import Rows, batch_size
+from sklaplace._data.frames import Table, column_labels
+from sklaplace._data.validation_scale import OTHER_SCALE
 
-_MESSAGE = (
-    "X_val is on a far different scale from X. It must be in this estimator's own input space: in "
-    "a Pipeline, turn on metadata routing and set transform_input=['X_val']."
-)
 _MOST_CELLS = 20_000_000
 
 
-def warn_if_rescaled(training: Rows, validation: Rows) -> None:
-    """Warn of validation rows that seem to have missed, or had, a step of preprocessing."""
-    most = min(1000, batch_size(int(np.prod(training.data.shape[1:]))))
-    train, valid = (
-        rows.sample(min(len(rows), most)).double().flatten(1) for rows in (training, validation)
-    )
-    deviation = train.std(0, correction=0)
-    varies = deviation > 0
-    if not bool(varies.any()):
+def warn_if_not_new_groups(groups: np.ndarray | None, groups_val: np.ndarray | None) -> None:
+    """Warn unless the validation rows of a grouped table are known to be of other groups."""
+    if groups is None:
         return
-    squares = ((valid - train.mean(0)) / deviation)[:, varies].square().mean(0)
-    if bool(squares.median() > 9) or (len(valid) >= 10 and bool(squares.mean() < 0.04)):
-        warnings.warn(_MESSAGE, stacklevel=2)
+    if groups_val is None:
+        warnings.warn(
+            "X has groups, but X_val has none, so what is learnt from its rows may hold only for "
+            "their own groups. Pass those as groups_val.",
+            stacklevel=4,
+        )
+    elif shared := set(groups.tolist()) & set(groups_val.tolist()):
+        warnings.warn(
+            f"Group {min(shared, key=str)!r} is in both groups and groups_val, so new groups will "
+            "get too little uncertainty. Split X_val from X by group.",
+            stacklevel=4,
+        )
 
 
 def warn_if_unscaled(X: Any, X_val: Any) -> None:
@@ -40,23 +40,28 @@ def warn_if_unscaled(X: Any, X_val: Any) -> None:
         return
     deviation, centre = train.std(0), train.mean(0)
     graded = ((train > train.min(0)) & (train < train.max(0))).any(0)
+    graded &= (np.diff(train, axis=0) < 0).any(0)  # A column in order is the time, and moves on.
     centred = np.minimum(abs(centre), abs(np.median(train, 0))) < 1e-5 * deviation
     scaled = graded & (centred | (abs(abs(train).max(0) - 1) < 1e-6))
     shift = abs(valid.mean(0) - centre)[scaled] / deviation[scaled]
     ratio = valid.std(0)[scaled] / deviation[scaled]
     chance = 3 / np.sqrt(len(valid))
     off = (shift > 0.5 + chance) | (abs(np.log(ratio + 1e-9)) > 0.5 + chance)
-    if 2 * scaled.sum() >= graded.sum() > 0 and off.mean() >= 0.5:
-        warnings.warn(_MESSAGE, stacklevel=2)
+    if scaled.any() and 2 * scaled.sum() >= graded.sum() and off.mean() >= 0.5:
+        warnings.warn(OTHER_SCALE, stacklevel=2)
 
 
 def _floats(X: Any) -> np.ndarray | None:
-    """Return a dense table of floats, with zero in its gaps; or ``None`` for any other."""
+    """Return a dense table's numbers, with zero in its gaps; or ``None`` for any other."""
     shape: Any = getattr(X, "shape", ())
     dense = hasattr(X, "__array__") and not hasattr(X, "compute")
     if not dense or len(shape) != 2 or not 0 < shape[0] * shape[1] <= _MOST_CELLS:
         return None
-    values = np.asarray(X)
+    if column_labels(X) is None:
+        values = np.asarray(X)
+    else:
+        numbers = [it.values for it in Table(X, "fit").columns() if it.values.dtype.kind in "iuf"]
+        values = np.array(numbers, float).reshape(-1, shape[0]).T
     return (
         np.nan_to_num(values).clip(-1e30, 1e30).astype(float) if values.dtype.kind == "f" else None
     )

@@ -30,13 +30,12 @@ def tame_weights(X: Any, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.where(_reported(X, y, wild, kept, "y"), 0.0, weights)
 
 
-def tame_validation(X_val: Any, y_val: np.ndarray, y: np.ndarray) -> tuple[Any, np.ndarray]:
-    """Drop, with a warning, the validation rows that are wild among them and the targets ``y``."""
+def tame_validation(X_val: Any, y_val: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Find the validation rows to keep: those not wild among them and the targets ``y``."""
     wild = _far_out(np.vstack([y_val, y]))[: len(y_val)]
     if wild.any(axis=1).all():  # They are in other units, which dropping them would hide.
-        return X_val, y_val
-    rest = np.flatnonzero(~_reported(X_val, y_val, wild, np.arange(len(y_val)), "y_val"))
-    return (X_val, y_val) if len(rest) == len(y_val) else (take_rows(X_val, rest), y_val[rest])
+        return np.arange(len(y_val))
+    return np.flatnonzero(~_reported(X_val, y_val, wild, np.arange(len(y_val)), "y_val"))
 
 
 def _reported(X: Any, y: np.ndarray, wild: np.ndarray, among: np.ndarray, name: str) -> np.ndarray:

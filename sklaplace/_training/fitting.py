@@ -101,7 +101,7 @@ def without_splits(data: FitData, cv: Any) -> FitData:
             message.format("groups", ", and new groups get too little uncertainty"), stacklevel=2
         )
         return data
-    return replace(data, holdout=Holdout.of([], len(data.y)))
+    return replace(data, holdout=Holdout.unsplit(len(data.y)))
 
 
 def _network(
@@ -208,10 +208,10 @@ def _train_own(
 
 
 def _own_split(net: NeuralNet, data: FitData) -> Split | None:
-    """Return the split that replaces the net's own: the last, as a user's net trains only once."""
+    """Return the split that replaces the net's own, as a user's net trains only once."""
     if data.holdout is None or (data.X_val is not None and not net.train_split):
         return None
-    return Split(*data.holdout.splits()[-1])
+    return Split(*data.holdout.single_split(data.y if data.classifier else None))
 
 
 def warn_if_trained(template: Any) -> None:

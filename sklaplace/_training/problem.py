@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
-from sklaplace._data.holdout import Holdout
 from sklaplace._data.rows import Examples, HeldOutOutputs
-from sklaplace._data.validation_rows import warn_if_rescaled
+from sklaplace._data.validation_scale import warn_if_rescaled
 from sklaplace._network.layout import Layout, Subset
 from sklaplace._network.network import Network
 from sklaplace._training.cache import Memo
@@ -58,8 +57,7 @@ class Problem:
             numbers = trained.encoding(data.X_val, "X_val")
             validation = _examples(trained, numbers, data.y_val, None, "y_val", None)
             warn_if_rescaled(training.rows, validation.rows)
-            if holdout is not None:  # They too depend on each other, but how is not known.
-                validation = replace(validation, holdout=Holdout.of([], len(validation)))
+            validation = replace(validation, holdout=data.validation_holdout())
         elif split is not None and split.held_out is not None:
             validation = _new_rows(examples, split)
         return cls(trained, training, validation)

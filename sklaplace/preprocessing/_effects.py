@@ -222,7 +222,7 @@ def _backfit(
 def _folds(
     plain: np.ndarray, cells: list[Any], targets: np.ndarray, holdout: Holdout | None
 ) -> np.ndarray:
-    """Number each row's fold, by the ``holdout`` or else by its values. Copies of a row share theirs.
+    """Number each row's fold, by the ``holdout`` or by its values. Copies of a row share one.
 
     Where the other columns and the target take few values, equal rows arise by chance and are no
     copies. Keeping those together would tell the model that a row's own label is absent.

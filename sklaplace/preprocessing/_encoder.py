@@ -18,6 +18,7 @@ from sklaplace.preprocessing._layout import Layout
 from sklaplace.preprocessing._learning import Learner, Options
 from sklaplace.preprocessing._spelling import DATE_STYLES, NUMBER_STYLES
 from sklaplace.preprocessing._targets import target_columns
+from sklaplace.preprocessing._time_order import warn_if_unsorted
 
 _SWITCHES = ("parse_text", "calendar", "robust", "target_encoding")
 _READINGS = ("number", *NUMBER_STYLES, "date", *DATE_STYLES, "category", "text", "drop")
@@ -264,4 +265,7 @@ def fit_for_model(
         )
     encoder: TabularEncoder = TabularEncoder() if template is None else clone(template)
     encoder.set_params(**{name: True for name in _SWITCHES if getattr(encoder, name) is None})
-    return encoder._fit(X, y, weights, holdout, classes=classes)
+    encoder._fit(X, y, weights, holdout, classes=classes)
+    if holdout is not None:
+        warn_if_unsorted(encoder._layout, X, holdout)
+    return encoder

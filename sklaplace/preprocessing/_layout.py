@@ -144,7 +144,7 @@ class Layout:
                 if self.kinds[j] in (CATEGORY, EMPTY):
                     matrix[:, j] = self._mark_categories(j, column, encoded, unseen[:, j], cells)
                 elif self.kinds[j] != DROPPED:
-                    matrix[:, j] = self._read_quantities(j, column)
+                    matrix[:, j] = self.read_quantities(j, column)
         elif self.wild or self.compressions:
             matrix = matrix.copy()
 
@@ -193,7 +193,7 @@ class Layout:
             cells[j] = hashed(codes, keys, words=self.effects.columns[j].words)
         return np.where(gaps[codes], np.nan, 0)
 
-    def _read_quantities(self, j: int, column: Column) -> np.ndarray:
+    def read_quantities(self, j: int, column: Column) -> np.ndarray:
         """Return a column's quantities, provided that they are of the kind seen in training."""
         spelling = self.spellings.get(j) or Spelling(self.kinds[j])
         found, values = _values.read_quantities(column)

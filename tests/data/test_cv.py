@@ -71,7 +71,7 @@ def test_the_first_splits_in_time_are_dropped():
 
 def test_many_splits_are_merged_or_thinned():
     splits = find(LeaveOneGroupOut(), GROUPS).splits()
-    assert [set(GROUPS[test]) for _, test in splits] == [{g, g + 1, g + 2} for g in range(0, 30, 3)]
+    assert [set(GROUPS[test]) for _, test in splits] == [{g, g + 10, g + 20} for g in range(10)]
     assert all(len(train) + len(test) == N for train, test in splits)
     assert all(a.max() < b.min() for a, b in find(TimeSeriesSplit(59)).splits())
     assert {len(train) for train, _ in find(ShuffleSplit(50, random_state=0)).splits()} == {108}
@@ -88,7 +88,11 @@ def test_a_gain_is_confirmed_as_by_a_t_test_on_the_groups():
 
 
 def test_rows_of_unknown_groups_are_cut_into_runs():
-    assert Holdout.of([], 7).blocks(3).tolist() == [0, 0, 0, 1, 1, 2, 2]
+    assert Holdout.unsplit(30).take(np.arange(3)).blocks(3).tolist() == [0, 1, 2]
+    order = np.random.default_rng(0).permutation(30)
+    blocks = Holdout.unsplit(30).take(order).blocks(5)[order.argsort()]
+    assert not np.ptp(blocks.reshape(10, 3), axis=1).any()
+    assert np.bincount(blocks).tolist() == [6] * 5
 
 
 def test_one_group_cannot_be_held_out():

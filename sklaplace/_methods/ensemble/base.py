@@ -51,7 +51,8 @@ class DeepEnsemble(Wrapper):
         self._check_parameters()
         data = data.loaded()
         X, y, options = data.X, data.y, {"X_val": data.X_val, "y_val": data.y_val}
-        options |= {} if data.groups is None else {"groups": data.groups}
+        groups = {"groups": data.groups, "groups_val": data.groups_val}
+        options |= {name: labels for name, labels in groups.items() if labels is not None}
         seed, repeatable = resolve_seed(self.random_state)
         members = make_members(self._base(), int(self.n_estimators), seed, repeatable=repeatable)
         self.estimators_ = fit_members(

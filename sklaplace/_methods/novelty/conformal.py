@@ -10,7 +10,7 @@ import torch
 
 from sklaplace._data.rows import Rows
 from sklaplace._data.splits import hold_out
-from sklaplace._data.validation_rows import warn_if_rescaled
+from sklaplace._data.validation_scale import warn_if_rescaled
 from sklaplace._methods.novelty.features import Reader
 from sklaplace._methods.novelty.inputs import row_keys
 from sklaplace._methods.novelty.scorer import Scorer

@@ -12,13 +12,13 @@ from skorch import NeuralNet
 from sklaplace._base.durable import DurableEstimator
 from sklaplace._base.wrapper import Wrapper, prediction
 from sklaplace._checks import check_count, check_fraction, check_option, check_weights, resolve_seed
-from sklaplace._data.cv import check_groups, check_splitter, find_holdout
+from sklaplace._data.cv import check_groups, check_splitter, find_holdout, group_codes
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.inputs import encode_for_own_net
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import is_named, take_rows
-from sklaplace._data.validation_rows import warn_if_unscaled
+from sklaplace._data.validation_rows import warn_if_not_new_groups, warn_if_unscaled
 from sklaplace._methods.novelty import conformal, models
 from sklaplace._methods.novelty.inputs import as_rows, by_name
 from sklaplace._methods.novelty.methods import METHODS
@@ -147,6 +147,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         X_val: Any = None,
         y_val: Any = None,
         groups: Any = None,
+        groups_val: Any = None,
     ) -> Self:
         """Train the model, unless it is frozen, learn what is ordinary, and set the threshold.
 
@@ -166,6 +167,8 @@ class NoveltyDetector(OutlierMixin, Wrapper):
             Ignored: a row's score does not depend on its target.
         groups : array-like of shape (n_samples,), default=None
             Each row's patient, shop or other group. The rate is then that for new groups.
+        groups_val : array-like, default=None
+            The groups of the rows of ``X_val``. A warning says if they are too few, or not new.
 
         Returns
         -------
@@ -173,7 +176,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
             The fitted detector. If ``fit`` fails or is interrupted, it is left as it was.
         """
         with self._draft() as draft:
-            draft._fit_detector(X, y, sample_weight, X_val, groups)
+            draft._fit_detector(X, y, sample_weight, X_val, groups, groups_val)
         return self
 
     @property
@@ -234,7 +237,9 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         check_splitter(self.cv)
         models.check_estimator(self.estimator, self.task)
 
-    def _fit_detector(self, X: Any, y: Any, sample_weight: Any, X_val: Any, groups: Any) -> None:
+    def _fit_detector(
+        self, X: Any, y: Any, sample_weight: Any, X_val: Any, groups: Any, groups_val: Any
+    ) -> None:
         self._check_parameters()
         if X_val is None and models.holds_trained_model(self.estimator):
             raise ValueError(
@@ -246,6 +251,9 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         rng, rate = np.random.default_rng(seed), self.false_alarm_rate
         if X_val is not None:
             scorer, scores = self._calibrate_on(_rows(X_val, "X_val", encoding), training, rng)
+            if (labels := check_groups(groups_val, len(scores), "groups_val")) is not None:
+                warn_if_not_new_groups(check_groups(groups, len(training.weights)), labels)
+                conformal.warn_if_few_groups(group_codes(labels), rate)
         elif training.holdout is None:
             scorer, scores = self._calibrate_at_random(training, rng)
         else:
@@ -321,10 +329,15 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         """
         splits, model = holdout.splits(), self.estimator_
         if models.holds_own_net(self.estimator):
-            splits = splits[-1:]
+            kept = np.flatnonzero(training.weights)
+            labels = None if training.labels is None else np.ravel(training.y)[kept]
+            train, test = holdout.take(kept).single_split(labels)
+            splits = [(kept[train], kept[test])]
             scorer, _ = training.fit(model, splits[0][0], rng)
             scores = scorer(take_rows(training.X, splits[0][1]), "X")
         else:
+            if (classes := training.labels) is not None:  # A classifier needs two.
+                splits = [split for split in splits if np.ptp(classes[split[0]])] or splits
             default = model is not None and isinstance(self.estimator, NeuralNet | None)
             cheap = default and self.method != "model"
             scores = training.score_out_of_fold(

@@ -55,9 +55,11 @@ def _parts(estimator: Any) -> list[Any]:
 
 
 def splitter_of(estimator: Any) -> Any:
-    """Return the splitter or the splits that the model itself has been given, if any."""
-    cv = getattr(final_step(estimator), "cv", None)
-    return None if is_integer(cv) or holds_trained_model(estimator) else cv
+    """Return the outermost splitter or splits that the model or its parts have been given."""
+    if estimator is None or holds_trained_model(estimator):
+        return None
+    cv = getattr(model := final_step(estimator), "cv", None)
+    return splitter_of(getattr(model, "estimator", None)) if cv is None or is_integer(cv) else cv
 
 
 def without_posterior(model: Any) -> Any:

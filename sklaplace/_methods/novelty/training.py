@@ -1,5 +1,6 @@
 """Fit a detector's model and scores to some of its rows, and score the rows that were left out."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import PredefinedSplit
 
 from sklaplace._checks import is_integer
+from sklaplace._data.cv import find_holdout
 from sklaplace._data.fields import Fields
 from sklaplace._data.holdout import Folds, Holdout
 from sklaplace._data.rows import working_on
@@ -64,16 +66,20 @@ class Training:
             X, y = take_rows(X, rows), take_rows(y, rows)
         if (self.weights[rows] != 1).any():
             options[fit_keyword(model, "sample_weight")] = self.weights[rows]
+        groups = None
         if self.groups is not None and len(set(self.groups[rows].tolist())) > 1:
-            options[fit_keyword(model, "groups")] = self.groups[rows]
+            options[fit_keyword(model, "groups")] = groups = self.groups[rows]
         if self.cv is not None:
-            list(walk(model))[-1][1].set_params(cv=self._cv_within(rows))
+            list(walk(model))[-1][1].set_params(cv=self._cv_within(rows, X, y, groups))
         with working_on(rows):
             model.fit(X, y, **options)
 
-    def _cv_within(self, rows: np.ndarray) -> Any:
+    def _cv_within(self, rows: np.ndarray, X: Any, y: Any, groups: np.ndarray | None) -> Any:
         """Return the model's ``cv`` for some rows: the splitter, or its splits cut down to them."""
-        reusable = hasattr(self.cv, "split") and not isinstance(self.cv, PredefinedSplit)
-        if self.holdout is None or reusable or is_integer(self.cv):
+        if self.holdout is None or is_integer(self.cv):
             return self.cv
+        if hasattr(self.cv, "split") and not isinstance(self.cv, PredefinedSplit):
+            with suppress(ValueError):  # It may need more groups than are left.
+                find_holdout(self.cv, X, y, groups, self.weights[rows], seed=0)
+                return self.cv
         return self.holdout.take(rows).splits() or None

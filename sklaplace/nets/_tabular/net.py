@@ -20,6 +20,7 @@ from sklaplace._data.cv import check_groups, find_holdout
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.tables import take_rows
 from sklaplace._network.device import resolve_device
+from sklaplace._routing import RequestsGroups
 from sklaplace._saving.plain import Saved
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace.nets._tabular.importance import column_shares
@@ -33,7 +34,7 @@ _ROWS_PER_PASS = 2048
 _SIZES = ("n_members", "width", "max_epochs")
 
 
-class TabularNet(Saved, NeuralNet, BuiltinNet):
+class TabularNet(RequestsGroups, Saved, NeuralNet, BuiltinNet):
     """A skorch net with its own training loop, and so with few of skorch's training settings."""
 
     encoder: TabularEncoder | None = None  # What a net that was saved without it has.

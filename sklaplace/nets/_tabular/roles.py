@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
-from sklaplace._data.holdout import Folds
+from sklaplace._data.holdout import Folds, are_folds
 from sklaplace._data.splits import equal_folds
 
 _MIN_FOLDS = 5
@@ -73,6 +73,5 @@ def count_members(n_asked: int, splits: Folds, n_rows: int) -> int:
 
 
 def _are_folds(splits: Folds, n_rows: int) -> bool:
-    """Tell whether each row trains in all the splits but one, of at least three."""
-    counts = np.bincount(np.concatenate([train for train, _ in splits]), minlength=n_rows)
-    return len(splits) > 2 and bool((counts == len(splits) - 1).all())
+    """Tell whether the splits are at least three folds, of all the rows."""
+    return len(splits) > 2 and sum(map(len, splits[0])) == n_rows and are_folds(splits)
