@@ -32,6 +32,7 @@ from sklaplace import datasets, metrics, scorers
 from sklaplace._saving.plain import FORMAT_VERSION
 from sklaplace.diagnostics import curvature_spectrum
 from sklaplace.kernels import DoubleSidedCubicSpline
+from sklaplace.model_selection import ClusterSplit, TailSplit
 from sklaplace.nets import ACET, SAM, FisherPenalty, OutlierExposure, TabularNetClassifier
 from tests.saved.inputs import (
     Named,
@@ -422,6 +423,10 @@ CASES = {
         lambda: small(make_net(train_split=ValidSplit(4), module__dtype=torch.float32)),
         compressed,
         fit=fit_with_weights,
+    ),
+    "under_clusters": Case(lambda: small(small_builtin(), cv=ClusterSplit(3)), raw),
+    "under_tails": Targets(
+        lambda: sl.RGPRRegressor(small_builtin(False), cv=TailSplit(side="high")), raw
     ),
     # Penalties.
     "outlier_exposure": Case(
