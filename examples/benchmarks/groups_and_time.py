@@ -12,18 +12,16 @@ such groups. RealMLP runs if pytabkit is installed.
     python examples/benchmarks/groups_and_time.py --quick
 """
 
-import importlib.util
 from typing import Any, NamedTuple
 
 import harness
 import numpy as np
 import pandas as pd
-import shapes
+import peers
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GroupKFold, GroupShuffleSplit, StratifiedKFold, TimeSeriesSplit
+from sklearn.model_selection import GroupKFold, GroupShuffleSplit, TimeSeriesSplit
 
 GROUPED = ["parkinsons", "wages", "remifentanil", "exams", "aggression"]
 TIMED = ["bikes", "computers", "ridership"]
@@ -78,7 +76,7 @@ def score(y: np.ndarray, found: np.ndarray) -> dict[str, float]:
     if y.dtype.kind == "U":
         return {"loss": log_loss(y, found)}
     covered = (found[:, 0] <= y) & (y <= found[:, -1])
-    return {"loss": shapes.score(y, found)["crps"], "coverage": covered.mean()}
+    return {"loss": peers.score_quantiles(y, found)["crps"], "coverage": covered.mean()}
 
 
 def fit_ours(kind: type, train: Part, *, told: bool) -> Any:
@@ -99,7 +97,7 @@ def ours(train: Part, test: Part) -> harness.Scores:
         if classes:
             rows[row] = score(test.y, model.predict_proba(test.X)) | cost
         else:
-            rows[row] = score(test.y, model.predict_quantiles(test.X, shapes.LEVELS)) | cost
+            rows[row] = score(test.y, model.predict_quantiles(test.X, peers.LEVELS)) | cost
     return rows
 
 
@@ -114,34 +112,11 @@ def false_alarms(train: Part, test: Part) -> harness.Scores:
     return rows
 
 
-def catboost(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> np.ndarray:
-    """Average three classifiers, each stopped early on its own third of the rows."""
-    from catboost import CatBoostClassifier
-
-    quiet, found = {"verbose": False, "allow_writing_files": False, "thread_count": 1}, []
-    for fit, stop in StratifiedKFold(3, shuffle=True, random_state=0).split(X, y):
-        model = CatBoostClassifier(1000, 0.08, 5, random_seed=0, **quiet)
-        model.fit(X[fit], y[fit], eval_set=(X[stop], y[stop]), early_stopping_rounds=50)
-        found.append(model.predict_proba(X_test))
-    return np.mean(found, axis=0)
-
-
-def logistic(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> np.ndarray:
-    return LogisticRegression(max_iter=1000).fit(X, y).predict_proba(X_test)
-
-
-def realmlp(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> np.ndarray:
-    from pytabkit import RealMLP_TD_Classifier
-
-    options = {"val_metric_name": "cross_entropy", "use_ls": False, "n_threads": 1}
-    return RealMLP_TD_Classifier(random_state=0, **options).fit(X, y).predict_proba(X_test)
-
-
 def peer(name: str, train: Part, test: Part) -> harness.Scores:
     """Score a peer as it is, and calibrated on rows that are held out as the test rows are."""
     classes = train.y.dtype.kind == "U"
-    model = globals().get(name) if classes else getattr(shapes, name, None)
-    if model is None or (name == "realmlp" and not importlib.util.find_spec("pytabkit")):
+    model = (peers.CLASSES if classes else peers.QUANTILES).get(name)
+    if model is None:
         return {}
 
     def predict(part: Part, X: pd.DataFrame) -> np.ndarray:
@@ -156,7 +131,7 @@ def peer(name: str, train: Part, test: Part) -> harness.Scores:
         ).x
         calibrated = softmax(power * np.log(new), axis=1)
     else:
-        errors = zip(aside.y - known.T, shapes.LEVELS, strict=True)
+        errors = zip(aside.y - known.T, peers.LEVELS, strict=True)
         calibrated = np.sort(new + [np.quantile(*pair, method="weibull") for pair in errors], 1)
     plain = score(test.y, predict(train, test.X))
     return {name: plain, f"{name}, calibrated": score(test.y, calibrated)}
