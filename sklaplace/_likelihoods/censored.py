@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy.optimize.elementwise import find_root
 from scipy.special import logsumexp, ndtr, ndtri
 
 from sklaplace._likelihoods.distributions import Distribution, log_difference, normal_log_density
@@ -121,20 +120,32 @@ class CensoredMixture(Distribution):
 def _mixture_quantile(
     z: np.ndarray, weights: np.ndarray, loc: np.ndarray, scale: np.ndarray
 ) -> np.ndarray:
-    """Solve F(x) = Φ(z) for one mixture a row. The root lies among the components' own."""
+    """Solve F(x) = Φ(z) for one mixture a row. The root lies among the components' own.
+
+    Φ⁻¹(F(x)) is nearly a line, so Newton's method takes a few steps where SciPy's bracketing
+    takes a dozen. A step that leaves the bracket, or does not shrink, gives way to bisection.
+    """
     sign = np.where(z > 0, -1.0, 1.0)  # Mirror the upper half, where F loses its digits.
     z, loc = sign * z, sign[:, None] * loc
-
-    def excess(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        rows = rows.astype(int)
-        share = (weights[rows] * ndtr((x[:, None] - loc[rows]) / scale[rows])).sum(1)
-        return ndtri(share.clip(1e-320, 1 - 1e-16)) - z[rows]  # Nearly a line in x.
-
     own = loc + z[:, None] * scale
-    margin = 0.01 * scale.max(1) + 4 * np.spacing(abs(own).max(1))
-    bracket = own.min(1) - margin, own.max(1) + margin
-    found = find_root(excess, bracket, args=(np.arange(len(z)),), tolerances={"fatol": 1e-13})
-    return sign * found.x
+    low, high = own.min(1), own.max(1)
+    x, step = (weights * own).sum(1).clip(low, high), np.full(len(z), np.inf)
+    roots, rows = x.copy(), np.arange(len(z))
+    while len(rows):
+        standard = (x[:, None] - loc) / scale
+        level = ndtri((weights * ndtr(standard)).sum(1).clip(1e-320, 1 - 1e-16))
+        low, high = np.where(level < z, x, low), np.where(level < z, high, x)
+        with np.errstate(all="ignore"):
+            slope = (weights / scale * np.exp((level[:, None] ** 2 - standard**2) / 2)).sum(1)
+            newton = x - (level - z) / slope
+        trusted = (low < newton) & (newton < high) & (abs(newton - x) < 0.7 * step)
+        moved = np.where(trusted, newton, low / 2 + high / 2)
+        roots[rows], step, x = x, abs(moved - x), moved
+        going = (abs(level - z) > 1e-13) & (low < x) & (x < high)
+        if not going.all():
+            parts = rows, x, step, low, high, z, weights, loc, scale
+            rows, x, step, low, high, z, weights, loc, scale = (part[going] for part in parts)
+    return sign * roots
 
 
 def censored_moments(

@@ -8,6 +8,7 @@ user's own net, are passed on for the serialiser to handle.
 import copy
 import dataclasses
 import functools
+import hashlib
 import types
 import warnings
 import weakref
@@ -21,6 +22,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 from skorch import NeuralNet
 from skorch.exceptions import DeviceWarning
+from skorch.history import History
 from torch import Tensor, nn
 
 from sklaplace._network.network import graph_free_memo
@@ -32,13 +34,13 @@ FORMAT_VERSION = 2
 _TAG = "__sklaplace__"
 #: The containers that every module has. Empty ones are not saved.
 _BLANK = {name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set)}
-#: Views of tensors while a serialiser holds them, so that models which share one store it once.
+#: Tensors' values while a serialiser holds them, so that equal ones are stored once.
 _ARRAYS: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 # Other libraries' classes that are taken apart too, since ours are made of them or sit in them.
 for _kind in (FrozenEstimator, FunctionTransformer, Pipeline):
     saved(f"sklearn.{_kind.__name__}")(_kind)
-for _kind in (nn.Linear, nn.ModuleList, nn.Sequential, nn.SiLU):
+for _kind in (nn.Linear, nn.ModuleList, nn.Sequential, nn.SiLU, nn.Hardswish):
     saved(f"torch.{_kind.__name__}")(_kind)
 
 
@@ -101,10 +103,9 @@ class _Writer:
         if kind in (Tensor, nn.Parameter) and value.layout == torch.strided:
             order = value.dim_order()  # Rounding depends on how the axes lie in memory.
             data = value.detach().permute(order).contiguous().cpu()
-            data = data.float() if data.dtype == torch.bfloat16 else data
             return {
                 _TAG: "tensor",
-                "data": _ARRAYS.setdefault((data.data_ptr(), data.shape, data.dtype), data.numpy()),
+                "data": _array(data),
                 "axes": [order.index(axis) for axis in range(len(order))],
                 **self.values({"dtype": value.dtype, "device": value.device}),
                 "trainable": value.requires_grad if kind is nn.Parameter else None,
@@ -113,6 +114,8 @@ class _Writer:
             return self._tagged("device", name=_gpu_name(value) or str(value))
         if kind is torch.dtype:
             return self._tagged("dtype", name=str(value).removeprefix("torch."))
+        if kind is History:
+            return self._tagged("history", epochs=value.to_list())
         if kind is slice:
             return self._tagged("slice", bounds=(value.start, value.stop, value.step))
         if kind is functools.partial:
@@ -152,6 +155,14 @@ class _Writer:
         if net.iterator_train is BY_TAG["duq.batches"]:  # Our own schedule, which has run out.
             state |= {"callbacks": clone(net.callbacks), "callbacks_": None}
         return self._tagged("net_around_our_module", kind=type(net), state=state)
+
+
+def _array(data: Tensor) -> Any:
+    """Return a tensor's values, in single precision if that loses nothing."""
+    if data.dtype in (torch.bfloat16, torch.float64) and torch.equal(data.float().to(data), data):
+        data = data.float()
+    key = data.shape, data.dtype, hashlib.sha256(data.numpy()).digest()
+    return _ARRAYS.setdefault(key, data.numpy())
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -228,6 +239,7 @@ def _net_around_our_module(kind: type, state: dict[str, Any]) -> NeuralNet:
 _BUILDERS: dict[str, Any] = {
     "tensor": _tensor,
     "dtype": lambda name: getattr(torch, name),
+    "history": lambda epochs: History(epochs),
     "slice": lambda bounds: slice(*bounds),
     "partial": lambda function, args, kw: functools.partial(function, *args, **kw),
     "method": lambda owner, name: getattr(owner, name),

@@ -47,7 +47,7 @@ def fit_supervised(
         try:
             net.fit(X, y)
         except KeyboardInterrupt as stop:  # From a hook before the first epoch or after the last.
-            if not _is_early_stop(net, stop):
+            if not is_early_stop(net, stop):
                 raise
     if supervisor.interrupted:
         raise KeyboardInterrupt
@@ -77,7 +77,7 @@ class _Supervisor:
             with bar(self.net.max_epochs, "Training", "epoch") as self.epochs:
                 return type(self.net).fit_loop(self.net, *args, **kwargs)
         except KeyboardInterrupt as stop:
-            self.interrupted = not _is_early_stop(self.net, stop)  # skorch swallows either kind.
+            self.interrupted = not is_early_stop(self.net, stop)  # skorch swallows either kind.
             raise
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -129,7 +129,7 @@ class _Supervisor:
         return self.weights if positions is None else self.weights[positions]
 
 
-def _is_early_stop(net: NeuralNet, stop: KeyboardInterrupt) -> bool:
+def is_early_stop(net: NeuralNet, stop: KeyboardInterrupt) -> bool:
     """Tell whether ``stop`` is from a ``raise`` statement under a hook of an ``EarlyStopping``.
 
     Ctrl-C can arrive while such a hook runs, but not by a ``raise`` statement.

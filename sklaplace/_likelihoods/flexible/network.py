@@ -135,26 +135,33 @@ class MixtureNetwork:
         return torch.from_numpy(centred), torch.from_numpy(self.warp(predicted)[:, None])
 
     def forward(self, parameters: Tensor, x: Tensor, mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return log-weights, locations and scales, each ``(members, n, components)``."""
+        """Return log-weights, locations and scales, each ``(members, components, n)``.
+
+        Sums over so few components are several times quicker along that axis than along the last.
+        """
         w1, b1, w2, b2, w3, b3, slope, gate = _parts(parameters, len(self.centre))
         hidden = F.silu(2 * torch.baddbmm(b1, x, w1 * gate))
         hidden = F.silu(torch.baddbmm(b2, hidden, w2, beta=2))
-        outputs, warp = torch.baddbmm(b3, hidden, w3, beta=_BIAS_GAIN, alpha=0.5), self.warp
-        logits, step, log_scale = outputs.chunk(3, dim=2)
-        step = warp.error * torch.addcmul(step, slope, x[..., -1:], value=_SLOPE_GAIN)
+        outputs, warp = (
+            torch.baddbmm(b3.mT, w3.mT, hidden.mT, beta=_BIAS_GAIN, alpha=0.5),
+            self.warp,
+        )
+        logits, step, log_scale = outputs.chunk(3, dim=1)
+        mean = mean.mT
+        step = warp.error * torch.addcmul(step, slope.mT, x[..., -1:].mT, value=_SLOPE_GAIN)
         margin = 3 * warp.error
         step = step.clamp(warp.least - margin - mean, warp.most + min(margin, 0.2) - mean)
         # sinh(mean + step) − sinh(mean), in a form that keeps a small step's digits.
         loc = 2 * warp.unit * (mean + step / 2).cosh() * (step / 2).sinh()
         width = (warp.error * log_scale.clamp(-9, 5).exp()).clamp_max(_WIDEST)
-        return logits.log_softmax(2), loc, warp.unit * width * (mean + step).cosh() + warp.floor
+        return logits.log_softmax(1), loc, warp.unit * width * (mean + step).cosh() + warp.floor
 
     def members(self, features: np.ndarray, predicted: np.ndarray) -> Components:
         """Return each member's mixture, ``(members, n, components)``."""
         parameters = torch.tensor(self.parameters, dtype=torch.float64, device="cpu")
         x, mean = self.inputs(features, predicted)
         logs, loc, scale = self.forward(parameters, x.expand(len(parameters), -1, -1), mean)
-        return Components(logs.exp().numpy(), loc.numpy(), scale.numpy())
+        return Components(*(part.mT.numpy() for part in (logs.exp(), loc, scale)))
 
     def __call__(self, features: np.ndarray, predicted: np.ndarray) -> Components:
         weights, loc, scale = (

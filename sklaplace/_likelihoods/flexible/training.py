@@ -11,6 +11,7 @@ from torch import Tensor
 from sklaplace._data.holdout import Holdout
 from sklaplace._likelihoods.flexible.network import MixtureNetwork, Warp
 from sklaplace._likelihoods.support import Support
+from sklaplace._network.adam import Adam
 
 _STEPS_PER_ROOT_ROW, _BATCH_SIZE, _LEARNING_RATE, _DECAY = 13, 128, 0.02, 3.0
 _STEPS_PER_CHECK, _AVERAGING, _LONGEST_GRADIENT = 15, 0.15, 30.0
@@ -57,7 +58,7 @@ def train(errors: Errors, seed: int, *, varying: bool = True) -> MixtureNetwork:
     loss = _Loss(network, errors)
     theta = torch.tensor(network.parameters, device="cpu", requires_grad=True)
     decay = network.decay() * _DECAY / n
-    adam = torch.optim.Adam([theta], betas=(0.9, 0.98), fused=True)
+    adam = Adam(theta, theta.new_ones(()))
     average, best = theta.detach().clone(), theta.detach().clone()
     least, longest = theta.new_full((len(folds),), math.inf), max(map(len, folds))
     held_out = torch.from_numpy(np.stack([np.resize(fold, longest) for fold in folds]))
@@ -68,12 +69,10 @@ def train(errors: Errors, seed: int, *, varying: bool = True) -> MixtureNetwork:
     batches = np.stack([_shuffled(rows, n_steps, size, rng) for rows in own], axis=1)
     for step, batch in enumerate(torch.from_numpy(batches)):
         schedule = min((step + 1) / 10, 1, (1 - step / n_steps) / 0.7)
-        adam.param_groups[0]["lr"] = _LEARNING_RATE * schedule
         with torch.enable_grad():
             gradient = torch.autograd.grad(loss(theta, batch).sum(), theta)[0].nan_to_num_(0, 0, 0)
         gradient /= (gradient.norm(dim=1, keepdim=True) / _LONGEST_GRADIENT).clamp_min(1)
-        theta.grad = gradient.addcmul_(theta.detach(), decay)
-        adam.step()
+        adam.step(gradient.addcmul_(theta.detach(), decay), _LEARNING_RATE * schedule)
         average.lerp_(theta.detach(), _AVERAGING)
         if (n_steps - 1 - step) % _STEPS_PER_CHECK == 0:
             now = loss(average, held_out)
@@ -99,18 +98,19 @@ class _Loss:
         ends = (np.array([below, above]) - errors.predicted) / warp.unit
         others = [*ends.clip(-1e9, 1e9), errors.weights / errors.weights.mean()]
         self._x = x.float()
-        self._others = torch.cat([mean, torch.from_numpy(np.column_stack(others))], 1).float()
+        self._others = torch.cat([mean.T, torch.from_numpy(np.array(others))]).float()
         self._any_cell, self._any_point = (below < above).any(), (below == above).any()
 
     def __call__(self, parameters: Tensor, rows: Tensor) -> Tensor:
-        mean, below, above, weights = self._others[rows].split(1, dim=2)
-        log_weights, loc, scale = self._network.forward(parameters, self._x[rows], mean)
+        mean, below, above, weights = self._others[:, rows, None].mT.unbind()
+        x = self._x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        log_weights, loc, scale = self._network.forward(parameters, x, mean.mT)
         b = (above - loc) / scale
         logs = -0.5 * b.clamp(-1e4, 1e4).square() - scale.log() if self._any_point else b
         if self._any_cell:
             mass = _log_difference((below - loc) / scale, b)
             logs = torch.where(below == above, logs, mass) if self._any_point else mass
-        return -((log_weights + logs).logsumexp(2, keepdim=True) * weights).mean((1, 2))
+        return -((log_weights + logs).logsumexp(1, keepdim=True) * weights).mean((1, 2))
 
 
 def _log_difference(a: Tensor, b: Tensor) -> Tensor:

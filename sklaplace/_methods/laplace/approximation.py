@@ -1,13 +1,18 @@
 """Choose the weights and the structure of a Laplace approximation, and compute its curvature."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
+import numpy as np
+
 from sklaplace._data.memory import require_memory, total_memory
+from sklaplace._data.rows import identity
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._methods.laplace.curvature import Curvature, fit_curvature, vectors_per_row
 from sklaplace._methods.laplace.structures import STRUCTURES, cheapest
-from sklaplace._network.jacobians import Layout
+from sklaplace._network.blocks import Block
+from sklaplace._network.jacobians import Layout, Linearization
 from sklaplace._network.layout import MOST_WORK, Subset, affordable_subset
 from sklaplace._network.output_curvature import CurvatureKind
 from sklaplace._saving.tags import saved
@@ -15,18 +20,24 @@ from sklaplace._training.problem import Problem
 
 # What "auto" will spend: seconds of one core to fit, and about a millisecond to predict a row.
 _MOST_MEMORY = 3e7  # Held by a structure.
-_LARGEST_FULL = 2000  # The side of the matrix that "full" decomposes.
+_LARGEST_FULL = 750  # The weights under "full", which then saves to 4.5 MB.
+_LARGEST_NAMED_FULL = 2000  # The side of the matrix to decompose, if the user asks for "full".
+_MOST_LOW_RANK_OUTPUTS = 3
 _MOST_FULL_OUTPUTS = 32  # Leaving a row out of it takes the covariance of all the outputs.
 
 
 @saved("laplace.approximation")
 @dataclass(frozen=True)
 class Approximation:
-    """The settings of a Laplace approximation, with every ``"auto"`` resolved."""
+    """The settings of a Laplace approximation, with every ``"auto"`` resolved.
+
+    ``may_keep_rows`` allows the kernel form of ``"full"``, which ``"auto"`` never takes.
+    """
 
     subset: Subset
     structure: str
     kind: CurvatureKind
+    may_keep_rows: bool = True
 
     def curvature(self, problem: Problem, model: LikelihoodModel, key: str) -> Curvature:
         """Return ``compute``, from an earlier fit if there was one. ``key`` is the cache key."""
@@ -35,7 +46,9 @@ class Approximation:
     def compute(self, problem: Problem, model: LikelihoodModel) -> Curvature:
         """Return its curvature under a likelihood, by a pass over the training rows."""
         network, training, layout = problem.network, problem.training, problem.layout(self.subset)
-        empty = cheapest(self.structure, layout, _n_vectors(problem, self.kind))(layout)
+        n_vectors = _n_vectors(problem, self.kind)
+        structure_type = cheapest(self.structure, layout, n_vectors, self.may_keep_rows)
+        empty = structure_type.start(layout, partial(_sample_blocks, problem, layout))
         return fit_curvature(network, empty, self.kind, training, model)
 
     def extend(
@@ -53,8 +66,8 @@ class Approximation:
         layout, name = earlier.structure.layout, self.structure
         n_vectors = _n_vectors(problem, self.kind, n_rows)
         if auto and earlier.structure.keeps_rows:
-            name = _choose_structure(problem, layout, n_vectors)
-        structure_type = cheapest(name, layout, n_vectors)
+            name = _choose_structure(problem, layout, n_vectors, growing=True)
+        structure_type = cheapest(name, layout, n_vectors, self.may_keep_rows)
         if not earlier.structure.can_become(structure_type):
             name, structure_type = self.structure, cheapest(self.structure, layout, n_vectors)
         _check_size(problem, self.subset, name, layout, n_vectors)
@@ -65,22 +78,33 @@ class Approximation:
 
 
 def choose(
-    problem: Problem, subset: str = "auto", structure: str = "auto", kind: CurvatureKind = "ggn"
+    problem: Problem,
+    subset: str = "auto",
+    structure: str = "auto",
+    kind: CurvatureKind = "ggn",
+    *,
+    growing: bool = False,
 ) -> Approximation:
-    """Resolve each ``"auto"`` to the richest choice that is cheap, and refuse what cannot fit."""
-    n_vectors = _n_vectors(problem, kind)
+    """Resolve each ``"auto"`` to the richest choice that is cheap, and refuse what cannot fit.
+
+    ``growing`` says that more rows may be added later.
+    """
+    n_vectors, named = _n_vectors(problem, kind), structure != "auto"
     if subset == "auto" and problem.network.last_layer is not None:
         subset = "last_layer"
     elif subset == "auto":
         name = "kron" if structure == "auto" else structure
         subset = affordable_subset(
-            problem.network, n_vectors, problem.layout, lambda it: _is_cheap(name, it, n_vectors)
+            problem.network,
+            n_vectors,
+            problem.layout,
+            lambda it: _is_cheap(name, it, n_vectors, named),
         )
     layout = problem.layout(cast(Subset, subset))
     if structure == "auto":
-        structure = _choose_structure(problem, layout, n_vectors)
+        structure = _choose_structure(problem, layout, n_vectors, growing)
     _check_size(problem, subset, structure, layout, n_vectors)
-    return Approximation(cast(Subset, subset), structure, kind)
+    return Approximation(cast(Subset, subset), structure, kind, named)
 
 
 def _n_vectors(problem: Problem, kind: CurvatureKind, n_rows: int | None = None) -> int:
@@ -88,9 +112,25 @@ def _n_vectors(problem: Problem, kind: CurvatureKind, n_rows: int | None = None)
     return (n_rows or len(problem.training)) * per_row
 
 
-def _choose_structure(problem: Problem, layout: Layout, n_vectors: int) -> str:
-    few_outputs = problem.network.n_outputs <= _MOST_FULL_OUTPUTS
-    names = [name for name in STRUCTURES if name != "full" or few_outputs]
+def _sample_blocks(problem: Problem, layout: Layout, count: int) -> list[Block]:
+    """Return the Jacobians of every output on some random training rows, the same each time."""
+    rows = problem.training.rows
+    chosen = rows.take(np.random.default_rng(0).permutation(len(rows))[:count])
+    linearization = Linearization(problem.network, layout, chosen.tensor())
+    outputs = linearization.outputs
+    return linearization.blocks(identity(outputs.shape[1], outputs).expand(len(chosen), -1, -1))
+
+
+def _choose_structure(problem: Problem, layout: Layout, n_vectors: int, growing: bool) -> str:
+    k = problem.network.n_outputs
+    suits = {
+        "full": k <= _MOST_FULL_OUTPUTS,
+        # Kronecker factors count each row once in every layer. A classifier's prior makes up for
+        # that, but a regressor's noise would be taken for the weights' uncertainty.
+        "lowrank": not (problem.classifier or growing or layout.output_only)
+        and k <= _MOST_LOW_RANK_OUTPUTS,
+    }
+    names = [name for name in STRUCTURES if suits.get(name, True)]
     return next((name for name in names if _is_cheap(name, layout, n_vectors)), "diag")
 
 
@@ -98,10 +138,12 @@ def _memory_cost(structure: str, layout: Layout, n_vectors: int) -> int:
     return cheapest(structure, layout, n_vectors).memory_cost(layout, n_vectors)
 
 
-def _is_cheap(structure: str, layout: Layout, n_vectors: int) -> bool:
-    side = min(layout.size, n_vectors)
-    if structure == "full" and (side > _LARGEST_FULL or n_vectors * side**2 > MOST_WORK / 2):
-        return False
+def _is_cheap(structure: str, layout: Layout, n_vectors: int, named: bool = False) -> bool:
+    if structure == "full":
+        side = min(layout.size, n_vectors) if named else layout.size
+        largest = _LARGEST_NAMED_FULL if named else _LARGEST_FULL
+        if side > largest or n_vectors * side**2 > MOST_WORK / 2:
+            return False
     return _memory_cost(structure, layout, n_vectors) <= _MOST_MEMORY
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from sklaplace._data.rows import Examples
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._methods.laplace.structures import Structure
-from sklaplace._network.jacobians import Layout, Linearization
+from sklaplace._network.jacobians import Linearization
 from sklaplace._network.network import Network
 from sklaplace._network.output_curvature import CurvatureKind
 from sklaplace._saving.tags import saved
@@ -61,8 +61,7 @@ def fit_curvature(
 
     ``earlier`` is the curvature of other rows, to be added. Its structure is the given one, open.
     """
-    layout = structure.layout
-    work = partial(_sum_over_rows, network, type(structure), layout, kind, model)
+    work = partial(_sum_over_rows, network, structure.emptied(), kind, model)
     curvature = examples.reduce(work, _add_curvatures)
     if earlier is not None:
         curvature = _add_curvatures(replace(earlier, structure=structure), curvature)
@@ -74,13 +73,12 @@ def fit_curvature(
 
 def _sum_over_rows(
     network: Network,
-    structure_type: type[Structure],
-    layout: Layout,
+    empty: Structure,
     kind: CurvatureKind,
     model: LikelihoodModel,
     examples: Examples,
 ) -> Curvature:
-    structure, likelihood = structure_type(layout), model.at(network, examples.rows)
+    structure, layout, likelihood = empty.emptied(), empty.layout, model.at(network, examples.rows)
     n_vectors = vectors_per_row(network.n_outputs, kind, examples.classifier)
     cost = layout.memory_per_row(network, 4 if layout.output_only else n_vectors)
     log_likelihood = misfit = examples.weights.new_zeros(())

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from sklearn.frozen import FrozenEstimator
+
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import Inference
 from sklaplace._base.incremental import IncrementalEstimator
@@ -32,7 +34,8 @@ class _Laplace(IncrementalEstimator):
         check_positive_or("prior_precision", self.prior_precision, ("auto", "marglik", "nll"))
 
     def _choose(self, problem: Problem) -> Approximation:
-        return choose(problem, self.subset_of_weights, self.hessian_structure, self.curvature)
+        settings = self.subset_of_weights, self.hessian_structure, self.curvature
+        return choose(problem, *settings, growing=isinstance(self.estimator, FrozenEstimator))
 
     def _inspect(self, problem: Problem) -> None:
         named = self.last_layer_name is not None
@@ -108,9 +111,10 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         :class:`~sklaplace.nets.TabularNetClassifier`.
     subset_of_weights : {"auto", "last_layer", "all"}, default="auto"
         The weights under the posterior. ``"auto"`` takes all of them where that is cheap.
-    hessian_structure : {"auto", "full", "kron", "diag"}, default="auto"
-        The whole curvature, a Kronecker product for each layer, or the diagonal. ``"auto"`` takes
-        the first of these that is cheap.
+    hessian_structure : {"auto", "full", "lowrank", "kron", "diag"}, default="auto"
+        The whole curvature, all of it within 256 directions for each output, a Kronecker product
+        for each layer, or the diagonal. ``"auto"`` takes the first of these that is compact and
+        suits the task, and keeps no training rows.
     curvature : {"ggn", "ef"}, default="ggn"
         The generalised Gauss-Newton matrix, or the empirical Fisher.
     prior_precision : float or {"auto", "marglik", "nll"}, default="auto"

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
-from sklaplace._data.rows import Examples, identity
+from sklaplace._data.rows import Examples
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._likelihoods.gaussian import View, narrow
 from sklaplace._methods.laplace.curvature import Curvature
+from sklaplace._methods.laplace.structures.base import OwnTerms
 from sklaplace._methods.laplace.variances import covariances
 from sklaplace._network.network import Network
-
-#: Keeps 1 − leverage above the rounding error of a row that the network interpolates.
-_MARGIN = 1e-6
 
 
 def left_out_covariances(
@@ -26,22 +23,16 @@ def left_out_covariances(
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield ``covariances``, with each example's weighted term taken out of the curvature.
 
-    An approximate structure pools the rows, and holds too little of any one to take out.
+    An approximate structure pools the rows, and takes out only what it still holds of each.
     """
-    if not curvature.exact:
-        yield from covariances(network, curvature.structure, examples.rows, priors, view)
-        return
-    for part, outputs, V in covariances(
-        network, curvature.structure, examples.rows, priors, "joint"
-    ):
+
+    def own(part: slice, outputs: Tensor) -> OwnTerms:
         matrix, factor = likelihood[part].curvature(outputs, examples.targets[part], curvature.kind)
-        weights = examples.weights[part] * factor
-        S = matrix.vectors() * weights.sqrt()[:, None, None]
-        SV = S @ V
-        leverage = SV @ S.mT
-        if leverage.shape[-1] == 1:
-            solved = SV / (1 - leverage).clamp_min(_MARGIN)
-        else:
-            remainder = (1 + _MARGIN) * identity(S.shape[1], S) - leverage
-            solved = torch.linalg.solve_ex(remainder, SV).result.nan_to_num(0.0, 0.0, 0.0)
-        yield part, outputs, narrow(V + SV.mT @ solved, view)
+        return OwnTerms(examples.weights[part] * factor, matrix.vectors())
+
+    structure, rows = curvature.structure, examples.rows
+    if not curvature.exact:
+        yield from covariances(network, structure, rows, priors, view, own)
+        return
+    for part, outputs, V in covariances(network, structure, rows, priors, "joint"):
+        yield part, outputs, narrow(own(part, outputs).taken_out(V), view)

@@ -19,7 +19,7 @@ from sklaplace._methods.laplace.evidence import Hyperparameters
 from sklaplace._methods.laplace.tuning import VariancePath, split_variance_path, tune, variance_path
 from sklaplace._methods.laplace.variances import (
     Forms,
-    batch_covariances,
+    batch_covariance,
     head_forms,
     head_variances,
     jacobian_memory,
@@ -73,8 +73,8 @@ class LinearizedPosterior(Posterior):
                 network, structure.layout.layers[0].name, forms, batch
             )
         else:
-            priors = [self.at.prior * scale]
-            mean, (covariance,) = batch_covariances(network, structure, batch, priors, view)
+            prior = self.at.prior * scale
+            mean, covariance = batch_covariance(network, structure, batch, prior, view)
         latent = Gaussian(mean, covariance if scale == 1 else scale * covariance, view)
         return self.surprise.widen(latent, batch)
 

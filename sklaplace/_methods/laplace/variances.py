@@ -1,6 +1,6 @@
 """The covariance of a linearised network's outputs, J (H + λI)⁻¹ Jᵀ."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from sklaplace._data.rows import Rows, all_finite
 from sklaplace._likelihoods.gaussian import View, directions
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures import Structure
+from sklaplace._methods.laplace.structures.base import OwnTerms
+from sklaplace._network.blocks import Block
 from sklaplace._network.jacobians import Linearization
 from sklaplace._network.network import Network
 from sklaplace._network.recording import Batch
@@ -18,35 +20,52 @@ Forms = tuple[HeadForm, HeadForm]  # The quickest that is accurate, and the same
 
 
 def jacobian_memory(network: Network, structure: Structure, n_priors: int, view: View) -> int:
-    """Return how many numbers ``batch_covariances`` holds for each row."""
+    """Return how many numbers ``covariances`` holds for each row."""
     layout, k, joint = structure.layout, network.n_outputs, view == "joint"
     widest = max((layer.n_outputs for layer in layout.layers), default=0)
     blocks = layout.memory_per_row(network, 1 if layout.output_only and not joint else k)
     return blocks + n_priors * (widest + (k * k if joint else k))
 
 
-def batch_covariances(
-    network: Network, structure: Structure, batch: Batch, priors: list[float], view: View
-) -> tuple[Tensor, Tensor]:
-    """Return a batch's outputs, and a view of their covariance for every λ given."""
+def batch_blocks(
+    network: Network, structure: Structure, batch: Batch, view: View
+) -> tuple[Tensor, list[Block]]:
+    """Return a batch's outputs, and the Jacobians of a view of them."""
     linearization = Linearization(network, structure.layout, batch.x)
     outputs = batch.require_finite(linearization.outputs)
-    blocks = linearization.blocks(directions(view, outputs)[None])
-    covariance = structure.covariance(blocks, outputs.new_tensor(priors), view == "joint")
-    batch.require_finite(covariance.transpose(0, 1))
-    return outputs, covariance
+    return outputs, linearization.blocks(directions(view, outputs)[None])
+
+
+def batch_covariance(
+    network: Network, structure: Structure, batch: Batch, prior: float, view: View
+) -> tuple[Tensor, Tensor]:
+    """Return a batch's outputs, and a view of their covariance."""
+    outputs, blocks = batch_blocks(network, structure, batch, view)
+    (covariance,) = structure.covariance(blocks, outputs.new_tensor([prior]), view == "joint")
+    return outputs, batch.require_finite(covariance)
 
 
 def covariances(
-    network: Network, structure: Structure, rows: Rows, priors: list[float], view: View
+    network: Network,
+    structure: Structure,
+    rows: Rows,
+    priors: list[float],
+    view: View,
+    own: Callable[[slice, Tensor], OwnTerms] | None = None,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield each batch's place among the rows, with its ``batch_covariances``."""
-    return network.map(
-        lambda batch: (batch.part, *batch_covariances(network, structure, batch, priors, view)),
-        rows,
-        (),
-        jacobian_memory(network, structure, len(priors), view),
-    )
+    """Yield each batch's place among the rows, its outputs, and its ``Structure.path``.
+
+    For rows that are in the curvature, ``own`` gives their terms from the first two.
+    """
+
+    def work(batch: Batch) -> tuple[slice, Tensor, Tensor]:
+        outputs, blocks = batch_blocks(network, structure, batch, view)
+        terms = None if own is None else own(batch.part, outputs)
+        path = structure.path(blocks, outputs.new_tensor(priors), view == "joint", terms)
+        batch.require_finite(path.transpose(0, 1))
+        return batch.part, outputs, path
+
+    return network.map(work, rows, (), jacobian_memory(network, structure, len(priors), view))
 
 
 def head_forms(network: Network, structure: Structure, prior: float, view: View) -> Forms | None:

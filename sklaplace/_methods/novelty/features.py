@@ -65,7 +65,10 @@ class HiddenLayer:
         for start in range(part.start, part.stop, size):
             stop = min(start + size, part.stop)
             both = run(rows.tensor(slice(start, stop)))
-            results = results or [_empty_like(values, part.stop - part.start) for values in both]
+            results = results or [
+                torch.empty(part.stop - part.start, it.shape[1], dtype=torch.float64, device="cpu")
+                for it in both
+            ]
             for result, values in zip(results, both, strict=True):
                 result[start - part.start : stop - part.start] = values
         return results[0], results[1]
@@ -75,46 +78,20 @@ class HiddenLayer:
         return folded(activations), outputs
 
 
-def _empty_like(values: Tensor, n_rows: int) -> Tensor:
-    """Return a float64 matrix for more such rows, laid out as they are to make copying quick."""
-    room = torch.empty(n_rows * values.shape[1], dtype=torch.float64, device="cpu")
-    return room.view(-1, n_rows).T if values.stride(1) > 1 else room.view(n_rows, -1)
-
-
 def _first_members(module: AveragedMembers) -> Run:
     """Run a few members in float32, which finds novel rows as well as all do, and much sooner."""
-    width = module.first.out_features // len(module.second)
-    seconds: list[Any] = list(module.second)[: math.ceil(_N_UNITS / width)]
-    units = slice(len(seconds) * width)
-    pieces, n_plain = module.embedding, module.first.in_features - len(module.embedding.column)
-    start, slope = pieces.start.float()[:, None], pieces.span.reciprocal().float()[:, None]
-    weight = module.first.weight[units]
-    on_pieces = weight[:, n_plain:] * pieces.height
-    first = (
-        _float32(torch.cat([weight[:, :n_plain], on_pieces], 1)),
-        _float32(module.first.bias[units] - on_pieces @ pieces.center)[:, None],
-    )
-    second = _float32(torch.stack([layer.weight for layer in seconds]))
-    second_bias = _float32(torch.stack([layer.bias for layer in seconds]))[:, :, None]
-    last = _float32(module.last.weight[:, units])
-    # Rows lie along the second axis, where a column's pieces are copies of contiguous memory.
-    tile = last.new_zeros(module.first.in_features, _TILE)
+    few = module.first_members(math.ceil(_N_UNITS / module.width)).float()
+    for weights in few.parameters():  # A CPU is very slow on those that have decayed this far.
+        weights[weights.abs() < 1e-20] = 0
+    tile = few.last.weight.new_zeros(_TILE, few.first.in_features - len(few.embedding.column))
 
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         # A matrix product rounds by its shape, so full tiles give a row one result anywhere.
-        tile[:n_plain, : len(x)] = x.T
-        torch.index_select(tile[:n_plain], 0, pieces.column, out=tile[n_plain:])
-        tile[n_plain:].sub_(start).mul_(slope).clamp_(0, 1)
-        parts = module.hidden1(torch.addmm(first[1], first[0], tile)).view(len(second), width, -1)
-        hidden = module.hidden2(torch.baddbmm(second_bias, second, parts)).flatten(0, 1)
-        return folded(hidden.T[: len(x)]), (last @ hidden).T[: len(x)]
+        tile[: len(x)] = x
+        hidden = few.features(tile)
+        return folded(hidden[: len(x)]), few.last(hidden)[: len(x)]
 
     return run
-
-
-def _float32(weights: Tensor) -> Tensor:
-    """Return float32 weights, without those that have decayed to where a CPU is very slow."""
-    return weights.where(weights.abs() > 1e-20, 0).float()
 
 
 def find_hidden_layer(model: Any, X: Any) -> HiddenLayer | None:

@@ -1,9 +1,11 @@
-"""From the members' held-out errors to the errors to expect of the finished regressor."""
+"""From the members' held-out errors to the errors to expect of the finished network."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
 
 from sklaplace.nets._tabular.noise import NoiseHead, bounded
 from sklaplace.nets._tabular.ridge import linear_share
@@ -12,6 +14,31 @@ from sklaplace.nets._tabular.training import TrainedMembers
 # The share of a member's excess squared error that averaging and the remaining rows remove, under
 # random folds. On new groups or times, all the members share most of it.
 _REDUCIBLE = 1 / 3
+# A lone member is more overconfident than the average of all, by about this factor in its logits.
+_TEMPERING = 0.9
+# The prior deviation of the logarithm of the logits' factor. It decides where no row is an error.
+_DOUBT = 0.3
+
+
+def sharpen(
+    trained: TrainedMembers, labels: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Scale a classifier's logits up if held-out rows find them too timid, and return theirs.
+
+    Logits that are too bold stay so: a posterior softens them, most where it is least sure.
+    """
+    if trained.out_of_fold is None:
+        return None
+    rows, logits = trained.out_of_fold.rows, _TEMPERING * trained.out_of_fold.held_out
+    shares, truth = weights[rows] / weights[rows].max(), (np.arange(len(rows)), labels[rows])
+
+    def loss(log_factor: float) -> float:
+        logs = log_softmax(np.exp(log_factor) * logits, axis=1)[truth]
+        return 0.5 * (log_factor / _DOUBT) ** 2 - shares @ logs / shares.mean()
+
+    factor = float(np.exp(minimize_scalar(loss, bounds=(0, 1.5), options={"xatol": 0.01}).x))
+    trained.module.scale_outputs(factor)
+    return rows, factor * logits
 
 
 class Calibration(NamedTuple):

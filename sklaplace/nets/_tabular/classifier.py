@@ -10,11 +10,9 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights
 from sklaplace._data.gaps import require_complete
+from sklaplace.nets._tabular.calibration import sharpen
 from sklaplace.nets._tabular.losses import CrossEntropy
 from sklaplace.nets._tabular.net import TabularNet
-
-# A lone member is more overconfident than the average of all, by about this factor in its logits.
-_TEMPERING = 0.9
 
 
 class TabularNetClassifier(ClassifierMixin, TabularNet):
@@ -32,9 +30,14 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
     width : int or "auto", default="auto"
         The units in each hidden layer of one member.
     max_epochs : int or "auto", default="auto"
-        The length of training, in passes over the rows.
+        The passes over the rows while each member holds some out. A quarter as many follow, on all
+        the rows, and are not in ``history``.
+    lr : float or "auto", default="auto"
+        Adam's learning rate at its peak. It then falls to zero, unless there is an ``LRScheduler``.
     callbacks : list, default=None
-        ``FisherPenalty``, ``OutlierExposure`` or ``ACET`` objects, or ``(name, object)`` pairs.
+        Objects, or ``(name, object)`` pairs: skorch's callbacks for epochs, such as
+        ``EarlyStopping``, ``EpochScoring`` and the loggers;
+        and ``FisherPenalty``, ``OutlierExposure`` or ``ACET``.
     optimizer : SAM or None, default=None
         The class ``SAM`` makes the steps, which are always Adam's, sharpness-aware.
     optimizer__rho : float or "auto", default="auto"
@@ -44,6 +47,9 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
     cv : int, splitter, list of splits or None, default=None
         The rows that the members hold out, to set their regularisation. An estimator around this
         net follows it too, unless it has a ``cv`` of its own.
+    n_jobs : int or None, default=None
+        The CPU threads that train: one by default, and all with -1. They pay from some thousands
+        of rows on. The result can differ with their number, by chance alone.
     verbose : int, default=0
         Whether ``fit`` shows a progress bar.
     device : str or torch.device, default="auto"
@@ -55,6 +61,9 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         The labels, sorted.
     module_ : torch.nn.Module
         A float64 network from encoded rows to logits.
+    history : skorch.history.History
+        Each epoch's ``train_loss``, ``valid_loss`` and ``dur``. The losses are lone members' mean
+        log loss on a fixed sample of rows.
     encoder_ : TabularEncoder
         Turns raw rows into the input of ``module_``.
     readings_ : dict
@@ -105,10 +114,10 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             raise ValueError(
                 f"y needs at least two classes of positive weight; got {n_present} class."
             )
-        encoder, trained = self._train(X, indices, weights, groups, CrossEntropy(len(classes)))
-        self.classes_, self.encoder_, self.module_ = classes, encoder, trained.module
-        folds = trained.out_of_fold
-        self._out_of_fold = None if folds is None else (folds.rows, _TEMPERING * folds.held_out)
+        with self._all_or_nothing():
+            self.classes_, self._out_of_fold = classes, None
+            trained = self._train(X, y, indices, weights, groups, CrossEntropy(len(classes)))
+            self._out_of_fold = sharpen(trained, indices, weights)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from sklaplace.nets._tabular.members import BIAS, COARSE, FINE, GATE, PLAIN, Members
+from sklaplace.nets._tabular.embedding import COARSE, FINE, PLAIN, SPIKE
+from sklaplace.nets._tabular.layers import BIAS, GATE
+from sklaplace.nets._tabular.members import Members
 
 _START, _LEAST, _MOST = 3.0, 0.1, 300.0
 _BIAS_PRECISION = 0.3
@@ -30,26 +32,27 @@ class WeightDecay:
 
     Attributes
     ----------
-    precision : Tensor of shape (3,)
-        λ for the plain weights, the coarse pieces' and the fine pieces'.
+    precision : Tensor of shape (4,)
+        λ for the plain weights, and for those of the coarse waves, the fine ones and the spikes.
     strength : Tensor of shape (p,)
         Times the parameters, this is the penalty's gradient, on the scale of a mean loss.
     """
 
     def __init__(self, members: Members, n_rows: int, factor: float) -> None:
         self._members, self._n_rows, self._factor = members, n_rows, factor
-        self._groups = torch.stack([members.kind == kind for kind in (PLAIN, COARSE, FINE)]).float()
+        kinds = PLAIN, COARSE, FINE, SPIKE
+        self._groups = torch.stack([members.kind == kind for kind in kinds]).float()
         # A network that interpolates shows no gap. With many inputs that comes easily, so their
         # gates are always under some pressure.
-        self._least_gate = min((members.n_live / _MANY_INPUTS) ** 2, 10.0)
-        self._determined = self._groups.new_zeros(3)
-        self._set(self._groups.new_full((3,), _START))
+        self._least_gate = min((members.first.n_live / _MANY_INPUTS) ** 2, 10.0)
+        self._determined = self._groups.new_zeros(len(kinds))
+        self._set(self._groups.new_full((len(kinds),), _START))
 
     def update(self, gap_gradient: Tensor) -> None:
         """Take a damped step, given the gradient of mean held-out less mean training loss."""
-        theta = self._members.parameters.detach()
-        self._determined.lerp_(self._n_rows * self._groups @ (gap_gradient * theta).sum(0), 0.5)
-        norm = self._groups @ theta.square().mean(0)
+        theta = self._members.parameters
+        self._determined.lerp_(self._n_rows * (self._groups @ (gap_gradient * theta)), 0.5)
+        norm = self._groups @ theta.square() / self._members.n_members
         target = self._factor * (self._determined.clamp_min(0) + 1) / (norm + 1e-3)
         change = (target.clamp(_LEAST, _MOST) / self.precision).clamp(0.3, 3) ** 0.3
         self._set(self.precision * change)

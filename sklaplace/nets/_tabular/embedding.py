@@ -1,14 +1,24 @@
-"""A piecewise-linear embedding of numeric columns."""
+"""A piecewise-linear embedding of numeric columns, and the axes in which it is trained."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sklaplace._saving.tags import saved
+from sklaplace.nets._tabular.spikes import find_spikes
+
+#: The kinds of input: an encoded column, a long or a short wave along one, and a single value.
+PLAIN, COARSE, FINE, SPIKE = range(4)
 
 # The Laplace step decomposes a matrix as wide as the embedding.
-_MAX_PIECES = 256
+_MAX_PIECES, _MAX_SPIKES = 256, 64
 _N_COARSE = 3
+_PIECES_BESIDE_SPIKES = 16
+_ROWS_PER_PASS = 4096
+
+Piece = tuple[int, float, float, float]  # Its column, start, span and height.
 
 
 @saved("tabular.encoding")
@@ -16,16 +26,8 @@ class PiecewiseLinearEncoding(nn.Module):
     """Append pieces to the input, each rising linearly between two knots of one column.
 
     A linear layer on the result is piecewise linear in each column. The pieces are bounded and
-    the columns themselves pass through, so far from the data it is linear.
-
-    Parameters
-    ----------
-    inputs : ndarray of shape (n, d)
-        The encoded training rows.
-    numeric : ndarray of shape (d,)
-        Which columns may get pieces.
-    n_pieces : int
-        The most pieces that one column gets; fewer where there are many columns.
+    the columns themselves pass through, so far from the data it is linear. Each piece is centred
+    on ``inputs``, the encoded training rows.
     """
 
     column: Tensor
@@ -34,41 +36,86 @@ class PiecewiseLinearEncoding(nn.Module):
     center: Tensor
     height: Tensor
 
-    def __init__(self, inputs: np.ndarray, numeric: np.ndarray, n_pieces: int) -> None:
+    def __init__(self, inputs: np.ndarray, pieces: list[Piece]) -> None:
         super().__init__()
-        candidates = [j for j in np.flatnonzero(numeric) if len(_knots(inputs[:, j], 2)) > 2]
-        n_pieces = min(n_pieces, _MAX_PIECES // max(len(candidates), 1))
-        pieces = []
-        for j in candidates if n_pieces > 1 else []:
-            knots = _knots(inputs[:, j], n_pieces)
-            for start, span in zip(knots[:-1], np.diff(knots), strict=True):
-                center = np.clip((inputs[:, j] - start) / span, 0, 1).mean()
-                # Equal weights on all pieces then make a random walk of one size in any column.
-                pieces.append((j, start, span, center, 2 / np.sqrt(len(knots) - 1)))
-        table = torch.tensor(pieces, dtype=torch.float64, device="cpu").reshape(-1, 5).T
+        centred = [
+            (j, start, span, np.clip((inputs[:, j] - start) / span, 0, 1).mean(), height)
+            for j, start, span, height in pieces
+        ]
+        table = torch.tensor(centred, dtype=torch.float64, device="cpu").reshape(-1, 5).T
         self.register_buffer("column", table[0].long())
         for name, values in zip(("start", "span", "center", "height"), table[1:], strict=True):
             self.register_buffer(name, values.contiguous())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        pieces = ((inputs.index_select(1, self.column) - self.start) / self.span).clamp(0, 1)
-        return torch.cat([inputs, (pieces - self.center) * self.height], dim=1)
+        pieces = inputs.index_select(1, self.column).sub_(self.start).div_(self.span).clamp(0, 1)
+        return torch.cat([inputs, pieces.sub_(self.center).mul_(self.height)], dim=1)
 
 
-def principal_axes(pieces: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the rotation that decorrelates each column's pieces, and which of its axes are fine.
+class Embedded(NamedTuple):
+    """The training rows as the members take them: the columns, then the pieces along ``axes``.
 
-    The axes are waves along the column. The fine ones are all but the longest few.
+    Attributes
+    ----------
+    inputs : Tensor of shape (n, d + a)
+    axes : Tensor of shape (pieces, a)
+        Waves along one column, which do not correlate; and spikes, each one piece less the next.
+    kind : Tensor of shape (d + a,)
+    group : Tensor of shape (a,)
+        Numbers the axes that are of one column and one kind.
     """
-    is_fine = torch.zeros_like(column, dtype=torch.bool)
-    axes = torch.zeros(len(column), len(column), dtype=pieces.dtype, device=pieces.device)
-    start = 0
-    for size in column.unique_consecutive(return_counts=True)[1].tolist():
-        block = slice(start, start + size)
-        axes[block, block] = torch.linalg.eigh(pieces[:, block].T @ pieces[:, block]).eigenvectors
-        is_fine[block][:-_N_COARSE] = True
-        start += size
-    return axes, is_fine
+
+    module: PiecewiseLinearEncoding
+    inputs: Tensor
+    axes: Tensor
+    kind: Tensor
+    group: Tensor
+
+
+def embed(
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    numeric: np.ndarray,
+    n_pieces: int,
+    device: torch.device,
+) -> Embedded:
+    """Cut each ``numeric`` column into at most ``n_pieces``, and give its spikes two more each."""
+    columns = [j for j in np.flatnonzero(numeric) if len(_knots(inputs[:, j], 2)) > 2]
+    n_pieces = min(n_pieces, _MAX_PIECES // max(len(columns), 1))
+    waves, spikes = [], []
+    for j in columns if n_pieces > 1 else []:
+        values = inputs[:, j]
+        knots = _knots(values, n_pieces)
+        # Equal weights on all pieces then make a random walk of one size in any column.
+        height = 2 / np.sqrt(len(knots) - 1)
+        waves.append([(j, *piece, height) for piece in zip(knots, np.diff(knots), strict=False)])
+        few = _knots(values, min(n_pieces, _PIECES_BESIDE_SPIKES))
+        spikes += [(spike, j) for spike in find_spikes(values, few, targets)]
+    tents = [
+        [(j, value - reach, reach, 2.0), (j, value, reach, 2.0)]
+        for (_, value, reach), j in sorted(spikes, reverse=True)[:_MAX_SPIKES]
+    ]
+    module = PiecewiseLinearEncoding(inputs, [piece for run in waves + tents for piece in run])
+
+    (n, d), n_all = inputs.shape, len(module.to(device).column)
+    table = torch.empty(n, d + n_all, dtype=torch.float32, device=device)
+    for start in range(0, n, _ROWS_PER_PASS):
+        part = slice(start, start + _ROWS_PER_PASS)
+        table[part] = module(torch.tensor(inputs[part], device=device))
+    blocks, labels, start = [table.new_zeros(0, 0)], [], d
+    for run in waves:
+        pieces, start = table[:, start : start + len(run)], start + len(run)
+        blocks.append(torch.linalg.eigh(pieces.T @ pieces).eigenvectors)
+        labels += [(run[0][0], FINE if i > _N_COARSE else COARSE) for i in range(len(run), 0, -1)]
+    blocks += [table.new_tensor([[1], [-1]])] * len(tents)
+    labels += [(tent[0][0], SPIKE) for tent in tents]
+    axes = torch.block_diag(*blocks)
+    table[:, d : d + len(labels)] = table[:, d:] @ axes
+
+    kind = torch.tensor([PLAIN] * d + [kind for _, kind in labels], device=device)
+    groups = sorted(set(labels))
+    group = torch.tensor([groups.index(it) for it in labels], dtype=torch.int64, device=device)
+    return Embedded(module, table[:, : len(kind)].contiguous(), axes, kind, group)
 
 
 def _knots(values: np.ndarray, n_pieces: int) -> np.ndarray:

@@ -1,16 +1,19 @@
-"""What the members are trained on. Outputs are ``(members, rows, outputs)`` throughout."""
+"""What the members are trained on. Outputs are ``(members, outputs, rows)`` throughout.
+
+``gradient`` is that of each row's loss in its outputs, and ``error`` is the loss that is reported.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sklaplace.nets._tabular.noise import bounded
+from sklaplace.nets._tabular.noise import BOUND
 
 _SHARPNESS = 0.75
 
 
 class CrossEntropy:
-    """The loss for class indices."""
+    """The loss for class indices, ``(members, rows)``."""
 
     target_dtype = torch.int64
     first_level = 0.5
@@ -19,22 +22,19 @@ class CrossEntropy:
         self.n_predictions = self.n_outputs = n_classes
 
     def error(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Return each row's negative log-likelihood, of shape ``(members, rows, 1)``."""
-        return F.cross_entropy(outputs.mT, targets, reduction="none")[..., None]
+        """Return each row's negative log-likelihood, of shape ``(members, 1, rows)``."""
+        return F.cross_entropy(outputs, targets, reduction="none")[:, None]
 
-    def fit_loss(self, outputs: Tensor, targets: Tensor, level: Tensor) -> Tensor:
-        """Return each row's loss in nats, of shape ``(members, rows)``."""
-        return F.cross_entropy(outputs.mT, targets, reduction="none")
-
-    training_loss = fit_loss
+    def gradient(self, outputs: Tensor, targets: Tensor, level: Tensor) -> Tensor:
+        return outputs.softmax(1).scatter_(1, targets[:, None], -1.0, reduce="add")
 
 
 class GaussianLoss:
-    """The loss for standardised targets, each with a mean and a log noise variance.
+    """The loss for standardised targets ``(members, rows, k)``: k means, then k noise levels.
 
-    Squared errors are measured in units of ``level``, each target's held-out mean squared
-    error. Rows count by a power of their noise's precision a little below one (β-NLL, with
-    β = 1/4), so that the mean does not give up on rows that are hard at first.
+    With v the bounded log variance, a row's loss is (error² exp(−v) / level + v) / 2, ``level``
+    being each target's held-out mean squared error. It counts exp(v/4) times (β-NLL, with β = 1/4),
+    so that the mean does not give up on rows that are hard at first.
     """
 
     target_dtype = torch.float32
@@ -44,22 +44,15 @@ class GaussianLoss:
         self.n_predictions, self.n_outputs = n_targets, 2 * n_targets
 
     def error(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Return the squared errors, of shape ``(members, rows, targets)``."""
-        return (outputs[..., : self.n_predictions] - targets).square()
+        """Return the squared errors, of shape ``(members, targets, rows)``."""
+        return (outputs[:, : self.n_predictions] - targets.mT).square()
 
-    def fit_loss(self, outputs: Tensor, targets: Tensor, level: Tensor) -> Tensor:
-        """Return the part of each row's loss that trains the mean, with the noise held fixed."""
-        log_variance = bounded(outputs[..., self.n_predictions :].detach())
-        return (self.error(outputs, targets) * (-_SHARPNESS * log_variance).exp() / level).sum(
-            dim=2
-        ) / 2
-
-    def training_loss(self, outputs: Tensor, targets: Tensor, level: Tensor) -> Tensor:
-        """Return each row's loss, of shape ``(members, rows)``."""
-        mean, raw = outputs.chunk(2, dim=2)
-        log_variance = bounded(raw)
-        nll = (mean - targets).square() / level * (-log_variance).exp() + log_variance
-        return (nll * (log_variance.detach() * (1 - _SHARPNESS)).exp()).sum(dim=2) / 2
+    def gradient(self, outputs: Tensor, targets: Tensor, level: Tensor) -> Tensor:
+        mean, raw = outputs.chunk(2, dim=1)
+        errors, squashed = mean - targets.mT, (raw / BOUND).tanh_()
+        pull = (squashed * (-_SHARPNESS * BOUND)).exp_().div_(level[:, None]).mul_(errors)
+        spread = (squashed * ((1 - _SHARPNESS) * BOUND)).exp_().addcmul_(pull, errors, value=-1)
+        return torch.cat([pull, spread.addcmul_(spread, squashed.square_(), value=-1).div_(2)], 1)
 
 
 Loss = CrossEntropy | GaussianLoss

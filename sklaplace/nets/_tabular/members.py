@@ -1,97 +1,85 @@
-"""Several networks as one batch, in the form that trains fastest."""
+"""The architecture: several small networks, trained as one batch and then merged into one."""
 
-import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from sklaplace.nets._tabular.module import Layer
+from sklaplace.nets._tabular.embedding import Embedded
+from sklaplace.nets._tabular.layers import Activation, Dense, Gated, Head
+from sklaplace.nets._tabular.module import AveragedMembers
 
-PLAIN, COARSE, FINE, BIAS, GATE = range(5)
+#: Makes the activation hardswish(gz)/g, which bends within about one deviation of its input.
+_GAIN = 2.6
 
 
 class Members:
-    """Networks with two hidden layers, whose parameters are the rows of one float32 matrix.
-
-    The first layer's weights are multiplied by a learned gate per group of inputs. Weight decay
-    on both factors is a group lasso, which switches off the inputs that do not help.
-
-    Parameters
-    ----------
-    n_members, width, n_outputs : int
-        The sizes.
-    live : Tensor of shape (d,)
-        Which of the plain inputs are ever non-zero. The others' weights start and stay at zero.
-    piece_column, is_fine : Tensor of shape (r,)
-        The column of each piece input, and whether it is a fine one. They follow the plain inputs.
-        A column's coarse ones share a gate, as do its fine ones.
+    """Networks with two hidden layers, whose parameters are parts of one float32 vector.
 
     Attributes
     ----------
-    parameters : Tensor of shape (n_members, p)
-    n_live : int
-    kind : Tensor of shape (p,)
-        ``COARSE`` or ``FINE`` for the pieces' weights, ``PLAIN`` for others, ``BIAS``, ``GATE``.
+    layers : dict
+        In order, under the names that the merged module gives them.
+    tensors : list of Tensor
+        The layers' parameters, each with the members on its first axis. Autograd can follow them.
+    parameters, gradient : Tensor of shape (p,)
+        The memory that those and their gradients share.
+    kind, owner : Tensor of shape (p,)
+        Each parameter's kind, and its member.
     """
 
     def __init__(
-        self,
-        n_members: int,
-        width: int,
-        n_outputs: int,
-        live: Tensor,
-        piece_column: Tensor,
-        is_fine: Tensor,
+        self, embedded: Embedded, n_members: int, width: int, n_outputs: int, n_predictions: int
     ) -> None:
-        d, device = len(live), live.device
-        groups = torch.cat([torch.arange(d, device=device), d + 2 * piece_column + is_fine])
-        gates, self._gate_of_input = groups.unique(return_inverse=True)
-        self._shapes = [
-            *((len(groups), width), (width, width), (width, n_outputs)),
-            *((1, width), (1, width), (1, n_outputs)),
-            (len(gates), 1),
-        ]
-        self._sizes = [math.prod(shape) for shape in self._shapes]
-        self.parameters = torch.zeros(
-            n_members, sum(self._sizes), dtype=torch.float32, device=device
-        )
-        self.n_live = int(live.sum())
-        w1, w2, _, b1, _, _, gate = self._parts()
-        w1[:, :d].normal_(std=max(self.n_live, 1) ** -0.5).mul_(live[:, None])
-        w2.normal_(std=width**-0.5)
-        b1.normal_(std=0.5)
-        gate.fill_(1)
-        self.parameters.requires_grad_()
+        zeros = embedded.inputs.new_zeros
+        self.n_members, self._embedding = n_members, embedded.module
+        self.first = Gated(embedded, n_members, width, _GAIN)
+        self.last = Head(zeros(n_members, n_outputs, width), 1 / _GAIN, n_predictions)
+        self.layers: dict[str, Dense | Activation] = {
+            "first": self.first,
+            "hidden1": Activation(),
+            "second": Dense(zeros(n_members, width, width).normal_(std=width**-0.5), 1, _GAIN),
+            "hidden2": Activation(),
+            "last": self.last,
+        }
 
-        self.kind = torch.full((sum(self._sizes),), BIAS, device=device)
-        self.kind[: sum(self._sizes[:3])] = PLAIN
-        self.kind[d * width : self._sizes[0]] = (COARSE + is_fine).repeat_interleave(width)
-        self.kind[-len(gates) :] = GATE
+        pairs = [pair for layer in self.layers.values() for pair in layer.parameters()]
+        self.tensors, owners = [tensor for tensor, _ in pairs], embedded.kind.new_ones(n_members)
+        self.parameters = torch.cat([tensor.flatten() for tensor in self.tensors])
+        self.gradient = torch.zeros_like(self.parameters)
+        self.kind = torch.cat([(owners[0] * kind).expand(t.shape).flatten() for t, kind in pairs])
+        owners = (owners.cumsum(0) - 1)[:, None, None]
+        self.owner = torch.cat([owners.expand(tensor.shape).flatten() for tensor in self.tensors])
+        sizes = [tensor.numel() for tensor in self.tensors]
+        parts = self.parameters.split(sizes), self.gradient.split(sizes)
+        for tensor, values, gradient in zip(self.tensors, *parts, strict=True):
+            tensor.data = values.view(tensor.shape)
+            tensor.requires_grad_().grad = gradient.view(tensor.shape)
 
-    def layers(self) -> list[Layer]:
-        """Return the weights and biases that the parameters stand for."""
-        w1, w2, w3, b1, b2, b3, gate = self._parts()
-        # The twos make the activation SiLU(2z)/2, which bends more sharply than SiLU(z).
-        gate = (2 * gate).index_select(1, self._gate_of_input)
-        return [(w1 * gate, 2 * b1), (w2, 2 * b2), (w3 / 2, b3)]
+    def __call__(
+        self, rows: Tensor, masks: Callable[[], Tensor] | None = None, *, on_axes: bool = True
+    ) -> Tensor:
+        """Map ``(members, n, inputs)`` to ``(members, outputs, n)``.
 
-    def __call__(self, inputs: Tensor, masks: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """Map ``(members, n, d + r)`` to ``(members, n, outputs)``; masks scale hidden units."""
-        return forward(self.layers(), inputs, masks)
+        Each call of ``masks`` scales one layer's units. Unless they are ``on_axes``, the rows are
+        as the embedding gives them.
+        """
+        x = self.first(rows.mT) if on_axes else self.first.of_pieces(rows.mT)
+        for layer in list(self.layers.values())[1:]:
+            if isinstance(layer, Activation):
+                layer.mask = masks() if masks else None
+            x = layer(x)
+        return x
 
-    def _parts(self) -> list[Tensor]:
-        parts = self.parameters.split(self._sizes, dim=1)
-        return [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
+    @torch.no_grad()
+    def backward(self, gradient: Tensor) -> Tensor:
+        """Turn a loss's gradient in the last call's outputs into that in the parameters."""
+        for layer in reversed(self.layers.values()):
+            gradient = layer.backward(gradient)
+        return self.gradient
 
-
-def forward(
-    layers: list[Layer], inputs: Tensor, masks: tuple[Tensor, Tensor] | None = None
-) -> Tensor:
-    """Run members that have these layers."""
-    (weight, bias), *rest = layers
-    out = torch.baddbmm(bias, inputs.expand(len(weight), -1, -1), weight)
-    for i, (weight, bias) in enumerate(rest):
-        hidden = F.silu(out) if masks is None else F.silu(out) * masks[i]
-        out = torch.baddbmm(bias, hidden, weight)
-    return out
+    @torch.no_grad()
+    def merged(self, n_members: int) -> AveragedMembers:
+        """Return the average of the first members, as a float64 module of plain layers."""
+        layers = {name: layer.merged(n_members) for name, layer in self.layers.items()}
+        return AveragedMembers(embedding=self._embedding, **layers).double().eval()

@@ -1,4 +1,6 @@
-"""The trained members as one network of plain ``Linear`` layers."""
+"""The trained members as one network of plain ``Linear`` layers, which any method can read."""
+
+import copy
 
 import torch
 from torch import Tensor, nn
@@ -6,57 +8,80 @@ from torch import Tensor, nn
 from sklaplace._saving.tags import saved
 from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
 
-Layer = tuple[Tensor, Tensor]  # weights (members, inputs, outputs), biases (members, 1, outputs)
-
 
 @saved("tabular.members")
 class AveragedMembers(nn.Module):
-    """Members with two hidden layers, side by side under one last layer that averages them."""
+    """Runs its layers in order. In a ``ModuleList``, each takes its own member's units.
 
-    def __init__(
-        self, embedding: PiecewiseLinearEncoding, first: Layer, second: Layer, last: Layer
-    ) -> None:
+    ``Members`` says what the layers are. The last one averages the members.
+    """
+
+    embedding: PiecewiseLinearEncoding
+    first: nn.Linear
+    second: nn.ModuleList
+    last: nn.Linear
+
+    def __init__(self, **layers: nn.Module) -> None:
         super().__init__()
-        self.embedding = embedding
-        self.first = _linear(torch.cat(list(first[0]), dim=1), first[1])
-        self.hidden1 = nn.SiLU()
-        self.second = nn.ModuleList(map(_linear, *second))
-        self.hidden2 = nn.SiLU()
-        self.last = _linear(last[0].flatten(0, 1) / len(self.second), last[1].mean(dim=0))
+        for name, layer in layers.items():
+            self.add_module(name, layer)
 
-    def features(self, inputs: Tensor) -> Tensor:
+    @property
+    def width(self) -> int:
+        """The units in one member's hidden layer."""
+        return self.first.out_features // len(self.second)
+
+    def features(self, x: Tensor) -> Tensor:
         """Return the last layer's input, one member's units after another's."""
-        parts = self.hidden1(self.first(self.embedding(inputs))).chunk(len(self.second), dim=1)
-        hidden = [layer(part) for layer, part in zip(self.second, parts, strict=True)]
-        return self.hidden2(torch.cat(hidden, dim=1))
+        for layer in list(self.children())[:-1]:
+            if isinstance(layer, nn.ModuleList):
+                parts = zip(layer, x.chunk(len(layer), dim=1), strict=True)
+                x = torch.cat([own(part) for own, part in parts], dim=1)
+            else:
+                x = layer(x)
+        return x
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.last(self.features(inputs))
 
     @torch.no_grad()
+    def first_members(self, count: int) -> "AveragedMembers":
+        """Return a copy with only some members, and so with only their share of the outputs."""
+        units, layers = slice(count * self.width), dict(self.named_children())
+        layers["first"] = linear(self.first.weight[units], self.first.bias[units])
+        layers["second"] = self.second[:count]
+        layers["last"] = linear(self.last.weight[:, units], torch.zeros_like(self.last.bias))
+        return copy.deepcopy(AveragedMembers(**layers))
+
+    @torch.no_grad()
+    def scale_outputs(self, factor: float) -> None:
+        """Multiply the outputs by a number."""
+        for parameter in self.last.parameters():
+            parameter.mul_(factor)
+
+    @torch.no_grad()
     def blend(self, slope: Tensor, intercept: Tensor, share: Tensor) -> None:
         """Give each output's ``share`` to one more member, which is linear in the inputs.
 
-        It takes two units of each layer for each output, as SiLU(z) − SiLU(−z) = z.
+        It takes two units of each layer for each output, as hardswish(z) − hardswish(−z) = z.
         """
-        (d, k), width = slope.shape, self.first.out_features // len(self.second)
-        both = slope.new_zeros((k, width))  # Writes z and −z into the units, and reads z back.
+        d, k = slope.shape
+        both = slope.new_zeros((k, self.width))  # Writes z and −z into the units, and reads z back.
         both[:, :k].diagonal().fill_(1)
         both[:, k:].diagonal().fill_(-1)
-        first = slope.new_zeros((self.first.in_features, width))
-        first[:d] = slope @ both
-        self.first = _linear(
-            torch.cat([self.first.weight.T, first], 1),
-            torch.cat([self.first.bias, intercept @ both]),
+        first = slope.new_zeros((self.width, self.first.in_features))
+        first[:, :d] = (slope @ both).T
+        self.first = linear(
+            torch.cat([self.first.weight, first]), torch.cat([self.first.bias, intercept @ both])
         )
-        self.second.append(_linear(both.T @ both, both.new_zeros(width)))
+        self.second.append(linear(both.T @ both, torch.zeros_like(both[0])))
         last = torch.cat([self.last.weight.T * (1 - share), both.T * share])
-        self.last = _linear(last, self.last.bias * (1 - share))
+        self.last = linear(last.T, self.last.bias * (1 - share))
 
 
-def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
-    """Return the layer ``x @ weight + bias``, drawing no random numbers."""
-    layer = nn.Linear(weight.shape[0], weight.shape[1], device="meta")
-    layer.weight = nn.Parameter(weight.T.clone(memory_format=torch.contiguous_format))
-    layer.bias = nn.Parameter(bias.flatten().clone())
+def linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    """Return the layer ``x @ weight.T + bias``, drawing no random numbers."""
+    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
+    layer.bias = nn.Parameter(bias.clone())
     return layer

@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch
+from joblib import effective_n_jobs
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags, check_consistent_length
 from sklearn.utils.metadata_routing import MetadataRequest
@@ -13,20 +16,22 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 from skorch.history import History
 
-from sklaplace._checks import (
-    check_count_or,
-)
+from sklaplace._checks import check_count_or, check_positive_or, is_integer
 from sklaplace._data.cv import check_groups, find_holdout
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.tables import take_rows
 from sklaplace._network.device import resolve_device
+from sklaplace._progress import showing
 from sklaplace._routing import RequestsGroups
 from sklaplace._saving.plain import Saved
+from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace.nets._tabular.importance import column_shares
 from sklaplace.nets._tabular.losses import Loss
-from sklaplace.nets._tabular.options import choose_options, penalties_by_name
+from sklaplace.nets._tabular.options import callbacks_by_name, choose_options
+from sklaplace.nets._tabular.params import SavesParams
 from sklaplace.nets._tabular.recipe import choose_recipe
+from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.training import TrainedMembers, train
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
 
@@ -34,10 +39,15 @@ _ROWS_PER_PASS = 2048
 _SIZES = ("n_members", "width", "max_epochs")
 
 
-class TabularNet(RequestsGroups, Saved, NeuralNet, BuiltinNet):
+class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
     """A skorch net with its own training loop, and so with few of skorch's training settings."""
 
-    encoder: TabularEncoder | None = None  # What a net that was saved without it has.
+    # What a net that was saved without them has.
+    encoder: TabularEncoder | None = None
+    lr: float | str = "auto"
+    n_jobs: int | None = None
+
+    use_caching = "auto"  # skorch's scoring callbacks ask.
     __metadata_request__fit: ClassVar = {"groups": True}
 
     def __init__(
@@ -47,11 +57,13 @@ class TabularNet(RequestsGroups, Saved, NeuralNet, BuiltinNet):
         n_members: int | str = "auto",
         width: int | str = "auto",
         max_epochs: int | str = "auto",
+        lr: float | str = "auto",
         callbacks: list[Any] | None = None,
         optimizer: type | None = None,
         optimizer__rho: float | str = "auto",
         optimizer__adaptive: bool = False,
         cv: Any = None,
+        n_jobs: int | None = None,
         verbose: int = 0,
         device: str | torch.device = "auto",
     ) -> None:
@@ -59,23 +71,39 @@ class TabularNet(RequestsGroups, Saved, NeuralNet, BuiltinNet):
         self.n_members = n_members
         self.width = width
         self.max_epochs = max_epochs
+        self.lr = lr
         self.callbacks = callbacks
         self.optimizer = optimizer
         self.optimizer__rho = optimizer__rho
         self.optimizer__adaptive = optimizer__adaptive
         self.cv = cv
+        self.n_jobs = n_jobs
         self.verbose = verbose
         self.device = device
 
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """Put the attributes back as they were, if ``fit`` fails or is interrupted."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+
     def _train(
-        self, X: Any, targets: np.ndarray, weights: np.ndarray, groups: Any, loss: Loss
-    ) -> tuple[TabularEncoder, TrainedMembers]:
-        """Train on class indices or standardised targets, and set no attribute."""
+        self, X: Any, y: Any, targets: np.ndarray, weights: np.ndarray, groups: Any, loss: Loss
+    ) -> TrainedMembers:
+        """Train on ``targets``, which are ``y`` as class indices or standardised."""
         sizes = {name: check_count_or(name, getattr(self, name), "auto") for name in _SIZES}
+        check_positive_or("lr", self.lr, ("auto",))
+        if self.n_jobs is not None and not (is_integer(self.n_jobs) and self.n_jobs):
+            raise ValueError(f"n_jobs must be None, or an integer but 0; got {self.n_jobs!r}.")
         device = resolve_device(self.device)
         check_consistent_length(X, targets)
         holdout = self._find_holdout(X, targets, weights, groups)
-        encoder = fit_for_model(
+        self.encoder_ = encoder = fit_for_model(
             self.encoder, X, targets, weights, holdout, classes=is_classifier(self)
         )
         rows = np.flatnonzero(weights)
@@ -84,26 +112,34 @@ class TabularNet(RequestsGroups, Saved, NeuralNet, BuiltinNet):
         if self._on_encoded is not None:
             self._on_encoded(kept, inputs)
         weights = weights[rows] / weights.max()
-        trained = train(
-            inputs,
-            targets[rows],
-            weights / weights.mean(),
-            holdout=holdout and holdout.take(rows),
-            loss=loss,
-            numeric=encoder._layout.numeric,
-            recipe=choose_recipe(
-                len(rows), classifier=is_classifier(self), n_outputs=loss.n_predictions, **sizes
-            ),
-            options=choose_options(self, kept, encoder),
-            device=device,
-            verbose=bool(self.verbose),
+        recipe = choose_recipe(
+            len(rows),
+            classifier=is_classifier(self),
+            n_outputs=loss.n_predictions,
+            lr=None if isinstance(self.lr, str) else float(self.lr),
+            **sizes,
         )
+        options = choose_options(self, kept, encoder)
+        with steady_arithmetic(effective_n_jobs(self.n_jobs or 1)), showing(bool(self.verbose)):
+            trained = train(
+                inputs,
+                targets[rows],
+                weights / weights.mean(),
+                holdout=holdout and holdout.take(rows),
+                loss=loss,
+                numeric=encoder._layout.numeric,
+                recipe=recipe,
+                options=options,
+                device=device,
+                supervisor=Supervisor(self, kept, y[rows], options.callbacks),
+            )
+        self.module_, self.encoder_ = trained.module, encoder  # A callback may have loaded others.
         encoder._weigh_surprises(
             column_shares(trained.module, inputs, encoder._layout.origin, encoder.n_features_in_)
         )
         if (folds := trained.out_of_fold) is not None:
             trained = trained._replace(out_of_fold=folds._replace(rows=rows[folds.rows]))
-        return encoder, trained
+        return trained
 
     def _find_holdout(
         self, X: Any, y: np.ndarray, weights: np.ndarray, groups: Any
@@ -181,9 +217,9 @@ class TabularNet(RequestsGroups, Saved, NeuralNet, BuiltinNet):
         """Whether the net is fitted: its module cannot be built before the data are seen."""
         return "module_" in vars(self)
 
-    @property
+    @cached_property
     def history_(self) -> History:
-        """Empty: training keeps no record of its steps."""
+        """A row for each epoch, with its ``train_loss`` and ``valid_loss``."""
         return History()
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -218,9 +254,9 @@ class TabularNet(RequestsGroups, Saved, NeuralNet, BuiltinNet):
         return self
 
     def _nested_params(self) -> dict[str, tuple[Any, str]]:
-        """Return the encoder's and the penalties' parameters, under skorch's kind of keys."""
+        """Return the encoder's and the callbacks' parameters, under skorch's kind of keys."""
         parts: dict[str, Any] = {
-            f"callbacks__{label}": part for label, part in penalties_by_name(self.callbacks).items()
+            f"callbacks__{label}": part for label, part in callbacks_by_name(self.callbacks).items()
         }
         if isinstance(self.encoder, TabularEncoder):
             parts["encoder"] = self.encoder
@@ -239,13 +275,13 @@ class TabularNet(RequestsGroups, Saved, NeuralNet, BuiltinNet):
         """Absent, as the network's size and schedule follow from the whole table."""
         raise AttributeError(f"{type(self).__name__} has no partial_fit: call fit on all rows.")
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"{type(self).__name__} is built from the data: train it with fit, and save it whole "
-            "with pickle or joblib."
-        )
+    def initialize(self) -> Self:
+        """Do nothing: ``fit`` builds the module from the data, and ``load_params`` from a file."""
+        return self
 
-    initialize = fit_loop = save_params = load_params = _refuse
+    def fit_loop(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse, as training cannot be taken up again."""
+        raise NotImplementedError(f"{type(self).__name__} is built from the data: call fit.")
 
     def trim_for_prediction(self) -> None:
         """Do nothing, as a fitted net keeps no training state."""

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from sklaplace._saving.tags import saved
-from sklaplace.nets._tabular.module import AveragedMembers, Layer
+from sklaplace.nets._tabular.module import AveragedMembers
 
-_BOUND = 4.0
+BOUND = 4.0
 
 
 def bounded(raw: Tensor) -> Tensor:
     """Squash the head's output to a log variance, relative to the target's overall one."""
-    return _BOUND * torch.tanh(raw / _BOUND)
+    return BOUND * torch.tanh(raw / BOUND)
 
 
 @saved("tabular.noise_head")
@@ -23,7 +23,9 @@ class NoiseHead(nn.Module):
     offset: Tensor
     layer_name = "last:input"  # Where the network has its features.
 
-    def __init__(self, network: AveragedMembers, head: Layer, offset: Tensor) -> None:
+    def __init__(
+        self, network: AveragedMembers, head: tuple[Tensor, Tensor], offset: Tensor
+    ) -> None:
         super().__init__()
         self.network = network
         self.register_buffer("weight", head[0])

@@ -30,9 +30,13 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
     width : int or "auto", default="auto"
         The units in each hidden layer of one member.
     max_epochs : int or "auto", default="auto"
-        The length of training, in passes over the rows.
+        The passes over the rows while each member holds some out. A quarter as many follow, on all
+        the rows, and are not in ``history``.
+    lr : float or "auto", default="auto"
+        Adam's learning rate at its peak. It then falls to zero, unless there is an ``LRScheduler``.
     callbacks : list, default=None
-        A list that holds a ``FisherPenalty``, or a pair of a name and one.
+        Objects, or ``(name, object)`` pairs: skorch's callbacks for epochs, such as
+        ``EarlyStopping``, ``EpochScoring`` and the loggers; and ``FisherPenalty``.
     optimizer : SAM or None, default=None
         The class ``SAM`` makes the steps, which are always Adam's, sharpness-aware.
     optimizer__rho : float or "auto", default="auto"
@@ -42,6 +46,9 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
     cv : int, splitter, list of splits or None, default=None
         The rows that the members hold out, to set their regularisation. An estimator around this
         net follows it too, unless it has a ``cv`` of its own.
+    n_jobs : int or None, default=None
+        The CPU threads that train: one by default, and all with -1. They pay from some thousands
+        of rows on. The result can differ with their number, by chance alone.
     verbose : int, default=0
         Whether ``fit`` shows a progress bar.
     device : str or torch.device, default="auto"
@@ -56,6 +63,9 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         there were too few rows to hold any out.
     target_offset_, target_scale_ : ndarray of shape (k,)
         The prediction is ``target_offset_ + target_scale_ * output``.
+    history : skorch.history.History
+        Each epoch's ``train_loss``, ``valid_loss`` and ``dur``. The losses are lone members' mean
+        squared error, in standardised units, on a fixed sample of rows.
     encoder_ : TabularEncoder
         Turns raw rows into the input of ``module_``.
     readings_ : dict
@@ -101,13 +111,14 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         weights = tame_weights(X, targets, check_weights(sample_weight, len(y)))
         offset, scale = _location_and_scale(targets[weights > 0], weights[weights > 0])
         targets = (targets - offset) / scale
-        encoder, trained = self._train(X, targets, weights, groups, GaussianLoss(targets.shape[1]))
-        found = calibrate(trained, targets, weights)
-        self._out_of_fold, self._out_of_fold_log_variance = found.out_of_fold, found.log_variance
-        self.noise_module_, self._shrinkage = found.head, found.shrinkage
-        self.encoder_, self.module_ = encoder, trained.module
-        self.target_offset_, self.target_scale_ = offset, scale
-        self._target_shape = y.shape[1:]
+        with self._all_or_nothing():
+            self.target_offset_, self.target_scale_, self._target_shape = offset, scale, y.shape[1:]
+            self.noise_module_ = self._out_of_fold = None
+            trained = self._train(X, y, targets, weights, groups, GaussianLoss(targets.shape[1]))
+            found = calibrate(trained, targets, weights)
+            self._out_of_fold = found.out_of_fold
+            self._out_of_fold_log_variance = found.log_variance
+            self.noise_module_, self._shrinkage = found.head, found.shrinkage
         return self
 
     def predict(self, X: Any) -> np.ndarray:

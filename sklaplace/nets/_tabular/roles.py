@@ -22,6 +22,12 @@ class Roles(NamedTuple):
     tests: list[Tensor]
 
     @classmethod
+    def without_tests(cls, targets: Tensor, n_members: int) -> "Roles":
+        """Let every member train on every row."""
+        trains = targets.new_ones((n_members, len(targets)), dtype=torch.bool)
+        return cls(trains, [targets.new_zeros(0, dtype=torch.int64)] * n_members)
+
+    @classmethod
     def at_random(cls, targets: Tensor, copies: Duplicates, n_members: int) -> "Roles":
         """Give each member a fold to leave out."""
         folds = equal_folds(targets, copies, n_members)
@@ -41,17 +47,10 @@ class Roles(NamedTuple):
             tests.append(torch.tensor(np.random.default_rng(0).permutation(test), device=device))
         return cls(torch.tensor(trains, device=device), tests)
 
-    def mask_of_tests(self) -> Tensor:
-        """Return ``tests`` in the form of ``trains``."""
-        mask = torch.zeros_like(self.trains)
-        for own, rows in zip(mask, self.tests, strict=True):
-            own[rows] = True
-        return mask
-
     def sample(self) -> list[tuple[int, Tensor]]:
         """Return a member for each distinct fold, with as many of its rows as tuning can use."""
         first = {int(rows[0]): (m, rows) for m, rows in enumerate(self.tests) if len(rows)}
-        share = _MOST_TESTED / sum(len(rows) for _, rows in first.values())
+        share = _MOST_TESTED / max(sum(len(rows) for _, rows in first.values()), 1)
         return [(m, rows[: math.ceil(share * len(rows))]) for m, rows in first.values()]
 
     def next_trainer(self, member: int, rows: Tensor) -> Tensor:

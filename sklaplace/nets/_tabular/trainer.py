@@ -1,37 +1,37 @@
 """The steps of training: noisy minibatches, and checks on held-out rows."""
 
+import math
 from collections.abc import Iterator
-from functools import cache
-from itertools import islice
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sklaplace._network.adam import Adam
 from sklaplace.nets._penalties import Penalty
 from sklaplace.nets._sam import ascent, replayable
-from sklaplace.nets._tabular.adam import Adam
 from sklaplace.nets._tabular.decay import WeightDecay
-from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
+from sklaplace.nets._tabular.embedding import SPIKE, PiecewiseLinearEncoding
+from sklaplace.nets._tabular.layers import GATE
 from sklaplace.nets._tabular.losses import GaussianLoss, Loss
-from sklaplace.nets._tabular.members import GATE, Members, forward
-from sklaplace.nets._tabular.module import Layer
+from sklaplace.nets._tabular.members import Members
+from sklaplace.nets._tabular.probe import Probe
 from sklaplace.nets._tabular.recipe import Recipe
-from sklaplace.nets._tabular.roles import Roles
 from sklaplace.nets._terms import Outliers, Step
 
-_N_CHECKS = 30
-_ROWS_PER_CHECK = 1500
-_GATE_RATE = 3
+_GATE_RATE = 5
 _NOISE_OFFSETS = 2**16
+_ROWS_PER_PASS = 1024
 
 
 class EmbeddedTable(NamedTuple):
-    """The embedded training table, on the training device."""
+    """The training rows on the training device, and the kind of each of their inputs."""
 
     inputs: Tensor
     targets: Tensor
     weights: Tensor
+    kind: Tensor
 
 
 class Extras(NamedTuple):
@@ -39,9 +39,17 @@ class Extras(NamedTuple):
 
     penalties: list[tuple[Penalty, Outliers | None]]
     embedding: PiecewiseLinearEncoding
-    axes: Tensor
     rho: float
     adaptive: bool
+
+
+class Reading(NamedTuple):
+    """The members' outputs for a probe's rows, and their mean errors: one for each target."""
+
+    probe: Probe
+    outputs: Tensor
+    held_out: Tensor
+    trained_on: Tensor
 
 
 class Trainer:
@@ -56,124 +64,119 @@ class Trainer:
     def __init__(
         self, members: Members, rows: EmbeddedTable, loss: Loss, recipe: Recipe, extras: Extras
     ) -> None:
-        self._members, self._rows, self._loss, self._recipe = members, rows, loss, recipe
+        self.members, self._rows, self._loss, self.recipe = members, rows, loss, recipe
         self._extras = extras
-        self._adam = Adam(
-            members.parameters, torch.where(members.kind == GATE, _GATE_RATE, 1).float()
-        )
+        self._adam = Adam(members.parameters, torch.where(members.kind == GATE, _GATE_RATE, 1.0))
         self._decay = WeightDecay(members, recipe.n_rows, recipe.decay_factor)
-        self._live = rows.inputs.any(dim=0).float()
+        # Noise smooths, and a spike is there because its column is not smooth.
+        self._noisy = (rows.inputs.any(dim=0) & (rows.kind != SPIKE)).float()
         # Fresh random numbers would cost more than the rest of a step, so steps slice a pool.
-        size = len(members.parameters) * recipe.batch_size * max(recipe.width, len(self._live))
+        size = members.n_members * recipe.batch_size * max(recipe.width, len(self._noisy))
         self._noise = rows.inputs.new_empty(size + _NOISE_OFFSETS).normal_()
+        self._masks = torch.empty_like(self._noise)
         self._set_level(rows.inputs.new_full((1,), loss.first_level))
 
-    def run(self, n_steps: int, learning_rate: float, roles: Roles | None) -> Iterator[None]:
-        """Train, yielding after each step. Without ``roles``, every member takes all the rows.
+    def batches(self, trains: Tensor) -> Iterator[Tensor]:
+        """Yield ``(members, batch size)`` positions for ever, from each one's row of a mask."""
+        rows = [own.nonzero()[:, 0] for own in trains]
+        fewest, size = min(map(len, rows)), self.recipe.batch_size
+        size, n_passes = min(size, fewest), math.ceil(16 * size / fewest)
+        while True:  # A few rows are shuffled for several passes at once.
+            passes = [_shuffled(own, n_passes)[:, :fewest] for own in rows]
+            yield from torch.stack(passes).flatten(1).unfold(1, size, size).contiguous().unbind(1)
 
-        The learning rate warms up, holds, and then falls linearly to zero.
-        """
-        shape = len(self._members.parameters), len(self._rows.inputs)
-        trains = self._live.new_ones(shape, dtype=torch.bool) if roles is None else roles.trains
-        kept = [own.nonzero()[:, 0] for own in trains]
-        warm_up, between_checks = min(10, n_steps // 10 + 1), max(10, n_steps // _N_CHECKS)
-        for step, batch in enumerate(islice(_batches(kept, self._recipe.batch_size), n_steps)):
-            schedule = min((step + 1) / warm_up, 1, (1 - step / n_steps) / 0.7)
-            self._step(batch, learning_rate * schedule)
-            if roles is not None and (step + 1) % between_checks == 0:
-                self._check(roles)
-            yield
-
-    def _step(self, batch: Tensor, learning_rate: float) -> None:
-        theta = self._members.parameters.detach()
+    def step(self, batch: Tensor, learning_rate: float) -> None:
+        """Move the members' parameters once."""
         gradient = self._sharp_gradient(batch) if self._extras.rho else self._gradient(batch)
-        self._adam.step(gradient.addcmul_(theta, self._decay.strength), learning_rate)
+        gradient.addcmul_(self.members.parameters, self._decay.strength)
+        self._adam.step(gradient, learning_rate)
+
+    def read(self, probe: Probe) -> Reading:
+        """Run the members on a probe's rows, without noise."""
+        outputs = self.members(self._inputs(probe.rows))
+        errors = self._loss.error(outputs, self._rows.targets[probe.rows])
+        means = ((errors * share).sum(dim=(0, 2)) for share in self._shares(probe))
+        return Reading(probe, outputs, *means)
+
+    def adapt(self, reading: Reading) -> None:
+        """Re-estimate the noise and the weight decay from what ``read`` has just returned."""
+        self._set_level(reading.held_out + 1e-7)
+        targets = self._rows.targets[reading.probe.rows]
+        gradient = self._loss.gradient(reading.outputs, targets, self.level)
+        gradient[:, self._loss.n_predictions :] = 0  # The gap is the mean's, under fixed noise.
+        held_out, trained_on = self._shares(reading.probe)
+        self._decay.update(self.members.backward(gradient.mul_(held_out - trained_on)))
+
+    def outputs(self, positions: Tensor) -> Tensor:
+        """Return every member's outputs for some rows, ``(members, rows, outputs)``."""
+        parts = (
+            part.expand(self.members.n_members, -1) for part in positions.split(_ROWS_PER_PASS)
+        )
+        return torch.cat([self.members(self._inputs(part)).mT for part in parts], dim=1)
+
+    def _inputs(self, positions: Tensor) -> Tensor:
+        return self._rows.inputs.index_select(0, positions.flatten()).view(*positions.shape, -1)
+
+    def _shares(self, probe: Probe) -> list[Tensor]:
+        """Return the rows' weights in the mean held-out error, and in the mean training error."""
+        both = (self._rows.weights[probe.rows] * mask for mask in probe[1:])
+        return [(weights / weights.sum().clamp_min(1e-30))[:, None] for weights in both]
 
     def _sharp_gradient(self, batch: Tensor) -> Tensor:
         """Return each member's gradient at the worst point nearby, under the same noise."""
-        theta = self._members.parameters.detach()
+        theta, owner = self.members.parameters, self.members.owner
         start = theta.clone()
         with replayable([theta]):
             gradient = self._gradient(batch)
         length, direction = ascent(start, gradient, self._extras.adaptive)
-        theta += self._extras.rho * direction / length.norm(dim=1, keepdim=True).clamp_min(1e-12)
+        parts = length.split([tensor.numel() for tensor in self.members.tensors])
+        lengths = torch.cat([part.view(len(batch), -1) for part in parts], dim=1).norm(dim=1)
+        theta += self._extras.rho * direction / lengths.clamp_min(1e-12)[owner]
         gradient = self._gradient(batch)
         theta.copy_(start)
         return gradient
 
     def _gradient(self, batch: Tensor) -> Tensor:
-        inputs, targets, weights = self._rows
-        noisy = inputs.index_select(0, batch.flatten()).unflatten(0, batch.shape)
+        noisy, weights = self._inputs(batch), self._rows.weights[batch]
         noisy.addcmul_(_slice(self._noise, noisy.shape), self._input_deviation)
-        hidden = (*batch.shape, self._recipe.width)
-        outputs = self._members(noisy, (_slice(self._masks, hidden), _slice(self._masks, hidden)))
-        losses = self._loss.training_loss(outputs, targets[batch], self.level) * weights[batch]
-        total = losses.sum() / batch.shape[1]
-        for penalty, pool in self._extras.penalties:
-            total = total + penalty._loss(self._describe(outputs, weights[batch]), pool)
-        return torch.autograd.grad(total, self._members.parameters)[0]
+        hidden = len(batch), self.recipe.width, batch.shape[1]
+        masks = partial(_slice, self._masks, hidden) if self.recipe.hidden_noise else None
+        with torch.set_grad_enabled(bool(self._extras.penalties)):
+            outputs = self.members(noisy, masks)
+        gradient = self._loss.gradient(outputs.detach(), self._rows.targets[batch], self.level)
+        self.members.backward(gradient.mul_(weights[:, None] / batch.shape[1]))
+        if self._extras.penalties:
+            self._add_penalties(outputs, weights)
+        return self.members.gradient
 
-    def _describe(self, outputs: Tensor, weights: Tensor) -> Step:
-        layers = cache(self._unrotated_layers)
-
+    @torch.enable_grad()
+    def _add_penalties(self, outputs: Tensor, weights: Tensor) -> None:
         def outputs_at(rows: Tensor) -> Tensor:
-            embedded = self._extras.embedding(rows.flatten(0, 1))
-            return forward(layers(), embedded.unflatten(0, rows.shape[:2]))
+            embedded = self._extras.embedding(rows.flatten(0, 1)).unflatten(0, rows.shape[:2])
+            return self.members(embedded, on_axes=False).mT
 
-        return Step(
-            outputs=lambda: outputs[..., : self._loss.n_predictions],
+        step = Step(
+            outputs=lambda: outputs[:, : self._loss.n_predictions].mT,
             outputs_at=outputs_at,
             weights=weights,
-            parameters=[self._members.parameters],
+            parameters=self.members.tensors,
             noise=self.level.sqrt() if isinstance(self._loss, GaussianLoss) else None,
         )
-
-    def _unrotated_layers(self) -> list[Layer]:
-        """Return layers that take the embedding itself: cheaper than rotating every row."""
-        (weight, bias), *rest = self._members.layers()
-        axes = self._extras.axes
-        plain, pieces = weight.split([weight.shape[1] - len(axes), len(axes)], dim=1)
-        return [(torch.cat([plain, axes @ pieces], dim=1), bias), *rest]
-
-    def _check(self, roles: Roles) -> None:
-        """Re-estimate the error level and the weight decay on a sample of the rows.
-
-        Every row is held out by some members and trained on by others, so a row's own
-        difficulty cancels in the gap between the two.
-        """
-        sample = _shuffled(torch.cat(roles.tests))[:_ROWS_PER_CHECK]
-        inputs, targets, weights = (part[sample] for part in self._rows)
-        weights = weights / weights.sum().clamp_min(torch.finfo(weights.dtype).tiny)
-        masks = roles.mask_of_tests()[:, sample], roles.trains[:, sample]
-        held, trained = (mask * weights / mask.sum(0) for mask in masks)
-        outputs = self._members(inputs)
-        targets = targets.expand(len(held), *targets.shape)
-        errors = self._loss.error(outputs.detach(), targets)
-        self._set_level((errors * held[..., None]).sum(dim=(0, 1)) + 1e-7)
-        gap = (self._loss.fit_loss(outputs, targets, self.level) * (held - trained)).sum()
-        self._decay.update(torch.autograd.grad(gap, self._members.parameters)[0])
+        terms = [penalty._loss(step, pool) for penalty, pool in self._extras.penalties]
+        torch.stack(terms).sum().backward(inputs=self.members.tensors)
 
     def _set_level(self, level: Tensor) -> None:
         self.level = level
         # The easiest target sets the noise, which would otherwise drown it.
         deviation = level.min().sqrt()
-        self._masks = 1 + self._recipe.hidden_noise * deviation * self._noise
-        self._input_deviation = self._recipe.input_noise * deviation * self._live
+        torch.mul(self._noise, self.recipe.hidden_noise * deviation, out=self._masks).add_(1)
+        self._input_deviation = self.recipe.input_noise * deviation * self._noisy
 
 
-def _batches(rows: list[Tensor], batch_size: int) -> Iterator[Tensor]:
-    """Yield ``(members, batch_size)`` positions for ever, from each member's own ``rows``."""
-    fewest = min(map(len, rows))
-    batch_size = min(batch_size, fewest)
-    while True:
-        shuffled = torch.stack([_shuffled(own)[:fewest] for own in rows])
-        yield from shuffled.unfold(1, batch_size, batch_size).unbind(1)
-
-
-def _shuffled(values: Tensor) -> Tensor:
-    return values[torch.randperm(len(values), device=values.device)]
+def _shuffled(values: Tensor, n_times: int) -> Tensor:
+    return values[torch.rand(n_times, len(values), device=values.device).argsort(dim=1)]
 
 
 def _slice(pool: Tensor, shape: tuple[int, ...]) -> Tensor:
     start = int(torch.randint(_NOISE_OFFSETS, (), device="cpu"))
-    return pool[start : start + torch.Size(shape).numel()].view(shape)
+    return pool[start : start + math.prod(shape)].view(shape)

@@ -4,7 +4,7 @@ import torch
 
 from sklaplace._data.duplicates import Duplicates, row_hashes
 from sklaplace._data.splits import equal_folds
-from sklaplace.nets._tabular.adam import Adam
+from sklaplace._network.adam import Adam
 from sklaplace.nets._tabular.decay import WeightDecay
 from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
 from sklaplace.nets._tabular.losses import GaussianLoss

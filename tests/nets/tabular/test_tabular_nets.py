@@ -16,8 +16,8 @@ from skorch import NeuralNet
 from skorch.exceptions import DeviceWarning
 
 from sklaplace import _progress as progress
+from sklaplace._network.adam import Adam
 from sklaplace.nets import TabularNetClassifier, TabularNetRegressor
-from sklaplace.nets._tabular.adam import Adam
 
 QUICK = {"max_epochs": 30, "n_members": 2, "width": 8}
 

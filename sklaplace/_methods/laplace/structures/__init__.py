@@ -5,6 +5,7 @@ from sklaplace._methods.laplace.structures.diagonal import Diagonal, Flat
 from sklaplace._methods.laplace.structures.full import Full
 from sklaplace._methods.laplace.structures.kernel import FunctionSpace
 from sklaplace._methods.laplace.structures.kronecker import Kronecker
+from sklaplace._methods.laplace.structures.low_rank import LowRank
 from sklaplace._network.jacobians import Layout
 
 __all__ = ["STRUCTURES", "Flat", "Structure", "cheapest"]
@@ -12,11 +13,15 @@ __all__ = ["STRUCTURES", "Flat", "Structure", "cheapest"]
 #: From the richest to the cheapest, each with the classes that compute it.
 STRUCTURES: dict[str, tuple[type[Structure], ...]] = {
     "full": (Full, FunctionSpace),
+    "lowrank": (LowRank,),
     "kron": (Kronecker,),
     "diag": (Diagonal,),
 }
 
 
-def cheapest(name: str, layout: Layout, n_vectors: int) -> type[Structure]:
+def cheapest(
+    name: str, layout: Layout, n_vectors: int, may_keep_rows: bool = True
+) -> type[Structure]:
     """Return the class that holds the named structure in the fewest numbers."""
-    return min(STRUCTURES[name], key=lambda kind: kind.memory_cost(layout, n_vectors))
+    kinds = [kind for kind in STRUCTURES[name] if may_keep_rows or not kind.keeps_rows]
+    return min(kinds, key=lambda kind: kind.memory_cost(layout, n_vectors))

@@ -1,16 +1,38 @@
 """What every structure of the curvature provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import all_finite
+from sklaplace._data.rows import all_finite, identity
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._network.blocks import Block, OutputBlock
 from sklaplace._network.jacobians import Layout
+
+#: Keeps 1 − leverage above the rounding error of a row that the network interpolates.
+MARGIN = 1e-6
+
+
+class OwnTerms(NamedTuple):
+    """Each row's own term in H: w (SJ)ᵀSJ, for its ``weights`` w and ``vectors`` S."""
+
+    weights: Tensor
+    vectors: Tensor
+
+    def taken_out(self, V: Tensor) -> Tensor:
+        """Turn the rows' joint covariances into what they would be without these terms."""
+        S = self.vectors * self.weights.sqrt()[:, None, None]
+        SV = S @ V
+        leverage = SV @ S.mT
+        if leverage.shape[-1] == 1:
+            solved = SV / (1 - leverage).clamp_min(MARGIN)
+        else:
+            remainder = (1 + MARGIN) * identity(S.shape[1], S) - leverage
+            solved = torch.linalg.solve_ex(remainder, SV).result.nan_to_num(0.0, 0.0, 0.0)
+        return V + SV.mT @ solved
 
 
 class Structure(ABC):
@@ -36,6 +58,15 @@ class Structure(ABC):
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+
+    @classmethod
+    def start(cls, layout: Layout, sample: Callable[[int], Sequence[Block]]) -> Self:
+        """Return an empty one. ``sample`` gives the Jacobians of so many random training rows."""
+        return cls(layout)
+
+    def emptied(self) -> Self:
+        """Return an empty one, whose sum this one can absorb."""
+        return type(self)(self.layout)
 
     @staticmethod
     def memory_cost(layout: Layout, n_vectors: int) -> int:
@@ -63,14 +94,23 @@ class Structure(ABC):
         return kind is type(self)
 
     def reopened(self, kind: type["Structure"]) -> "Structure":
-        """Return a copy, converted to ``kind``, to which more rows can be added."""
-        copy = kind(self.layout)
+        """Return a copy of a ``kind`` that it can become, to which more rows can be added."""
+        copy = self.emptied()
         copy.absorb(self)
         return copy
 
     @abstractmethod
     def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         """Return J (H + λI)⁻¹ Jᵀ, or its diagonal, for each λ: ``(len(priors), n, K[, K])``."""
+
+    def path(
+        self, blocks: Sequence[Block], priors: Tensor, joint: bool, own: OwnTerms | None = None
+    ) -> Tensor:
+        """Return ``covariance`` for tuning, where the priors are many and some per cent will do.
+
+        ``own`` is given if the rows are in H. A structure that is not exact takes out what it can.
+        """
+        return self.covariance(blocks, priors, joint)
 
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
         """For the output layer alone, return a quicker way to ``covariance``'s diagonal, if any.

@@ -38,7 +38,7 @@ class FunctionSpace(Structure):
 
     def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         self._weights.append(weights)
-        self._batches.append([_scaled(_stored(block), weights.sqrt()) for block in blocks])
+        self._batches.append([_scaled(stored(block), weights.sqrt()) for block in blocks])
 
     def absorb(self, other: Self) -> None:
         self._weights += other._weights
@@ -65,13 +65,13 @@ class FunctionSpace(Structure):
         self.eigenvalues, self.basis = decompose(kernel.flatten(0, 1))
 
     def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
-        stored = list(map(_stored, blocks))
+        rows = list(map(stored, blocks))
         shrinkage = 1 / (priors[:, None] * (self.eigenvalues + priors[:, None]))
         explained = [
-            Dense(self._cross_kernel(stored, part) @ self.basis).covariance(shrinkage, joint)
-            for part in self._parts(stored)
+            Dense(self._cross_kernel(rows, part) @ self.basis).covariance(shrinkage, joint)
+            for part in self._parts(rows)
         ]
-        return prior_covariance(stored, priors, joint) - torch.cat(explained, 1)
+        return prior_covariance(rows, priors, joint) - torch.cat(explained, 1)
 
     def _parts(self, blocks: Sequence[Stored]) -> list[slice]:
         (n_rows, n_vectors), (m_rows, m_vectors) = blocks[0].shape, self.blocks[0].shape
@@ -79,14 +79,15 @@ class FunctionSpace(Structure):
 
     def _cross_kernel(self, blocks: Sequence[Stored], part: slice) -> Tensor:
         """Return J Bᵀ, ``(rows, K, m)``, for some of the rows."""
-        terms = (_inner(new[part], old) for new, old in zip(blocks, self.blocks, strict=True))
+        terms = (inner(new[part], old) for new, old in zip(blocks, self.blocks, strict=True))
         kernel = next(terms)
         for term in terms:
             kernel += term
         return kernel
 
 
-def _stored(block: Block | OutputBlock) -> Stored:
+def stored(block: Block | OutputBlock) -> Stored:
+    """Return a block in a form that ``inner`` takes."""
     if isinstance(block, OutputBlock):
         return Factored(block.inputs, block.curvature.vectors())
     return block if isinstance(block, Factored) else Dense(block.dense())
@@ -105,7 +106,8 @@ def _concatenate(parts: Sequence[Stored]) -> Stored:
     return Factored(torch.cat([p.inputs for p in factored]), torch.cat([p.grads for p in factored]))
 
 
-def _inner(new: Stored, old: Stored) -> Tensor:
+def inner(new: Stored, old: Stored) -> Tensor:
+    """Return the inner products of two blocks' Jacobians, ``(n, K, m)``."""
     if not (isinstance(new, Factored) and isinstance(old, Factored)):
         return new.dense() @ old.dense().flatten(0, 1).T
     grads = (new.grads @ old.grads.flatten(0, 1).T).unflatten(2, old.shape)

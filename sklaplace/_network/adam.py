@@ -12,7 +12,7 @@ class Adam:
     """Adam with a relative learning rate for each element, which ``torch.optim`` lacks."""
 
     def __init__(self, parameters: Tensor, rates: Tensor) -> None:
-        self._parameters, self._rates = parameters.detach(), rates
+        self._parameters, self._rates = parameters.detach(), rates.to(parameters.dtype)
         self._mean, self._square = torch.zeros_like(parameters), torch.zeros_like(parameters)
         self._n_steps = 0
 

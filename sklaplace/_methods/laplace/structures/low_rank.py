@@ -1,0 +1,119 @@
+"""The whole curvature within a few hundred directions of the weights, and none outside them."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from sklaplace._methods.laplace.structures.base import (
+    OwnTerms,
+    Structure,
+    decompose,
+    prior_covariance,
+    total,
+)
+from sklaplace._methods.laplace.structures.kernel import Stored, inner, stored
+from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
+from sklaplace._network.jacobians import Layout
+from sklaplace._saving.tags import saved
+
+#: The most anchors, and the most directions: an anchor has one for each output.
+_MOST_ANCHORS, _MOST_RANK = 256, 768
+_POOL, _N_NEIGHBORS = 768, 3
+
+
+@saved("structure.low_rank")
+class LowRank(Structure):
+    """QQᵀH QQᵀ, where the orthonormal Q spans the Jacobians Z of some anchors.
+
+    It is a sparse Gaussian process on the network's tangent kernel. Q = ZᵀW is never formed, since
+    Z has the layers' factors. An anchor blends the factors of a row and its nearest neighbours, so
+    no row is kept. What a Jacobian has outside Q keeps the prior's variance.
+
+    Attributes
+    ----------
+    anchors, basis
+        Z, and W. Once finished, W also turns Q to the eigenvectors.
+    """
+
+    def __init__(self, layout: Layout, anchors: list[Stored], basis: Tensor) -> None:
+        super().__init__(layout)
+        self.anchors, self.basis = anchors, basis
+        self._sum = basis.new_zeros(basis.shape[1], basis.shape[1])
+
+    @classmethod
+    def start(cls, layout: Layout, sample: Callable[[int], Sequence[Block]]) -> Self:
+        pool = [stored(block) for block in sample(_POOL)]
+        n_rows, n_outputs = pool[0].shape
+        count = min(n_rows, _MOST_ANCHORS, max(_MOST_RANK // n_outputs, 1))
+        first = [_summed(block) for block in pool]  # The outputs' sum tells rows apart.
+        lengths = total([block.covariance(None, False)[0, :, 0] for block in first])
+        products = total([inner(block[:count], block)[:, 0] for block in first])
+        distances = lengths[:count, None] + lengths - 2 * products
+        # A copy of the row is no neighbour, or the blend would be that row.
+        distances[distances <= 1e-9 * lengths] = torch.inf
+        nearest = distances.topk(min(_N_NEIGHBORS, n_rows), largest=False).indices
+        shares = torch.zeros_like(distances).scatter_(1, nearest, 0.5 / nearest.shape[1])
+        shares.diagonal().add_(0.5)
+        anchors = [_blended(block, shares) for block in pool]
+        values, vectors = decompose(total([inner(z, z) for z in anchors]).flatten(0, 1))
+        kept = values > 1e-10 * values[-1]
+        return cls(layout, anchors, vectors[:, kept] * values[kept].rsqrt())
+
+    def emptied(self) -> Self:
+        return type(self)(self.layout, self.anchors, self.basis)
+
+    @staticmethod
+    def memory_cost(layout: Layout, n_vectors: int) -> int:
+        inputs = sum(layer.n_inputs for layer in layout.layers)
+        return _POOL * (_POOL + inputs + layout.memory_per_vector)
+
+    def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
+        scaled = (self._coordinates(blocks) * weights.sqrt()[:, None, None]).flatten(0, 1)
+        self._sum.addmm_(scaled.T, scaled)
+
+    def absorb(self, other: Self) -> None:
+        # Both have one basis: only ``emptied`` copies meet.
+        self._sum += other._sum if hasattr(other, "_sum") else other.eigenvalues.diag()
+
+    def finish(self) -> None:
+        self.eigenvalues, rotation = decompose(self._sum)
+        self.basis = self.basis @ rotation
+        del self._sum
+
+    def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
+        return self.path(blocks, priors, joint)
+
+    def path(
+        self, blocks: Sequence[Block], priors: Tensor, joint: bool, own: OwnTerms | None = None
+    ) -> Tensor:
+        within = Dense(self._coordinates(blocks))
+        outside = prior_covariance(blocks, priors.new_ones(1), joint) - within.covariance(
+            None, joint
+        )
+        (outside.diagonal(dim1=2, dim2=3) if joint else outside).clamp_min_(0)
+        inside = within.covariance(1 / (self.eigenvalues + priors[:, None]), joint or bool(own))
+        if own:
+            inside = own.taken_out(inside)
+            inside = inside if joint else inside.diagonal(dim1=2, dim2=3)
+        return inside + outside / priors.reshape(-1, *[1] * (outside.ndim - 1))
+
+    def _coordinates(self, blocks: Sequence[Block | OutputBlock]) -> Tensor:
+        """Return JQ, ``(n, K, rank)``."""
+        pairs = zip(map(stored, blocks), self.anchors, strict=True)
+        return total([inner(new, anchor) for new, anchor in pairs]) @ self.basis
+
+
+def _summed(block: Stored) -> Stored:
+    """Return the Jacobian of the outputs' sum."""
+    if isinstance(block, Dense):
+        return Dense(block.jacobian.sum(1, keepdim=True))
+    return Factored(block.inputs, block.grads.sum(1, keepdim=True))
+
+
+def _blended(block: Stored, shares: Tensor) -> Stored:
+    """Mix a block's rows, factor by factor. Rounded, they save in half the room."""
+    return type(block)(
+        *(torch.tensordot(shares, part, 1).float().double() for part in vars(block).values())
+    )

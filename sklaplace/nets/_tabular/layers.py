@@ -1,0 +1,147 @@
+"""The kinds of layer that the members are made of, with all the members in one batch.
+
+Values are ``(members, units, rows)``, the order in which a few outputs are quickest. Each layer
+knows its own backward pass, because autograd's bookkeeping would take a third of a step, and its
+``merged`` form: the plain torch module that does the same for the first few members, side by side.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sklaplace.nets._tabular.embedding import PLAIN, SPIKE, Embedded
+from sklaplace.nets._tabular.module import linear
+
+#: The kinds of parameter, after those of the inputs, which their weights have.
+BIAS, GATE = SPIKE + 1, SPIKE + 2
+
+
+class Dense:
+    """Each member's own ``gain * weight @ x + bias_gain * bias``."""
+
+    def __init__(self, weight: Tensor, gain: float, bias_gain: float) -> None:
+        self.weight, self.bias = weight, weight.new_zeros(*weight.shape[:2], 1)
+        self.gain, self.bias_gain = gain, bias_gain
+
+    def parameters(self) -> list[tuple[Tensor, Tensor | int]]:
+        """Return each tensor that is trained, with its elements' kinds."""
+        return [(self.weight, PLAIN), (self.bias, BIAS)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self._x = x
+        return self._affine(self.weight, x)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """Set ``grad`` from the gradient in the last result, and return that in its input."""
+        self._set_gradients(gradient)
+        return torch.bmm(self.weight.mT * self.gain, gradient)
+
+    def merged(self, n_members: int) -> nn.Module:
+        return nn.ModuleList(map(linear, *self.scaled(n_members)))
+
+    def scaled(self, n_members: int, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return some members' weights and biases with the gains applied."""
+        weight = self.weight if weight is None else weight
+        return self.gain * weight[:n_members], self.bias_gain * self.bias[:n_members, :, 0]
+
+    def _affine(self, weight: Tensor, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, weight, x, beta=self.bias_gain, alpha=self.gain)
+
+    def _set_gradients(self, gradient: Tensor) -> None:
+        grad(self.weight).baddbmm_(gradient, self._x.mT, beta=0, alpha=self.gain)
+        torch.sum(gradient, 2, keepdim=True, out=grad(self.bias)).mul_(self.bias_gain)
+
+
+class Gated(Dense):
+    """The first layer. Its weights are multiplied by a learned gate for each group of inputs.
+
+    Weight decay on both factors is a group lasso, which switches off the inputs that do not help.
+    Inputs that are zero on every training row start with weights of zero, and keep them.
+    """
+
+    def __init__(self, embedded: Embedded, n_members: int, width: int, gain: float) -> None:
+        inputs, self._axes, self._kind = embedded.inputs, embedded.axes, embedded.kind
+        d = len(self._kind) - len(embedded.group)
+        live = inputs[:, :d].any(dim=0)
+        self.n_live, self._n_plain = int(live.sum()), d
+        super().__init__(inputs.new_zeros(n_members, width, len(self._kind)), gain, gain)
+        self.weight[..., :d].normal_(std=max(self.n_live, 1) ** -0.5).mul_(live)
+        self.bias.normal_(std=0.5)
+        self._groups = (embedded.group.unique()[:, None] == embedded.group).float()
+        self.gate = inputs.new_ones(n_members, 1, d + len(self._groups))
+
+    def parameters(self) -> list[tuple[Tensor, Tensor | int]]:
+        return [(self.weight, self._kind), (self.bias, BIAS), (self.gate, GATE)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self._x, self._gates = x, self._carried(self.gate, self._groups)
+        return self._affine(self.weight * self._gates, x)
+
+    def of_pieces(self, x: Tensor) -> Tensor:
+        """Return the same for rows as the embedding gives them, not yet along its axes."""
+        return self._affine(self._on_pieces(), x)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """Set ``grad``, and return the gradient as it came, since nothing below needs one."""
+        self._set_gradients(gradient)
+        by_input = (grad(self.weight) * self.weight).sum(1, keepdim=True)
+        grad(self.gate).copy_(self._carried(by_input, self._groups.T))
+        grad(self.weight).mul_(self._gates)
+        return gradient
+
+    def merged(self, n_members: int) -> nn.Module:
+        weight, bias = self.scaled(n_members, self._on_pieces())
+        return linear(weight.flatten(0, 1), bias.flatten())
+
+    def _on_pieces(self) -> Tensor:
+        return self._carried(self.weight * self._carried(self.gate, self._groups), self._axes.T)
+
+    def _carried(self, values: Tensor, matrix: Tensor) -> Tensor:
+        """Keep the plain inputs' values, and multiply the others by ``matrix``."""
+        d = self._n_plain
+        return torch.cat([values[..., :d], values[..., d:] @ matrix], dim=2)
+
+
+class Head(Dense):
+    """The last layer. Merged, it averages the members' first ``n_predictions`` outputs."""
+
+    def __init__(self, weight: Tensor, gain: float, n_predictions: int) -> None:
+        super().__init__(weight, gain, 1.0)
+        self.n_predictions = n_predictions
+
+    def merged(self, n_members: int) -> nn.Module:
+        weight, bias = (part[:, : self.n_predictions] for part in self.scaled(n_members))
+        return linear(torch.cat(list(weight), dim=1) / n_members, bias.mean(dim=0))
+
+    def spare(self, n_members: int) -> tuple[Tensor, Tensor]:
+        """Return the other outputs' weights ``(members, units, k)`` and biases, in float64."""
+        weight, bias = (part[:, self.n_predictions :] for part in self.scaled(n_members))
+        return weight.detach().mT.double().contiguous(), bias.detach()[:, None].double()
+
+
+class Activation:
+    """Hardswish, which does as well as SiLU in a quarter of the time, times any ``mask``."""
+
+    mask: Tensor | None = None
+
+    def parameters(self) -> list[tuple[Tensor, Tensor | int]]:
+        return []
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self._x = x
+        return self._masked(F.hardswish(x))
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.hardswish_backward(self._masked(gradient), self._x)
+
+    def merged(self, n_members: int) -> nn.Module:
+        return nn.Hardswish()
+
+    def _masked(self, values: Tensor) -> Tensor:
+        return values if self.mask is None else values.mul_(self.mask)
+
+
+def grad(parameter: Tensor) -> Tensor:
+    """Return a parameter's gradient, which ``Members`` has made room for."""
+    assert parameter.grad is not None
+    return parameter.grad
