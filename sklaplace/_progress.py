@@ -21,6 +21,8 @@ def showing(verbose: Any) -> Iterator[None]:
 
 
 class _Silent:
+    total: int | None = None
+
     def update(self, count: int = 1) -> None:
         pass
 

@@ -161,7 +161,7 @@ def _array(data: Tensor) -> Any:
     """Return a tensor's values, in single precision if that loses nothing."""
     if data.dtype in (torch.bfloat16, torch.float64) and torch.equal(data.float().to(data), data):
         data = data.float()
-    key = data.shape, data.dtype, hashlib.sha256(data.numpy()).digest()
+    key = data.shape, data.dtype, hashlib.sha256(data.numpy().data).digest()
     return _ARRAYS.setdefault(key, data.numpy())
 
 

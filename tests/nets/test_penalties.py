@@ -175,15 +175,16 @@ def test_the_search_finds_a_linear_classifiers_most_confident_corner():
 
 
 def test_built_in_members_see_an_outlier_as_they_see_a_training_row(monkeypatch):
-    describe, checked = Trainer._describe, []
+    add, loss, trainers, checked = Trainer._add_penalties, OutlierExposure._loss, [], []
 
-    def checking(self, *args):
-        step, inputs = describe(self, *args), self._rows.inputs
-        encoded = inputs[:, : inputs.shape[1] - len(self._extras.axes)].expand(5, -1, -1)
-        checked.append((step.outputs_at(encoded) - self._members(inputs)).abs().max().item())
-        return step
+    def checking(self, step, pool):
+        members, inputs = trainers[-1].members, trainers[-1]._rows.inputs.expand(5, -1, -1)
+        encoded = inputs[..., : members.first._n_plain]
+        checked.append((step.outputs_at(encoded) - members(inputs).mT).abs().max().item())
+        return loss(self, step, pool)
 
-    monkeypatch.setattr(Trainer, "_describe", checking)
+    monkeypatch.setattr(Trainer, "_add_penalties", lambda *a: trainers.append(a[0]) or add(*a))
+    monkeypatch.setattr(OutlierExposure, "_loss", checking)
     fit(quick_builtin(True).set_params(callbacks=[OutlierExposure(X)]))
     assert max(checked) < 1e-4
 

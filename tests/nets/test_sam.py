@@ -107,15 +107,16 @@ def test_each_built_in_member_takes_its_own_step(adaptive, monkeypatch):
     seen, gradient = [], Trainer._gradient
 
     def recording(self, batch):
-        at, state = self._members.parameters.detach().numpy().copy(), torch.get_rng_state()
+        by_member = self.members.owner.argsort(stable=True).view(len(batch), -1)
+        at, state = self.members.parameters[by_member].numpy(), torch.get_rng_state()
         result = gradient(self, batch)
-        seen.append((at, result.numpy().copy(), state))
+        seen.append((at, result[by_member].numpy(), state))
         return result
 
     monkeypatch.setattr(Trainer, "_gradient", recording)
     options = {"optimizer__rho": 0.3, "optimizer__adaptive": adaptive, "max_epochs": 5}
     fit(quick_builtin(True).set_params(optimizer=SAM, **options))
-    assert len(seen) == 10
+    assert len(seen) == 2 * (5 + 2)
     for (w, slope, first), (worst, _, second) in zip(seen[::2], seen[1::2], strict=True):
         scale = np.abs(w) if adaptive else 1
         length = np.linalg.norm(scale * slope, axis=1, keepdims=True) + 1e-30

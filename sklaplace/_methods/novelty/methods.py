@@ -16,6 +16,10 @@ _N_NEIGHBORS = 5
 _N_AXES = 24
 _SOFTENING = 0.1
 _NECO_SHARE = 0.9
+#: The model's part in the consensus. Trained for one output, it drops most of what else a row has.
+_MODEL_SHARE, _MODEL_SHARE_OF_ONE_OUTPUT = 0.45, 0.22
+#: The consensus is steadier than any z-score in it, so it is scaled up, and they are marked down.
+_CONSENSUS_GAIN, _HANDICAP = 1.5, 7.0
 
 
 @saved("novelty.mahalanobis")
@@ -117,7 +121,8 @@ class View:
         centered = logits - mean
         axes = principal_axes(centered - centered.mean(1, keepdim=True), weights)[1]
         axes = (axes - axes.mean(0))[:, : min(_N_AXES, len(mean) - 1)]
-        return cls(mean, axes.clone(), None, reference.neighborhood(centered @ axes, local=False))
+        neighborhood = reference.neighborhood(centered @ axes, local=False, broad=True)
+        return cls(mean, axes.clone(), None, neighborhood)
 
     def __call__(self, values: Tensor) -> Tensor:
         points = torch.addmm(-self.mean @ self.projection, values, self.projection)
@@ -133,8 +138,17 @@ def _softened(points: Tensor, softening: float | None) -> Tensor:
 class Combination:
     """Minus the soft maximum of several alarms, so that any one of them can flag a row.
 
-    They are the distances to neighbours in the input, the hidden layer and the logits, and how far
-    the worst cell lies outside its column's range, from ``low`` to ``high``.
+    One is how far the worst cell lies outside its column's range, from ``low`` to ``high``. Others
+    are z-scores of the distances to neighbours in the input, the hidden layer and the logits. Where
+    classes overlap, some of those are noise, and their maximum would be too. So their weighted
+    mean, the consensus, is the main alarm, and each alone counts only beyond a ``handicap``.
+
+    Attributes
+    ----------
+    inputs, broad
+        The input's neighbours: a few in units of their own spacing, and more in fixed units.
+    weights
+        Those of the z-scores in the consensus, if there is one.
     """
 
     low: Tensor
@@ -142,6 +156,9 @@ class Combination:
     inputs: Neighborhood
     hidden: View | None
     logits: View | None
+    broad: Neighborhood | None = None
+    weights: Tensor | None = None
+    handicap: float = 0.0
 
     @classmethod
     def of(cls, reference: Reference) -> "Combination":
@@ -149,24 +166,37 @@ class Combination:
         low, high = rows.amin(0), rows.amax(0)
         # A pixel that was always dark may well be lit in an ordinary image.
         low[reference.pixels], high[reference.pixels] = -math.inf, math.inf
-        several = logits is not None and logits.shape[1] > 2
+        n_classes = 0 if logits is None else logits.shape[1]
+        views = (
+            None if reference.features.hidden is None else View.of_hidden(reference),
+            View.of_logits(reference, logits) if logits is not None and n_classes > 1 else None,
+        )
+        n_views = sum(view is not None for view in views)
+        share = (_MODEL_SHARE if n_classes > 2 else _MODEL_SHARE_OF_ONE_OUTPUT) * bool(n_views)
+        weights = [(1 - share) / 2] * 2 + [share / n_views for view in views if view is not None]
         return cls(
             low,
             high,
             reference.neighborhood(rows, local=True),
-            None if reference.features.hidden is None else View.of_hidden(reference),
-            View.of_logits(reference, logits) if logits is not None and several else None,
+            *views,
+            reference.neighborhood(rows, local=False, broad=True),
+            _CONSENSUS_GAIN * rows.new_tensor(weights),
+            _HANDICAP,
         )
 
     def alarms(self, features: Features) -> Tensor:
-        """Return a column for each alarm. All but the first are z-scores."""
+        """Return a column for each alarm: the range, the z-scores, and their consensus."""
         x = features.inputs
-        beyond = (x - x.clamp(self.low, self.high)).abs_().amax(1)
-        alarms = [2 * (2 * beyond).log(), self.inputs(x)]
-        for view, values in ((self.hidden, features.hidden), (self.logits, features.logits)):
-            if view is not None and values is not None:
-                alarms.append(view(values))
-        return torch.stack(alarms, 1)
+        beyond = (x - x.clamp(self.low, self.high)).abs_().amax(1, keepdim=True)
+        pairs = (self.inputs, x), (self.broad, x)
+        more = (self.hidden, features.hidden), (self.logits, features.logits)
+        scores = torch.stack(
+            [view(values) for view, values in (*pairs, *more) if view and values is not None], 1
+        )
+        alarms = [2 * (2 * beyond).log(), scores - self.handicap]
+        if self.weights is not None:
+            alarms.append((scores * self.weights).sum(1, keepdim=True))
+        return torch.cat(alarms, 1)
 
     def __call__(self, features: Features) -> Tensor:
         return -2 * (self.alarms(features) / 2).logsumexp(1)

@@ -43,7 +43,7 @@ def _lengths(rows: Tensor) -> Tensor:
 class Neighborhood:
     """Tells how far a row is from reference rows, as a z-score of the distance's logarithm.
 
-    The distance is nearly the mean of those to the three nearest rows. Two shortcuts make it
+    The distance is nearly the mean of those to the ``count`` nearest rows. Two shortcuts make it
     cheap, and can only lengthen it. A row is compared with the candidates of its cell alone; and
     these are split into eight groups, of which only each one's nearest row counts.
 
@@ -62,13 +62,17 @@ class Neighborhood:
     candidates: list[Tensor]
     mean: float = 0.0
     deviation: float = 1.0
+    count: int = _N_NEAREST
 
     @classmethod
-    def of(cls, rows: Tensor, *, local: bool, common: Tensor | None = None) -> Self:
+    def of(
+        cls, rows: Tensor, *, local: bool, broad: bool = False, common: Tensor | None = None
+    ) -> Self:
         """Index rows that are in random order.
 
-        With ``local``, a distance counts for less where the reference rows lie far apart. A row
-        that is marked as ``common`` counts as all three neighbours of whatever is nearest to it.
+        With ``local``, a distance counts for less where the reference rows lie far apart. With
+        ``broad``, eight neighbours count rather than three. A row that is marked as ``common``
+        counts as all the neighbours of whatever is nearest to it.
         """
         centers = _cell_centers(rows)
         blocks = rows.split(max(16, _BLOCK // len(rows)))
@@ -83,13 +87,15 @@ class Neighborhood:
         candidates = [_candidates(rows, cell, reach, spacing) for cell in _members(rows, centers)]
         lengths = rows.square().sum(1, keepdim=True)
         matrix = torch.cat([-2 * rows, torch.ones_like(lengths), lengths], 1)
-        index = cls(matrix.div_(spacing[:, None].square()), centers, candidates)
+        # On a few rows, some group would hold nothing but the row itself.
+        count = _N_GROUPS if broad and len(rows) >= 2 * _N_GROUPS else _N_NEAREST
+        index = cls(matrix.div_(spacing[:, None].square()), centers, candidates, count=count)
         if len(rows) > _N_NEAREST:
             logs = index._logs(rows, themselves=True)
             index = replace(index, mean=float(logs.mean()), deviation=max(float(logs.std()), 0.1))
         if common is None or not bool(common.any()):
             return index
-        return replace(index, candidates=[_with_copies(own, common) for own in candidates])
+        return replace(index, candidates=[_with_copies(own, common, count) for own in candidates])
 
     def __call__(self, x: Tensor) -> Tensor:
         return (self._logs(x) - self.mean) / self.deviation
@@ -112,7 +118,7 @@ class Neighborhood:
                 if themselves:
                     squares[candidates[:, None] == order[block]] = math.inf
                 minima.append(squares.view(-1, n_groups, squares.shape[1]).amin(0))
-        least = _smallest(torch.cat(minima, 1), _N_NEAREST)
+        least = _smallest(torch.cat(minima, 1), self.count)
         # The constant is a tenth of the spacing: a copy of a reference row is not endlessly near.
         logs = least.clamp_min_(0).add_(0.01).sqrt_().mean(0).log_()
         return torch.empty_like(logs).index_copy_(0, order, logs)
@@ -120,6 +126,8 @@ class Neighborhood:
 
 def _smallest(values: Tensor, count: int) -> Tensor:
     """Return each column's ``count`` smallest values. For short columns this outruns ``topk``."""
+    if count >= len(values):
+        return values
     kept: list[Tensor] = []
     for row in values:
         for rank, best in enumerate(kept):
@@ -128,9 +136,9 @@ def _smallest(values: Tensor, count: int) -> Tensor:
     return torch.stack(kept)
 
 
-def _with_copies(candidates: Tensor, common: Tensor) -> Tensor:
-    """Add each common candidate to three groups, and fill up the last round of groups."""
-    copies = candidates[common[candidates]].unique().repeat_interleave(_N_NEAREST)
+def _with_copies(candidates: Tensor, common: Tensor, count: int) -> Tensor:
+    """Add each common candidate to ``count`` groups, and fill up the last round of groups."""
+    copies = candidates[common[candidates]].unique().repeat_interleave(count)
     filling = copies[-1:].repeat(-len(copies) % min(_N_GROUPS, len(common)))
     return torch.cat([candidates, copies, filling])
 

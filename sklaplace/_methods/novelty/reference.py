@@ -104,6 +104,6 @@ class Reference:
         classes = self.classes[: len(rows)].unique(return_inverse=True)[1]
         return rows, classes, self.weights[: len(rows)]
 
-    def neighborhood(self, points: Tensor, *, local: bool) -> Neighborhood:
+    def neighborhood(self, points: Tensor, *, local: bool, broad: bool = False) -> Neighborhood:
         """Index the rows by some coordinates of theirs."""
-        return Neighborhood.of(points, local=local, common=self.common[: len(points)])
+        return Neighborhood.of(points, local=local, broad=broad, common=self.common[: len(points)])

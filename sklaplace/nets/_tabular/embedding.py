@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from sklaplace._saving.tags import saved
-from sklaplace.nets._tabular.spikes import find_spikes
+from sklaplace.nets._tabular.spikes import MOST_SPIKES, find_spikes
 
 #: The kinds of input: an encoded column, a long or a short wave along one, and a single value.
 PLAIN, COARSE, FINE, SPIKE = range(4)
 
 # The Laplace step decomposes a matrix as wide as the embedding.
-_MAX_PIECES, _MAX_SPIKES = 256, 64
+_MAX_PIECES = 256
 _N_COARSE = 3
 _PIECES_BESIDE_SPIKES = 16
 _ROWS_PER_PASS = 4096
@@ -83,7 +83,7 @@ def embed(
     columns = [j for j in np.flatnonzero(numeric) if len(_knots(inputs[:, j], 2)) > 2]
     n_pieces = min(n_pieces, _MAX_PIECES // max(len(columns), 1))
     waves, spikes = [], []
-    for j in columns if n_pieces > 1 else []:
+    for j in map(int, columns if n_pieces > 1 else []):
         values = inputs[:, j]
         knots = _knots(values, n_pieces)
         # Equal weights on all pieces then make a random walk of one size in any column.
@@ -93,7 +93,7 @@ def embed(
         spikes += [(spike, j) for spike in find_spikes(values, few, targets)]
     tents = [
         [(j, value - reach, reach, 2.0), (j, value, reach, 2.0)]
-        for (_, value, reach), j in sorted(spikes, reverse=True)[:_MAX_SPIKES]
+        for (_, value, reach), j in sorted(spikes, reverse=True)[:MOST_SPIKES]
     ]
     module = PiecewiseLinearEncoding(inputs, [piece for run in waves + tents for piece in run])
 

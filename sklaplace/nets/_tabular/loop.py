@@ -10,12 +10,9 @@ import torch
 from sklaplace._progress import bar
 from sklaplace.nets._tabular.probe import Probe
 from sklaplace.nets._tabular.roles import Roles
+from sklaplace.nets._tabular.schedule import Schedule
 from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.trainer import Trainer
-
-_N_CHECKS, _FEWEST_STEPS_PER_CHECK = 20, 10
-#: The share of the steps before the learning rate starts to fall.
-_HELD = 0.3
 
 
 class FoldOutputs(NamedTuple):
@@ -42,11 +39,12 @@ def fit_members(trainer: Trainer, roles: Roles, supervisor: Supervisor) -> FoldO
             return None
         positions = torch.cat([test for _, test in folds])
         before = trainer.outputs(positions)
-        n_refit = math.ceil(recipe.refit_share * n_done)
+        refit = Schedule(math.ceil(recipe.refit_share * n_done))
+        progress.total = n_done + refit.n_steps
         batches = trainer.batches(torch.ones_like(roles.trains))
         rate = recipe.refit_rate * supervisor.learning_rate()
-        for step in range(n_refit):
-            trainer.step(next(batches), rate * _warm_up(step, n_refit) * _cool_down(step, n_refit))
+        for step in range(refit.n_steps):
+            trainer.step(next(batches), rate * refit.warming(step) * refit.cooling(step))
             progress.update()
     after = trainer.outputs(positions)
     tester = torch.cat([torch.full_like(test, member) for member, test in folds])
@@ -60,34 +58,27 @@ def fit_members(trainer: Trainer, roles: Roles, supervisor: Supervisor) -> FoldO
 def _run_epochs(
     trainer: Trainer, roles: Roles, supervisor: Supervisor, tick: Callable[[], object]
 ) -> int:
-    """Train until the steps run out or a callback stops it, and return how many were taken."""
-    n_steps, per_epoch = trainer.recipe.n_steps, trainer.recipe.steps_per_epoch
-    probe, batches, step = Probe.of(roles), trainer.batches(roles.trains), 0
-    per_check = max(_FEWEST_STEPS_PER_CHECK, n_steps // _N_CHECKS)
-    if 2 * per_check > per_epoch:  # Then one reading serves the check and the epoch.
-        per_check = per_epoch * round(per_check / per_epoch)
-    adapts = bool(probe.held_out.any())
+    """Train until the schedule or a callback ends it, and return how many steps that took."""
+    recipe, probe, batches = trainer.recipe, Probe.of(roles), trainer.batches(roles.trains)
+    holds_out, ours = bool(probe.held_out.any()), not supervisor.sets_schedule
+    elastic = holds_out and ours and not recipe.max_epochs
+    schedule, step = Schedule(recipe.n_steps, recipe.steps_per_epoch, elastic=elastic), 0
     with supervisor.training(trainer):
-        while step < n_steps:
+        while step < schedule.n_steps:
             supervisor.begin_epoch()
-            rate, end = supervisor.learning_rate(), min(step + per_epoch, n_steps)
-            while step < end:
-                cooling = 1 if supervisor.sets_schedule else _cool_down(step, n_steps)
-                trainer.step(next(batches), rate * _warm_up(step, n_steps) * cooling)
+            rate, ended = supervisor.learning_rate(), False
+            while not ended:
+                share = schedule.warming(step) * (schedule.cooling(step) if ours else 1)
+                trainer.step(next(batches), rate * share)
                 step += 1
                 tick()
-                check = adapts and step % per_check == 0
-                if check or step == end:
+                ended = step % recipe.steps_per_epoch == 0 or step == schedule.n_steps
+                checks = holds_out and schedule.checks_after(step)
+                if ended or checks or schedule.looks_after(step):
                     reading = trainer.read(probe)
-                if check:
+                if checks:
                     trainer.adapt(reading)
+                if schedule.looks_after(step):
+                    schedule.note(step, reading.held_out)
             supervisor.end_epoch(reading)
     return step
-
-
-def _warm_up(step: int, n_steps: int) -> float:
-    return min((step + 1) / min(10, n_steps // 10 + 1), 1)
-
-
-def _cool_down(step: int, n_steps: int) -> float:
-    return min((1 - step / n_steps) / (1 - _HELD), 1)

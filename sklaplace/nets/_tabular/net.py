@@ -88,8 +88,7 @@ class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
         try:
             yield
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
 
     def _train(

@@ -29,7 +29,7 @@ class Recipe:
 
     @property
     def n_steps(self) -> int:
-        """The length of training while the members hold rows out."""
+        """The most steps while the members hold rows out."""
         if self.max_epochs:
             return self.max_epochs * self.steps_per_epoch
         return round(13 * math.sqrt(self.n_rows))

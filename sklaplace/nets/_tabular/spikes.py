@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+MOST_SPIKES = 64
 #: The χ² at which a value counts. One in 600 ordinary values reaches it, and none of fewer rows.
 _SIGNIFICANT = 10.0
 #: In the column's deviations. A narrower spike could be missed through rounding.
@@ -36,15 +37,24 @@ def find_spikes(values: np.ndarray, knots: np.ndarray, targets: np.ndarray) -> l
 
     pieces = ((levels[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
     design = np.column_stack([np.ones(len(levels)), pieces])
-    fitted = design[repeated] @ np.linalg.lstsq((design.T * counts) @ design, design.T @ sums)[0]
-    own, n = sums[repeated].toarray(), counts[repeated]
-    # A value's own scatter counts where it is the larger, so one wild target makes no spike.
-    scatter = squares[repeated] - (fitted * (2 * own - n[:, None] * fitted)).sum(axis=1)
-    chi2 = ((own - n[:, None] * fitted) ** 2).sum(axis=1) / scatter.clip(n * variance + 1e-12)
+    gram, products = (design.T * counts) @ design, design.T @ sums
+    design, own, n = design[repeated], sums[repeated].toarray(), counts[repeated]
     gaps = np.diff(levels, prepend=-np.inf, append=np.inf)
     reach = np.minimum(gaps[:-1], gaps[1:]).clip(_NARROWEST)
-    found = zip(chi2, levels[repeated], reach[repeated], strict=True)
-    return [Spike(*spike) for spike in found if spike[0] > _SIGNIFICANT]
+    found: dict[int, Spike] = {}
+    while len(found) < MOST_SPIKES:
+        fitted = design @ np.linalg.lstsq(gram, products)[0]
+        # A value's own scatter counts where it is the larger, so one wild target makes no spike.
+        scatter = squares[repeated] - (fitted * (2 * own - n[:, None] * fitted)).sum(axis=1)
+        chi2 = ((own - n[:, None] * fitted) ** 2).sum(axis=1) / scatter.clip(n * variance + 1e-12)
+        chi2[list(found)] = 0
+        if not chi2[i := int(chi2.argmax())] > _SIGNIFICANT:
+            break
+        found[i] = Spike(chi2[i], levels[repeated[i]], reach[repeated[i]])
+        # It leaves the fit, which it has pulled away from its neighbours.
+        gram -= n[i] * np.outer(design[i], design[i])
+        products -= np.outer(design[i], own[i])
+    return list(found.values())
 
 
 def _indicators(codes: np.ndarray) -> sparse.csr_array:

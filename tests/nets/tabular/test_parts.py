@@ -6,10 +6,9 @@ from sklaplace._data.duplicates import Duplicates, row_hashes
 from sklaplace._data.splits import equal_folds
 from sklaplace._network.adam import Adam
 from sklaplace.nets._tabular.decay import WeightDecay
-from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
-from sklaplace.nets._tabular.losses import GaussianLoss
+from sklaplace.nets._tabular.embedding import embed
 from sklaplace.nets._tabular.members import Members
-from sklaplace.nets._tabular.module import AveragedMembers
+from sklaplace.nets._tabular.schedule import Schedule
 
 
 def test_adam_matches_torch():
@@ -26,42 +25,6 @@ def test_adam_matches_torch():
     torch.testing.assert_close(ours, torch.stack(theirs).detach(), atol=1e-6, rtol=0)
 
 
-def test_ramps_interpolate_between_quantiles():
-    column = np.arange(9.0)[:, None]
-    embedding = PiecewiseLinearEncoding(column, np.array([True]), 4)
-    new = np.linspace(-3, 12, 31)
-    embedded = embedding(torch.tensor(new[:, None])).numpy()
-    assert np.array_equal(embedded[:, 0], new)
-    for i in range(4):
-        ramp = [np.interp(x, [2 * i, 2 * i + 2], [0, 1]) for x in (new, column)]
-        np.testing.assert_allclose(embedded[:, 1 + i], ramp[0] - ramp[1].mean(), atol=1e-12)
-
-
-def test_only_numbers_with_several_values_get_ramps_and_their_count_is_bounded():
-    rng = np.random.default_rng(0)
-    mostly_zero = np.r_[np.zeros(900), rng.random(100)]
-    inputs = np.column_stack([mostly_zero > 0, np.ones(1000), mostly_zero, mostly_zero])
-    embedding = PiecewiseLinearEncoding(inputs, np.array([True, True, True, False]), 8)
-    assert embedding.column.tolist() == [2] * 8
-    for d, expected in [(100, 200), (300, 0)]:
-        wide = PiecewiseLinearEncoding(rng.normal(size=(20, d)), np.ones(d, dtype=bool), 8)
-        assert len(wide.column) == expected
-
-
-def test_exported_module_is_the_mean_of_the_members():
-    torch.manual_seed(0)
-    inputs = torch.randn(30, 2, dtype=torch.float64)
-    embedding = PiecewiseLinearEncoding(inputs.numpy(), np.ones(2, dtype=bool), 3)
-    members = Members(
-        4, 5, 3, torch.ones(2, dtype=torch.bool), embedding.column, embedding.column > 0
-    )
-    members.parameters.data.normal_()
-    layers = [(w.detach().double(), b.detach().double()) for w, b in members.layers()]
-    expected = members(embedding(inputs).float()).mean(dim=0)
-    found = AveragedMembers(embedding, *layers)(inputs).float()
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
-
-
 def test_folds_are_disjoint_and_stratified():
     labels = torch.tensor([0] * 10 + [1] * 40)
     folds = equal_folds(
@@ -71,14 +34,24 @@ def test_folds_are_disjoint_and_stratified():
     assert (labels[folds] == 0).sum(dim=1).tolist() == [2] * 5
 
 
-def test_the_gap_and_the_training_loss_pull_the_mean_alike():
-    torch.manual_seed(0)
-    loss, outputs = GaussianLoss(2), torch.randn(3, 7, 4, requires_grad=True)
-    arguments = outputs, torch.randn(3, 7, 2), torch.tensor([0.5, 2.0])
-    (whole,) = torch.autograd.grad(loss.training_loss(*arguments).sum(), outputs)
-    (part,) = torch.autograd.grad(loss.fit_loss(*arguments).sum(), outputs)
-    torch.testing.assert_close(part[..., :2], whole[..., :2])
-    assert not part[..., 2:].any()
+@pytest.mark.parametrize(
+    ("losses", "elastic", "n_steps"),
+    [
+        (lambda step: [1.0], True, 1000),
+        (lambda step: [1.0], False, 3000),
+        (lambda step: [1 + (step < 250)], True, 1500),
+        (lambda step: [1 + 0.1 * (step % 100 == 0)], True, 3000),
+        (lambda step: [1.0, step**-0.1], True, 3000),
+    ],
+)
+def test_training_is_cut_short_only_if_no_held_out_loss_moves(losses, elastic, n_steps):
+    schedule = Schedule(3000, elastic=elastic)
+    for step in range(1, 3000):
+        if schedule.looks_after(step):
+            schedule.note(step, torch.tensor(losses(step)))
+    assert schedule.n_steps == n_steps
+    assert schedule.cooling(round(0.29 * n_steps)) == 1
+    assert schedule.cooling(n_steps) == 0
 
 
 def test_decay_finds_the_evidence_maximiser_of_a_linear_model():
@@ -92,10 +65,9 @@ def test_decay_finds_the_evidence_maximiser_of_a_linear_model():
     best = grid[evidence.sum(axis=1).argmax(), 0]
 
     # The members' first d weights serve as a ridge regression's, solved exactly at each step.
-    members = Members(
-        n_folds, 1, 1, torch.ones(d, dtype=torch.bool), torch.arange(0), torch.arange(0) > 0
-    )
-    theta, gap = members.parameters.data.zero_(), torch.zeros_like(members.parameters)
+    members = Members(embed(X, y, np.zeros(d, bool), 0, torch.device("cpu")), n_folds, 1, 1, 1)
+    members.parameters.zero_()
+    theta, gap = members.first.weight.detach()[:, 0], members.first.weight.grad[:, 0]
     decay = WeightDecay(members, n, factor=1.0)
     for _ in range(25):
         for fold in range(n_folds):
@@ -106,7 +78,7 @@ def test_decay_finds_the_evidence_maximiser_of_a_linear_model():
             gradients = X * (X @ w - y)[:, None]
             theta[fold, :d] = torch.tensor(w)
             gap[fold, :d] = torch.tensor(gradients[held].mean(0) - gradients[~held].mean(0))
-        decay.update(gap / n_folds)
+        decay.update(members.gradient / n_folds)
     assert decay.precision[0].item() == pytest.approx(best, rel=0.35)
 
 

@@ -240,14 +240,14 @@ def test_bad_parameters_are_named(case, name, value):
 
 def test_skorch_settings_are_refused_and_not_ignored(case):
     net = case[0]
-    for name in ("train_split", "lr", "optimizer__weight_decay", "module__width"):
+    for name in ("train_split", "batch_size", "optimizer__weight_decay", "module__width"):
         with pytest.raises(TypeError, match=name):
             type(net)(**{name: None})
         with pytest.raises(ValueError, match="Invalid parameter"):
             net.set_params(**{name: None})
     assert not hasattr(net, "partial_fit")
-    with pytest.raises(NotImplementedError, match="pickle"):
-        net.save_params()
+    with pytest.raises(NotImplementedError, match="call fit"):
+        net.fit_loop(*case[1:])
 
 
 def test_interruption_and_divergence_leave_the_net_as_it_was(case, monkeypatch):
@@ -272,7 +272,7 @@ def test_silent_unless_verbose(case, capsys, monkeypatch):
     fit(net, X, y)
     assert capsys.readouterr() == ("", "")
     fit(net.set_params(verbose=1), X, y)
-    assert "30/30" in capsys.readouterr().err
+    assert "38/38" in capsys.readouterr().err
 
 
 @pytest.mark.cuda
