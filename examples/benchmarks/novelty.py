@@ -2,7 +2,8 @@
 
 Duplicate rows are dropped from each table, at most 6,000 are kept, and 75% of those train.
 
-  classes  seven tables, each without its second, third and fourth largest class in turn
+  classes  every table of tables/ and more/ that has three classes of 30 rows, without the second,
+           third and fourth largest of those in turn
   faults   23 tables, with one cell of each test row spoilt; and the false alarms on the clean rows
   images   a small convolutional net on MNIST, against notMNIST and Fashion-MNIST
   speed    scoring 100,000 rows
@@ -23,6 +24,7 @@ import harness
 import numpy as np
 import pandas as pd
 import torch
+import unseen_tables
 from sklearn.ensemble import IsolationForest
 from sklearn.model_selection import train_test_split
 from sklearn.neighbors import LocalOutlierFactor, NearestNeighbors
@@ -35,13 +37,16 @@ from sklaplace import LaplaceClassifier, NoveltyDetector
 from sklaplace.datasets import UCI_NAMES, load_uci, scaled_columns
 from sklaplace.metrics import ood_auroc_score
 
-MANY_CLASSES = ["pendigits", "segment", "satimage", "dry_bean", "letter", "yeast", "glass"]
-CLASSIFICATION = [*MANY_CLASSES, "adult", "titanic", "penguins", "german_credit", "heart"]
+CLASSIFICATION = [
+    *("pendigits", "segment", "satimage", "dry_bean", "letter", "yeast", "glass"),
+    *("adult", "titanic", "penguins", "german_credit", "heart"),
+]
 REGRESSION = ["airfoil", "auto_mpg", *UCI_NAMES]
 QUICK = ["glass", "penguins", "auto_mpg"]
 METHODS = ["auto", "knn", "mahalanobis", "neco", "model"]
 MAX_ROWS = 6000
 MAX_OUTLIERS = 500
+LEAST_CLASS = 30
 
 Score = Callable[[Any], np.ndarray]
 
@@ -52,7 +57,9 @@ def load(name: str) -> pd.DataFrame:
         data = load_uci(name)
         table = pd.DataFrame(data.data).add_prefix("x").assign(target=data.target)
     else:
-        table = harness.load_table(name)
+        table = harness.load_table(
+            name, "more" if name in unseen_tables.CLASSIFICATION else "tables"
+        )
     table = table.drop_duplicates()
     return table.sample(MAX_ROWS, random_state=0) if len(table) > MAX_ROWS else table
 
@@ -107,17 +114,26 @@ def with_mean(table: pd.DataFrame) -> pd.DataFrame:
 
 def unseen_classes(sets: list[str], quick: bool, memory: str) -> None:
     results = {}
-    for name in (name for name in MANY_CLASSES if name in sets):
+    names = [name for name in sets if name in CLASSIFICATION]
+    for name in names if quick else names + unseen_tables.CLASSIFICATION:
         table, runs = load(name), []
-        for label in table["target"].value_counts().index[1 : 2 if quick else 4]:
+        counts = table["target"].value_counts()
+        if len(labels := counts.index[counts >= LEAST_CLASS]) < 3:
+            continue
+        for label in labels[1 : 2 if quick else 4]:
             unseen = table["target"] == label
             outliers = table[unseen].drop(columns="target").sample(frac=1, random_state=0)
             X, X_test, y, _ = split(table[~unseen], name)
-            ours, theirs = detectors(X, y, memory=memory), peers(X, harness.peer_preprocessor())
+            ours, theirs = (
+                detectors(X, y, task="classification", memory=memory),
+                peers(X, harness.peer_preprocessor()),
+            )
             runs.append(aurocs(ours, theirs, X_test, {label: outliers[:MAX_OUTLIERS]}))
         results[name] = pd.concat(runs).mean()
-    title = "Unseen classes: AUROC (target: auto 0.03 above neighbours; aim 0.90)"
-    harness.show(title, with_mean(pd.DataFrame(results).T))
+    table = pd.DataFrame(results).T
+    table["auto − neighbours"] = table["auto"] - table["neighbours"]
+    title = "Unseen classes: AUROC (target: auto 0.04 above neighbours, and nowhere 0.03 below)"
+    harness.show(title, with_mean(table))
 
 
 def spoilt(X: pd.DataFrame, training: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:

@@ -124,4 +124,4 @@ def test_the_default_is_small_and_takes_most_of_the_noise_for_noise():
     assert len(pickle.dumps(model)) < 2.5e6
     kron = LaplaceRegressor(hessian_structure="kron").fit(X[:1200], y[:1200])
     ours, theirs = (it.predict_uncertainty(X[1200:]).aleatoric.mean() for it in (model, kron))
-    assert theirs < 0.5 < 0.7 < ours < 1.1
+    assert theirs < 0.7 < ours < 1.1

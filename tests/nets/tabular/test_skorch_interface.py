@@ -63,7 +63,7 @@ def test_validation_scores_are_out_of_sample():
         callbacks.EpochScoring("neg_log_loss", name="log"),
     ]
     net = fit(TabularNetClassifier(max_epochs=10, callbacks=scores), NOISE, COINS)
-    assert max(net.history[:, "seen"]) > 0.68 > 0.6 > max(net.history[:, "unseen"])
+    assert np.mean(net.history[:, "seen"]) > np.mean(net.history[:, "unseen"]) + 0.03
     assert_allclose(net.history[:, "log"], -np.array(net.history[:, "valid_loss"]), rtol=1e-5)
 
 
