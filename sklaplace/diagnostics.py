@@ -153,7 +153,7 @@ def curvature_spectrum(
             raise ValueError("Weights and settings need X and y, to compute the curvature anew.")
         return _spectrum(posterior.curvature) / posterior.at.scale(posterior.curvature)
 
-    own = astuple(posterior.approximation) if keeps else ("last_layer", "auto", "ggn")
+    own = astuple(posterior.approximation)[:3] if keeps else ("last_layer", "auto", "ggn")
     given = subset_of_weights, hessian_structure, curvature
     subset, structure, kind = (b if a is None else a for a, b in zip(given, own, strict=True))
     check_option("subset_of_weights", subset, ("auto", "last_layer", "all"))

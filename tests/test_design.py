@@ -212,8 +212,9 @@ def test_a_subclass_that_changes_a_builtin_nets_rows_is_not_misread():
 
     X, y = make_data("one_target")
     net = Reversing(**quick_builtin(False).get_params())
-    model = sl.LaplaceRegressor(net, prior_precision="marglik", memory=None).fit(X, y)
-    again = sl.LaplaceRegressor(FrozenEstimator(model.net_), prior_precision="marglik").fit(X, y)
+    settings = {"hessian_structure": "full", "prior_precision": "marglik", "memory": None}
+    model = sl.LaplaceRegressor(net, **settings).fit(X, y)
+    again = sl.LaplaceRegressor(FrozenEstimator(model.net_), **settings).fit(X, y)
     assert_allclose(model.noise_, again.noise_)
 
 

@@ -40,7 +40,7 @@ _ARRAYS: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 # Other libraries' classes that are taken apart too, since ours are made of them or sit in them.
 for _kind in (FrozenEstimator, FunctionTransformer, Pipeline):
     saved(f"sklearn.{_kind.__name__}")(_kind)
-for _kind in (nn.Linear, nn.ModuleList, nn.Sequential, nn.SiLU, nn.Hardswish):
+for _kind in (nn.Linear, nn.ModuleList, nn.Sequential, nn.SiLU):
     saved(f"torch.{_kind.__name__}")(_kind)
 
 

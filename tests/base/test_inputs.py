@@ -135,7 +135,7 @@ def test_over_a_frozen_net_weights_count_rows(task, model):
     ("kind", "name", "values"),
     [
         (LaplaceClassifier, "subset_of_weights", ["last", None]),
-        (LaplaceClassifier, "hessian_structure", ["lowrank", ["full"]]),
+        (LaplaceClassifier, "hessian_structure", ["banded", ["full"]]),
         (LaplaceClassifier, "curvature", ["auto"]),
         (LaplaceClassifier, "prior_precision", [0, -1, np.nan, np.inf, "best", None, True, [1]]),
         (LaplaceClassifier, "link", ["logit"]),

@@ -78,11 +78,11 @@ def test_rgpr_with_several_targets():
     assert_equals_one_fit(RGPRRegressor(base, kernel_variance=0.1), X, y)
 
 
-def test_auto_moves_on_to_the_structure_that_all_the_rows_would_get(monkeypatch):
+def test_auto_takes_a_structure_that_suits_any_number_of_rows(monkeypatch):
     monkeypatch.setattr(approximation, "_LARGEST_FULL", 30)
     X, y = make_data(n=80)
     model = LaplaceClassifier(frozen_net("multiclass", X, y, with_norm), prior_precision=1.0)
-    assert clone(model).fit(X[:8], y[:8]).hessian_structure_ == "full"
+    assert clone(model).fit(X[:8], y[:8]).hessian_structure_ == "kron"
     assert assert_equals_one_fit(model, X, y).hessian_structure_ == "kron"
 
 

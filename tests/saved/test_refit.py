@@ -6,9 +6,30 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sklaplace._methods.novelty.methods import Combination
+from sklaplace._methods.novelty.reference import Reference
 from tests.saved.refit import PORTABLE, record, worst_difference
 
 RECORDED = Path(__file__).with_name("refit_074f626.npz")
+
+
+@pytest.fixture(autouse=True)
+def released_alarms(monkeypatch):
+    """Give the detector's "auto" the release's alarms: no broad ones, and no consensus."""
+    combine, neighborhood = Combination.of, Reference.neighborhood
+
+    def of(reference):
+        new, logits = combine(reference), reference.features.logits
+        several = logits is not None and logits.shape[1] > 2
+        return Combination(
+            new.low, new.high, new.inputs, new.hidden, new.logits if several else None
+        )
+
+    def narrow(self, points, *, local, broad=False):
+        return neighborhood(self, points, local=local)
+
+    monkeypatch.setattr(Combination, "of", of)
+    monkeypatch.setattr(Reference, "neighborhood", narrow)
 
 
 @pytest.mark.parametrize("name", PORTABLE)

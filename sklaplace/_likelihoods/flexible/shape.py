@@ -29,7 +29,8 @@ class Widening:
     Attributes
     ----------
     factor
-        The final network's errors over the held-out ones. It multiplies the mixture first.
+        The final network's errors over the held-out ones. It shrinks the mixture first, towards its
+        narrow components: a spike is where it is, however well the mean is known.
     tail
         The weight of one more, wide component, for an error larger than any that was seen.
     """
@@ -42,9 +43,11 @@ class Widening:
         """Return the mixture for the errors of an ordinary row."""
         weights, loc, scale = fitted
         centre, variance = _moments(fitted)
+        sharpness = weights / scale**2
+        peak = (sharpness * loc).sum(1, keepdims=True) / sharpness.sum(1, keepdims=True)
         return Components(
             np.hstack([weights * (1 - self.tail), np.full_like(centre, self.tail)]),
-            self.factor * np.hstack([loc, centre]),
+            self.factor * np.hstack([loc, centre]) + (1 - self.factor) * peak,
             self.factor * np.hstack([scale, _TAIL_WIDTH * np.sqrt(variance)]),
         )
 

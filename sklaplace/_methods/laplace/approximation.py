@@ -31,13 +31,14 @@ _MOST_FULL_OUTPUTS = 32  # Leaving a row out of it takes the covariance of all t
 class Approximation:
     """The settings of a Laplace approximation, with every ``"auto"`` resolved.
 
-    ``may_keep_rows`` allows the kernel form of ``"full"``, which ``"auto"`` never takes.
+    An ``automatic`` structure keeps no rows, and stands in for the whole curvature, so tuning takes
+    each row out of it. Kronecker factors that are asked for by name are plain K-FAC.
     """
 
     subset: Subset
     structure: str
     kind: CurvatureKind
-    may_keep_rows: bool = True
+    automatic: bool = False
 
     def curvature(self, problem: Problem, model: LikelihoodModel, key: str) -> Curvature:
         """Return ``compute``, from an earlier fit if there was one. ``key`` is the cache key."""
@@ -47,9 +48,10 @@ class Approximation:
         """Return its curvature under a likelihood, by a pass over the training rows."""
         network, training, layout = problem.network, problem.training, problem.layout(self.subset)
         n_vectors = _n_vectors(problem, self.kind)
-        structure_type = cheapest(self.structure, layout, n_vectors, self.may_keep_rows)
+        structure_type = cheapest(self.structure, layout, n_vectors, not self.automatic)
         empty = structure_type.start(layout, partial(_sample_blocks, problem, layout))
-        return fit_curvature(network, empty, self.kind, training, model)
+        curvature = fit_curvature(network, empty, self.kind, training, model)
+        return replace(curvature, downdated=self.automatic or self.structure == "lowrank")
 
     def extend(
         self,
@@ -67,7 +69,7 @@ class Approximation:
         n_vectors = _n_vectors(problem, self.kind, n_rows)
         if auto and earlier.structure.keeps_rows:
             name = _choose_structure(problem, layout, n_vectors, growing=True)
-        structure_type = cheapest(name, layout, n_vectors, self.may_keep_rows)
+        structure_type = cheapest(name, layout, n_vectors, not self.automatic)
         if not earlier.structure.can_become(structure_type):
             name, structure_type = self.structure, cheapest(self.structure, layout, n_vectors)
         _check_size(problem, self.subset, name, layout, n_vectors)
@@ -104,7 +106,7 @@ def choose(
     if structure == "auto":
         structure = _choose_structure(problem, layout, n_vectors, growing)
     _check_size(problem, subset, structure, layout, n_vectors)
-    return Approximation(cast(Subset, subset), structure, kind, named)
+    return Approximation(cast(Subset, subset), structure, kind, not named)
 
 
 def _n_vectors(problem: Problem, kind: CurvatureKind, n_rows: int | None = None) -> int:

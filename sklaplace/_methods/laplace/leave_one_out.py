@@ -32,7 +32,8 @@ def left_out_covariances(
 
     structure, rows = curvature.structure, examples.rows
     if not curvature.exact:
-        yield from covariances(network, structure, rows, priors, view, own)
+        terms = own if curvature.downdated else None
+        yield from covariances(network, structure, rows, priors, view, terms)
         return
     for part, outputs, V in covariances(network, structure, rows, priors, "joint"):
         yield part, outputs, narrow(own(part, outputs).taken_out(V), view)

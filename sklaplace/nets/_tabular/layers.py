@@ -7,7 +7,6 @@ knows its own backward pass, because autograd's bookkeeping would take a third o
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from sklaplace.nets._tabular.embedding import PLAIN, SPIKE, Embedded
 from sklaplace.nets._tabular.module import linear
@@ -120,7 +119,7 @@ class Head(Dense):
 
 
 class Activation:
-    """Hardswish, which does as well as SiLU in a quarter of the time, times any ``mask``."""
+    """SiLU, times any ``mask``. Keeping the sigmoid spares the backward pass an exponential."""
 
     mask: Tensor | None = None
 
@@ -128,17 +127,16 @@ class Activation:
         return []
 
     def __call__(self, x: Tensor) -> Tensor:
-        self._x = x
-        return self._masked(F.hardswish(x))
+        self._sigmoid = x.sigmoid()
+        self._y = x * self._sigmoid
+        return self._y if self.mask is None else self._y * self.mask
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return torch.ops.aten.hardswish_backward(self._masked(gradient), self._x)
+        gradient *= self._y.lerp(gradient.new_ones(()), self._sigmoid)
+        return gradient if self.mask is None else gradient.mul_(self.mask)
 
     def merged(self, n_members: int) -> nn.Module:
-        return nn.Hardswish()
-
-    def _masked(self, values: Tensor) -> Tensor:
-        return values if self.mask is None else values.mul_(self.mask)
+        return nn.SiLU()
 
 
 def grad(parameter: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from sklaplace.nets._tabular.embedding import Embedded
 from sklaplace.nets._tabular.layers import Activation, Dense, Gated, Head
 from sklaplace.nets._tabular.module import AveragedMembers
 
-#: Makes the activation hardswish(gz)/g, which bends within about one deviation of its input.
-_GAIN = 2.6
+#: Makes the activation SiLU(2z)/2, which bends more sharply than SiLU(z).
+_GAIN = 2.0
 
 
 class Members:

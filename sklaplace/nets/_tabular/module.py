@@ -63,7 +63,7 @@ class AveragedMembers(nn.Module):
     def blend(self, slope: Tensor, intercept: Tensor, share: Tensor) -> None:
         """Give each output's ``share`` to one more member, which is linear in the inputs.
 
-        It takes two units of each layer for each output, as hardswish(z) − hardswish(−z) = z.
+        It takes two units of each layer for each output, as SiLU(z) − SiLU(−z) = z.
         """
         d, k = slope.shape
         both = slope.new_zeros((k, self.width))  # Writes z and −z into the units, and reads z back.

@@ -111,14 +111,15 @@ class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
         if self._on_encoded is not None:
             self._on_encoded(kept, inputs)
         weights = weights[rows] / weights.max()
+        options = choose_options(self, kept, encoder)
         recipe = choose_recipe(
             len(rows),
             classifier=is_classifier(self),
             n_outputs=loss.n_predictions,
             lr=None if isinstance(self.lr, str) else float(self.lr),
+            penalised=bool(options.penalties),
             **sizes,
         )
-        options = choose_options(self, kept, encoder)
         with steady_arithmetic(effective_n_jobs(self.n_jobs or 1)), showing(bool(self.verbose)):
             trained = train(
                 inputs,

@@ -174,7 +174,8 @@ class Trainer:
 
 
 def _shuffled(values: Tensor, n_times: int) -> Tensor:
-    return values[torch.rand(n_times, len(values), device=values.device).argsort(dim=1)]
+    draws = torch.rand(n_times, len(values), dtype=torch.float64, device=values.device)
+    return values[draws.argsort(dim=1)]
 
 
 def _slice(pool: Tensor, shape: tuple[int, ...]) -> Tensor:

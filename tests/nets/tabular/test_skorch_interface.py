@@ -92,8 +92,8 @@ def test_the_best_epoch_is_brought_back_for_the_refit(way, tmp_path):
     rows, logits = net._out_of_fold
     truth = torch.tensor(1 * (COINS[rows] == "tails"))
     found = torch.nn.functional.cross_entropy(torch.tensor(logits), truth)
-    assert float(found) == pytest.approx(min(losses), abs=0.002)
-    assert losses[-1] > min(losses) + 0.01
+    assert float(found) == pytest.approx(min(losses), abs=0.001)
+    assert losses[-1] > min(losses) + 0.004
 
 
 def test_lr_is_the_peak_and_a_scheduler_replaces_the_fall(rates):

@@ -206,6 +206,8 @@ def test_parameters_survive_fitting_and_copying(case):
         "optimizer__adaptive": False,
         "encoder": None,
         "cv": None,
+        "lr": "auto",
+        "n_jobs": None,
     }
     fit(net, X, y)
     assert isinstance(net, NeuralNet)
