@@ -56,6 +56,7 @@ def catboost_classes(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> np.nda
     from catboost import CatBoostClassifier
 
     quiet, found = {"verbose": False, "allow_writing_files": False, "thread_count": 1}, []
+    y = np.unique(y, return_inverse=True)[1]  # It would sort labels such as "10" as numbers.
     for fit, stop in StratifiedKFold(3, shuffle=True, random_state=0).split(X, y):
         model = CatBoostClassifier(1000, 0.08, 5, random_seed=0, **quiet)
         model.fit(X[fit], y[fit], eval_set=(X[stop], y[stop]), early_stopping_rounds=50)

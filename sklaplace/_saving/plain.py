@@ -159,10 +159,12 @@ class _Writer:
 
 def _array(data: Tensor) -> Any:
     """Return a tensor's values, in single precision if that loses nothing."""
-    if data.dtype in (torch.bfloat16, torch.float64) and torch.equal(data.float().to(data), data):
-        data = data.float()
-    key = data.shape, data.dtype, hashlib.sha256(data.numpy().data).digest()
-    return _ARRAYS.setdefault(key, data.numpy())
+    exact = data.dtype == torch.float64 and torch.equal(data.float().double(), data)
+    array = (data.float() if exact or data.dtype == torch.bfloat16 else data).numpy()
+    key = array.shape, array.dtype, hashlib.sha256(array.data).digest()
+    known = _ARRAYS.get(key)
+    # A copy, since a view would change with its tensor and then be served under the old key.
+    return _ARRAYS.setdefault(key, array.copy()) if known is None else known
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def _run_epochs(
     holds_out, ours = bool(probe.held_out.any()), not supervisor.sets_schedule
     elastic = holds_out and ours and not recipe.max_epochs
     schedule, step = Schedule(recipe.n_steps, recipe.steps_per_epoch, elastic=elastic), 0
-    with supervisor.training(trainer):
+    with supervisor.training(trainer, holds_out=holds_out):
         while step < schedule.n_steps:
             supervisor.begin_epoch()
             rate, ended = supervisor.learning_rate(), False

@@ -110,6 +110,7 @@ class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
         inputs = encoder._encode(kept, training=True)[0]
         if self._on_encoded is not None:
             self._on_encoded(kept, inputs)
+            self._on_encoded = None  # A callback may pickle the net.
         weights = weights[rows] / weights.max()
         options = choose_options(self, kept, encoder)
         recipe = choose_recipe(

@@ -68,8 +68,8 @@ def _objection(callback: hooks.Callback) -> str | None:
         return "it counts batches, and callbacks see only epochs. Set verbose=1"
     if isinstance(callback, hooks.LRScheduler) and callback.step_every != "epoch":
         return "callbacks see only epochs. Set step_every='epoch'"
-    if isinstance(callback, hooks.EpochScoring) and not (callback.use_caching or callback.on_train):
-        return "only cached predictions are out of sample. Set use_caching=True"
+    if isinstance(callback, hooks.EpochScoring | hooks.BatchScoring) and not callback.use_caching:
+        return "only cached predictions tell held-out rows from the others. Set use_caching=True"
     if isinstance(callback, hooks.ParamMapper | hooks.InputShapeSetter | hooks.LoadInitState):
         return f"the net builds and starts its own module. {_OWN_NET}"
     if type(callback).on_grad_computed is not hooks.Callback.on_grad_computed:

@@ -36,16 +36,23 @@ class Supervisor:
         net.history_, net.callbacks_ = History(), callbacks
 
     @contextmanager
-    def training(self, trainer: Trainer) -> Iterator[None]:
+    def training(self, trainer: Trainer, *, holds_out: bool) -> Iterator[None]:
         """Surround the epochs. ``EarlyStopping`` ends them, and may bring earlier weights back."""
         net, self._trainer, self._rate = self._net, trainer, trainer.recipe.learning_rate
         if not self._callbacks:
             yield
             return
+        if not holds_out:
+            raise ValueError(
+                f"Callbacks watch held-out rows, and {len(self._y)} rows are too few to hold any "
+                "out. Pass more rows, or no callbacks."
+            )
         # It takes no steps, and is where schedulers and loggers look for the learning rate.
         net.optimizer_ = torch.optim.SGD([trainer.members.parameters], self._rate)
         self._show_module()
-        self._datasets = dict.fromkeys(("dataset_train", "dataset_valid"), Dataset(self._y))
+        # Every row is some member's training row, and another's validation row.
+        rows = Dataset(self._X, self._y, length=len(self._y))
+        self._datasets = {"dataset_train": rows, "dataset_valid": rows}
         for callback in self._callbacks:
             callback.initialize()
         self._notify("on_train_begin", X=self._X, y=self._y)
@@ -57,6 +64,9 @@ class Supervisor:
         self._notify("on_train_end", X=self._X, y=self._y)
         trainer.members.parameters.copy_(net.module_.training_state)
         del net.optimizer_
+        for callback in self._callbacks:
+            if isinstance(callback, LRScheduler):
+                callback.initialize()  # Or it would keep the optimizer, and the weights with it.
 
     def learning_rate(self) -> float:
         """Return the rate of the latest epoch, before any warming up or cooling down."""

@@ -62,6 +62,18 @@ def test_low_rank_is_exact_once_its_anchors_span_the_weights_and_takes_more_rows
     assert_allclose(low.predict_latent(2 * X[:9]).variance, expected, rtol=1e-3)
 
 
+def test_low_rank_bears_an_unscaled_column_or_warns():
+    def deviation(structure, scale):
+        model = LaplaceRegressor(net, hessian_structure=structure, noise=0.1, **ALL)
+        return model.fit(X * [scale, 1, 1, 1], y).predict(X * [scale, 1, 1, 1], return_std=True)[1]
+
+    X, y = make_data("one_target")
+    net = frozen_net("one_target", X, y, lambda: torch.nn.Linear(4, 1).double())
+    assert_allclose(deviation("lowrank", 1e5), deviation("full", 1e5), rtol=0.01)
+    with pytest.warns(UserWarning, match="Standardise the columns"):
+        deviation("lowrank", 1e7)
+
+
 def test_low_rank_leaves_a_row_out_as_a_sum_without_it_would():
     X, y = make_data("targets", 20)
     net, noise = frozen_net("targets", X, y, module__width=12), np.array([0.4, 0.9])

@@ -1,5 +1,6 @@
 """The built-in nets' history, callbacks, learning rate, threads and saved parameters."""
 
+import copy
 import io
 import pickle
 
@@ -124,6 +125,7 @@ def test_a_search_reaches_lr_and_a_callback_through_an_estimator():
         ({"callbacks": [callbacks.ProgressBar()]}, "verbose=1"),
         ({"callbacks": [callbacks.LRScheduler(step_every="batch")]}, "step_every='epoch'"),
         ({"callbacks": [callbacks.EpochScoring("r2", use_caching=False)]}, "use_caching=True"),
+        ({"callbacks": [callbacks.BatchScoring("r2", use_caching=False)]}, "use_caching=True"),
         ({"callbacks": [callbacks.EarlyStopping]}, "callback objects"),
         ({"lr": -1}, "lr must"),
         ({"n_jobs": 0}, "n_jobs must"),
@@ -134,6 +136,33 @@ def test_what_would_not_work_is_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         fit(net)
     assert not [name for name in vars(net) if name.endswith("_")]
+
+
+def test_callbacks_need_rows_to_hold_out():
+    net = TabularNetRegressor(callbacks=[callbacks.EarlyStopping()])
+    with pytest.raises(ValueError, match="4 rows are too few"):
+        fit(net, X[:4], VALUES[:4])
+
+
+def test_a_net_with_callbacks_can_be_saved_during_and_after_training(tmp_path):
+    skops = pytest.importorskip("skops.io")
+    saving = callbacks.Checkpoint(dirname=tmp_path, f_pickle="net.pkl")
+    RGPRClassifier(TabularNetClassifier(**QUICK, callbacks=[saving])).fit(X, LABELS)
+    assert pickle.loads((tmp_path / "net.pkl").read_bytes()).score(X, LABELS) > 0.8
+    net = fit(
+        TabularNetClassifier(**QUICK, callbacks=[callbacks.LRScheduler("StepLR", step_size=9)])
+    )
+    saved = skops.dumps(net)
+    twin = skops.loads(saved, trusted=skops.get_untrusted_types(data=saved))
+    assert_array_equal(twin.predict_proba(X), net.predict_proba(X))
+
+
+def test_a_change_to_one_net_does_not_reach_the_file_of_its_copy():
+    net = fit(TabularNetRegressor(**QUICK), X, VALUES)
+    twin, state = copy.deepcopy(net), net.__getstate__()
+    net.module_.scale_outputs(2.0)
+    assert_array_equal(pickle.loads(pickle.dumps(twin)).predict(X), twin.predict(X))
+    assert state
 
 
 def test_n_jobs_sets_the_threads_for_the_training_alone(monkeypatch):

@@ -1,5 +1,6 @@
 """The whole curvature within a few hundred directions of the weights, and none outside them."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -20,6 +21,8 @@ from sklaplace._saving.tags import saved
 
 #: The most anchors, and the most directions: an anchor has one for each output.
 _MOST_ANCHORS, _MOST_RANK = 256, 768
+#: Of the anchors' kernel, over the largest. Rounding decides those below it.
+_LEAST_EIGENVALUE = 1e-13
 _POOL, _N_NEIGHBORS = 768, 3
 
 
@@ -58,7 +61,14 @@ class LowRank(Structure):
         shares.diagonal().add_(0.5)
         anchors = [_blended(block, shares) for block in pool]
         values, vectors = decompose(total([inner(z, z) for z in anchors]).flatten(0, 1))
-        kept = values > 1e-10 * values[-1]
+        kept = values > _LEAST_EIGENVALUE * values[-1]
+        if _hides_an_input(anchors):
+            warnings.warn(
+                "A layer's inputs differ so much in size that the low-rank structure loses the "
+                "smaller ones, and gives too much variance. Standardise the columns of X, or set "
+                "hessian_structure='kron'.",
+                stacklevel=2,
+            )
         return cls(layout, anchors, vectors[:, kept] * values[kept].rsqrt())
 
     def emptied(self) -> Self:
@@ -67,7 +77,8 @@ class LowRank(Structure):
     @staticmethod
     def memory_cost(layout: Layout, n_vectors: int) -> int:
         inputs = sum(layer.n_inputs for layer in layout.layers)
-        return _POOL * (_POOL + inputs + layout.memory_per_vector)
+        k = next((layer.n_outputs for layer in layout.layers if layer.is_output), 1)
+        return _POOL * (_POOL + inputs + k * layout.memory_per_vector)
 
     def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
         scaled = (self._coordinates(blocks) * weights.sqrt()[:, None, None]).flatten(0, 1)
@@ -103,6 +114,12 @@ class LowRank(Structure):
         """Return JQ, ``(n, K, rank)``."""
         pairs = zip(map(stored, blocks), self.anchors, strict=True)
         return total([inner(new, anchor) for new, anchor in pairs]) @ self.basis
+
+
+def _hides_an_input(anchors: list[Stored]) -> bool:
+    """Tell whether some input is so large that the kernel has no digits left for a unit one."""
+    sizes = [z.inputs.square().mean(0).max() for z in anchors if isinstance(z, Factored)]
+    return any(float(size) * _LEAST_EIGENVALUE > 1e-2 for size in sizes)
 
 
 def _summed(block: Stored) -> Stored:
