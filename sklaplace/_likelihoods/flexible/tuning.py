@@ -60,9 +60,10 @@ def tune(
     gaussian = Components(np.ones_like(deviation), np.zeros_like(deviation), deviation)
     gains = np.zeros(n)
     gains[rows] = logs(widening) - _log_likelihood(gaussian, errors, rows)
-    tilt, spread = _tilt(fitted, widening, errors, normal)
-    widening = replace(widening, factor=shrinkage)
-    return FlexibleNoise(network, widening, tilt, spread * shrinkage), gains
+    # Shrinking a skewed mixture towards its peak moves its mean, so the tilt comes after.
+    widening, square = replace(widening, factor=shrinkage), shrinkage**2
+    final = NormalDistribution(normal.loc, square * normal.noise, square * normal.latent)
+    return FlexibleNoise(network, widening, *_tilt(fitted, widening, errors, final)), gains
 
 
 def _log_likelihood(mixture: Components, errors: Errors, rows: np.ndarray) -> np.ndarray:
