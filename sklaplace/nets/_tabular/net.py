@@ -118,7 +118,6 @@ class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
             classifier=is_classifier(self),
             n_outputs=loss.n_predictions,
             lr=None if isinstance(self.lr, str) else float(self.lr),
-            penalised=bool(options.penalties),
             **sizes,
         )
         with steady_arithmetic(effective_n_jobs(self.n_jobs or 1)), showing(bool(self.verbose)):

@@ -49,7 +49,6 @@ def choose_recipe(
     width: int | None,
     max_epochs: int | None,
     lr: float | None,
-    penalised: bool,
 ) -> Recipe:
     """Fill in the settings that the user left open."""
     small = n_rows < 3000
@@ -58,8 +57,6 @@ def choose_recipe(
     batch_size = min(n_rows, max(16 * round(math.sqrt(n_rows) / 8), least), 256)
     width = width or min(max(32 if small else 64, 4 * n_outputs), 128)
     fading = math.sqrt(min(1, _ROWS_AT_FULL_NOISE / n_rows))
-    # A penalty regularises too, and the errors that it adds would call up still more noise.
-    hidden, inputs = ((0.3, 0.25) if penalised else (0.5, 0.35)) if classifier else (0.0, 0.1)
     return Recipe(
         n_rows=n_rows,
         n_members=n_members or (6 if small else 5),
@@ -68,6 +65,6 @@ def choose_recipe(
         steps_per_epoch=math.ceil(n_rows / batch_size),
         max_epochs=max_epochs,
         learning_rate=lr or rate / math.sqrt(max(width, 32)),  # A wider layer sums more updates.
-        hidden_noise=hidden,
-        input_noise=inputs * fading,
+        hidden_noise=0.3 if classifier else 0.0,
+        input_noise=(0.25 if classifier else 0.1) * fading,
     )
