@@ -397,6 +397,10 @@ CASES = {
     "read_from_text": Case(
         lambda: sl.MAPRegressor(small_builtin(False)), typed, "one_target", n_rows=300
     ),
+    "low_rank_builtin": Targets(
+        lambda: sl.LaplaceRegressor(small_builtin(False), hessian_structure="lowrank"), n_rows=30
+    ),
+    "novelty_by_consensus": Case(lambda: sl.NoveltyDetector(small(), false_alarm_rate=0.2)),
     "student": Targets(lambda: sl.MAPRegressor(small_builtin(False)), n_rows=12),
     "flexible_with_bounds": Targets(
         lambda: sl.MAPRegressor(regression(), distribution="flexible", target_bounds=(-20, None)),
