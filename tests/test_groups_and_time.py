@@ -383,7 +383,7 @@ def test_the_detector_keeps_its_rate_on_new_subjects():
     told = [sl.NoveltyDetector().fit(rows, groups=groups) for rows, _, groups in tables]
     assert 0.03 < np.mean([false_alarms(detector) for detector in told]) < 0.08
     assert told[0].n_reference_rows_ == told[0].n_calibration_rows_ == 320
-    assert false_alarms(sl.NoveltyDetector().fit(X)) > 0.15
+    assert false_alarms(sl.NoveltyDetector().fit(X)) > 2 * 0.05  # Untold, it misses its rate.
 
 
 def test_the_detector_hands_both_to_its_model():

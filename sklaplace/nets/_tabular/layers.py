@@ -115,7 +115,8 @@ class Head(Dense):
     def spare(self, n_members: int) -> tuple[Tensor, Tensor]:
         """Return the other outputs' weights ``(members, units, k)`` and biases, in float64."""
         weight, bias = (part[:, self.n_predictions :] for part in self.scaled(n_members))
-        return weight.detach().mT.double().contiguous(), bias.detach()[:, None].double()
+        dense = torch.contiguous_format  # As a saved model has them, and so with its rounding.
+        return weight.mT.double().clone(memory_format=dense), bias[:, None].double()
 
 
 class Activation:

@@ -38,7 +38,7 @@ class Roles(NamedTuple):
     def of_splits(cls, splits: Folds, targets: Tensor, n_members: int) -> "Roles":
         """Deal the splits out in turn or, unless they are folds, to the last members alone."""
         every, device = np.arange(len(targets)), targets.device
-        if not _are_folds(splits, len(every)):
+        if not are_full_folds(splits, len(every)):
             splits = [(every, every[:0])] * (n_members - len(splits)) + splits
         trains, tests = np.zeros((n_members, len(every)), bool), []
         for member in range(n_members):
@@ -68,9 +68,9 @@ def count_members(n_asked: int, splits: Folds, n_rows: int) -> int:
     """
     if not splits:
         return max(n_asked, _MIN_FOLDS)
-    return max(n_asked, len(splits)) if _are_folds(splits, n_rows) else n_asked + len(splits)
+    return max(n_asked, len(splits)) if are_full_folds(splits, n_rows) else n_asked + len(splits)
 
 
-def _are_folds(splits: Folds, n_rows: int) -> bool:
+def are_full_folds(splits: Folds, n_rows: int) -> bool:
     """Tell whether the splits are at least three folds, of all the rows."""
     return len(splits) > 2 and sum(map(len, splits[0])) == n_rows and are_folds(splits)

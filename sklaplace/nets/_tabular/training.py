@@ -18,7 +18,7 @@ from sklaplace.nets._tabular.module import AveragedMembers
 from sklaplace.nets._tabular.options import Options
 from sklaplace.nets._tabular.recipe import Recipe
 from sklaplace.nets._tabular.ridge import Ridge, fit_ridge
-from sklaplace.nets._tabular.roles import Roles, count_members
+from sklaplace.nets._tabular.roles import Roles, are_full_folds, count_members
 from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.trainer import EmbeddedTable, Extras, Trainer
 from sklaplace.nets._terms import Outliers
@@ -72,6 +72,9 @@ def train(
     n_folds = count_members(recipe.n_members, splits, n_rows)
     # A copy is no new evidence, so it buys neither longer training nor less weight decay.
     recipe = replace(recipe, n_rows=len(np.unique(copies.leaders(n_folds))))
+    if splits and not are_full_folds(splits, n_rows):
+        # Part of the gap to later rows is change, which is no overfitting, and must be learnt.
+        recipe = replace(recipe, decay_factor=recipe.decay_factor / 2)
     embedded = embed(inputs, targets, numeric, recipe.n_pieces, device)
     rows = EmbeddedTable(
         embedded.inputs,
