@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from sklaplace._checks import check_count_or, check_positive, make_rng
-from sklaplace._data.frames import Table
+
+from ._named import as_table
 
 
 def far_away(
@@ -24,12 +25,15 @@ def far_away(
 
     Parameters
     ----------
-    X : array-like or data frame of shape (n, ...)
-        Ordinary rows.
+    X : array-like or data frame of shape (n, ...), or dict of these
+        Ordinary rows. In a dict of inputs, integers and masks (inputs of only zeros and ones) do
+        not count as numeric, since a module may look them up. Integers that ``columns`` names do
+        change, to other integers.
     scale : float, default=2000
         The spread, in standard deviations. The default is the RGPR paper's.
     columns : list of names or positions, default=None
-        The columns to change. By default, every numeric one.
+        The columns to change. By default, every numeric one. For a dict, names of inputs, or
+        ``(name, column)`` pairs.
     n_samples : int, default=None
         How many rows to make. By default, as many as ``X`` has.
     random_state : int, Generator, RandomState or None, default=0
@@ -37,7 +41,7 @@ def far_away(
 
     Returns
     -------
-    outliers : ndarray or data frame
+    outliers : ndarray, data frame or dict
         Of the same kind as ``X``, with the same columns. Changed columns are floating-point.
 
     Examples
@@ -46,7 +50,7 @@ def far_away(
     True
     """
     check_positive("scale", scale)
-    table, rng = Table.flattened(X), make_rng(random_state)
+    table, rng = as_table(X), make_rng(random_state)
     positions, values = table.numbers(columns)
     known = np.isfinite(values)
     low, high = _range(values)
@@ -79,7 +83,7 @@ def uniform_noise(
 
     Returns
     -------
-    outliers : ndarray or data frame
+    outliers : ndarray, data frame or dict
         Of the same kind as ``X``, with the same columns. Changed columns are floating-point.
 
     Examples
@@ -90,7 +94,7 @@ def uniform_noise(
     """
     if bounds is not None and not (np.shape(bounds) == (2,) and 0 < bounds[1] - bounds[0] < np.inf):
         raise ValueError(f"bounds must be finite (low, high), with low < high; got {bounds!r}.")
-    table, rng = Table.flattened(X), make_rng(random_state)
+    table, rng = as_table(X), make_rng(random_state)
     positions, values = table.numbers(columns)
     low, high = _range(values) if bounds is None else bounds
     if np.all(low == high):
@@ -128,7 +132,7 @@ def scaled_columns(
 
     Returns
     -------
-    outliers : ndarray or data frame
+    outliers : ndarray, data frame or dict
         Of the same kind as ``X``, with the same columns. Chosen columns are floating-point.
 
     Examples
@@ -140,7 +144,7 @@ def scaled_columns(
     check_positive("factor", factor)
     if factor == 1:
         raise ValueError("factor=1 would change nothing. Try 100 or 0.01.")
-    table, rng = Table.flattened(X), make_rng(random_state)
+    table, rng = as_table(X), make_rng(random_state)
     positions, values = table.numbers(columns)
     scalable = np.isfinite(values) & (values != 0)
     usable = np.flatnonzero(scalable.any(axis=1))
@@ -166,11 +170,11 @@ def permuted_columns(
     X, n_samples, random_state
         As for :func:`far_away`. ``X`` needs at least two rows and two columns.
     columns : list of names or positions, default=None
-        The columns to shuffle; the others stay together. By default, all.
+        The columns to shuffle; the others stay together. By default, all but a dict's masks.
 
     Returns
     -------
-    outliers : ndarray or data frame
+    outliers : ndarray, data frame or dict
         Of the same kind as ``X``, with the same columns and dtypes.
 
     Examples
@@ -179,7 +183,7 @@ def permuted_columns(
     >>> sorted(shuffled[:, 1].tolist())
     [10, 20, 30]
     """
-    table, rng = Table.flattened(X), make_rng(random_state)
+    table, rng = as_table(X), make_rng(random_state)
     if min(table.n_rows, table.n_columns) < 2:
         raise ValueError(
             f"Shuffling {table.n_rows} row(s) of {table.n_columns} column(s) gives the same rows "

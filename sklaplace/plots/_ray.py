@@ -7,9 +7,9 @@ import numpy as np
 from sklearn.base import is_regressor
 
 from sklaplace._checks import check_option
-from sklaplace._data.frames import Table
 from sklaplace._predictions import gives_probabilities, mean_and_std, probabilities, row_scores
 from sklaplace._unwrap import unwrap
+from sklaplace.datasets._named import as_table
 from sklaplace.metrics._validation import as_floats, vector
 from sklaplace.plots._canvas import as_percent, draw_band, draw_guide, draw_line, finish, one_panel
 from sklaplace.plots._inputs import name_of, one_target
@@ -83,7 +83,7 @@ class RayDisplay:
         ----------
         estimator : estimator, pipeline or fitted search
             Anything with ``predict_proba``, ``return_std`` or ``score_samples``.
-        X : array-like or data frame
+        X : array-like, data frame or dict of inputs
             Raw rows to start from. Each is predicted at every scale, and a hundred are plenty.
         scales : array-like, default=None
             Positive multiples. By default, 25 from 1 to a million.
@@ -92,6 +92,7 @@ class RayDisplay:
             ``X``. By default, the mean of ``X``.
         columns : list of names or positions, default=None
             The columns that move. By default, every numeric one. Missing values stay missing.
+            A dict's columns are chosen as by :func:`sklaplace.datasets.far_away`.
         quantity : {"auto", "confidence", "std", "score"}, default="auto"
             The top probability, the predictive standard deviation, or the outlier score.
             ``"auto"`` is the first for a classifier, the second for a regressor, else the third.
@@ -102,7 +103,7 @@ class RayDisplay:
         """
         check_option("quantity", quantity, ("auto", *_QUANTITIES))
         scales = _check_scales(np.logspace(0, 6, 25) if scales is None else scales)
-        table = Table.flattened(X)
+        table = as_table(X)
         positions, start = table.numbers(columns)
         origin = _check_origin(origin, start)
         values, n_classes = [], None

@@ -1,6 +1,7 @@
 """Modules that take a dict of inputs, return one, or end in a layer of their own."""
 
 from collections import UserDict
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,11 +10,13 @@ import torch
 from numpy.testing import assert_allclose
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
-from sklearn.model_selection import cross_val_predict
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict
 from skorch.helper import SliceDict
 from torch import nn
 
 from sklaplace import ICLAClassifier, LaplaceClassifier, RGPRClassifier, scorers
+from sklaplace.datasets import far_away, permuted_columns, scaled_columns, uniform_noise
 from tests.reference import DenseLaplace, diagonals, jacobians
 from tests.support import MLP, everything, frozen_net, make_data, make_net, quick_builtin
 
@@ -89,6 +92,32 @@ def test_outliers_may_be_a_mapping():
     theirs = RGPRClassifier(make_net(module=Joined), outliers=joined).fit(JOINED, y)
     assert_allclose(ours.kernel_variance_, theirs.kernel_variance_, rtol=1e-3)
     assert scorers.ood_auroc(named)(ours, NAMED) == scorers.ood_auroc(joined)(theirs, JOINED)
+
+
+@pytest.mark.parametrize("generator", [far_away, uniform_noise, scaled_columns, permuted_columns])
+def test_outliers_may_be_generated(generator):
+    as_array = partial(generator, columns=[0, 1, 2] if generator is permuted_columns else [0, 1])
+    ours = RGPRClassifier(make_net(module=Named), outliers=generator).fit(NAMED, y)
+    theirs = RGPRClassifier(make_net(module=Joined), outliers=as_array).fit(JOINED, y)
+    assert_allclose(ours.kernel_variance_, theirs.kernel_variance_, rtol=1e-3)
+    for make in (scorers.ood_auroc, scorers.ood_auprc, scorers.neg_fpr95):
+        assert_allclose(make(generator)(ours, NAMED), make(as_array)(theirs, JOINED))
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+def test_a_search_makes_each_folds_outliers(convert):
+    rows = SliceDict(**{name: convert(part) for name, part in NAMED.items()})
+    model, folds = RGPRClassifier(make_net(module=Named), outliers=far_away), KFold(2)
+    grid = {"kernel_variance": [0.0, "ood"]}
+    search = GridSearchCV(model, grid, scoring=scorers.ood_auroc(far_away), cv=folds).fit(rows, y)
+    assert search.best_params_ == {"kernel_variance": "ood"}
+    train, test = next(folds.split(X))
+    fitted = clone(model).fit(rows[train], y[train])
+    far = rows[test].copy()
+    far["numbers"] = far_away(X[test, :2])
+    scores = np.r_[fitted.score_samples(rows[test]), fitted.score_samples(far)]
+    expected = roc_auc_score(np.repeat([1, 0], 30), scores)
+    assert_allclose(search.cv_results_["split0_test_score"][1], expected)
 
 
 def test_a_later_fit_on_a_table_forgets_the_dict():

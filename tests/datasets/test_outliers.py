@@ -168,7 +168,7 @@ def test_blank_images_become_noise_too():
     [
         ({"X": X[0]}, "one row and one column"),
         ({"X": X[:0]}, "one row and one column"),
-        ({"X": {"a": X}}, "got dict"),
+        ({"X": {1, 2}}, "got set"),
         ({"X": sparse.csr_array((10**4, 10**4))}, "100,000,000 cells"),
         ({"n_samples": 0}, "n_samples"),
         ({"random_state": "a"}, "random_state"),
