@@ -1,11 +1,16 @@
-"""Reach the estimator inside pipelines and searches, which forward no custom method."""
+"""Reach the estimator inside pipelines, searches and thresholds, which forward no custom method."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from sklearn import get_config
 from sklearn.frozen import FrozenEstimator
-from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    RandomizedSearchCV,
+    TunedThresholdClassifierCV,
+)
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
@@ -13,9 +18,14 @@ from sklearn.utils.validation import check_is_fitted
 def unwrap(model: Any, X: Any) -> tuple[Any, Any]:
     """Return a fitted model's final estimator, and the rows as that estimator sees them.
 
-    It passes through ``Pipeline``, ``FrozenEstimator`` and fitted searches, nested in any
-    order. It stops at anything else, because other wrappers (``CalibratedClassifierCV``,
-    ``TransformedTargetRegressor``, sklaplace's own estimators) change the predictions.
+    It passes through ``Pipeline``, ``FrozenEstimator``, fitted searches,
+    ``TunedThresholdClassifierCV`` and ``FixedThresholdClassifier``, nested in any order. It stops
+    at anything else, because other wrappers (``CalibratedClassifierCV``,
+    ``TransformedTargetRegressor``, sklaplace's own estimators) change the probabilities or the
+    predicted values.
+
+    The final estimator knows nothing of a threshold around it, so take labels from
+    ``model.predict``.
 
     Parameters
     ----------
@@ -45,6 +55,10 @@ def unwrap(model: Any, X: Any) -> tuple[Any, Any]:
             model = model.estimator
         elif isinstance(model, Pipeline):
             model, X = _through_pipeline(model, X)
+        elif applies_threshold(model):
+            if not hasattr(model, "estimator_"):  # It may be wrapped round a fitted one.
+                check_is_fitted(model.estimator)
+            model = _held(model, "estimator_")
         elif hasattr(model, "best_estimator_"):
             model = model.best_estimator_
         elif isinstance(model, GridSearchCV | RandomizedSearchCV) or (
@@ -66,10 +80,21 @@ def thaw(estimator: Any) -> Any:
     return estimator
 
 
+def applies_threshold(model: Any) -> bool:
+    """Tell whether a model only sets the threshold of another, whose probabilities it passes on."""
+    return isinstance(model, FixedThresholdClassifier | TunedThresholdClassifierCV)
+
+
+def is_search(model: Any) -> bool:
+    """Tell whether a model, fitted or not, is any library's search over parameters."""
+    return hasattr(model, "refit") and hasattr(model, "estimator") and not applies_threshold(model)
+
+
 def walk(model: Any) -> Iterator[tuple[str, Any]]:
     """Yield a model and all that ``unwrap`` would pass on its way, fitted or not, without rows.
 
-    Each comes with the prefix that leads to it among the arguments of the model's ``fit``.
+    Each comes with the prefix of its parameters in a grid, to which a search adds nothing. A
+    pipeline's ``fit`` takes its arguments under the same prefix.
     """
     prefix = ""
     while True:
@@ -77,14 +102,17 @@ def walk(model: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(model, Pipeline):
             name, model = model.steps[-1]
             prefix += f"{name}__"
-        elif hasattr(model, "refit") and hasattr(model, "estimator"):
-            model = getattr(model, "best_estimator_", model.estimator)
+        elif applies_threshold(model):
+            model = _held(model, "estimator_")
+            prefix += "estimator__"
+        elif is_search(model):
+            model = _held(model, "best_estimator_")
         else:
             return
 
 
 def final_step(model: Any) -> Any:
-    """Return the estimator at the end of any pipelines and searches."""
+    """Return the estimator at the end of any pipelines, searches and thresholds."""
     return list(walk(model))[-1][1]
 
 
@@ -92,6 +120,11 @@ def fit_keyword(model: Any, name: str) -> str:
     """Return the argument of ``fit`` that reaches the final step's ``fit`` as ``name``."""
     routed = get_config()["enable_metadata_routing"]
     return ("" if routed else list(walk(model))[-1][0]) + name
+
+
+def _held(wrapper: Any, fitted: str) -> Any:
+    """Return the estimator that a wrapper has fitted, or else the one that it was given."""
+    return getattr(wrapper, fitted, wrapper.estimator)
 
 
 def _through_pipeline(pipeline: Pipeline, X: Any) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
 """Look inside a fitted estimator: how far apart its classes lie, and how curved its loss is.
 
-Both functions reach through pipelines, ``FrozenEstimator`` and fitted searches, and take rows as
-the whole model does.
+Both functions reach through whatever :func:`sklaplace.unwrap` does, and take rows as the whole
+model does.
 """
 
 from dataclasses import astuple

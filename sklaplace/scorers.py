@@ -1,7 +1,8 @@
 """Scorers of uncertainty, for ``scoring=`` in scikit-learn's searches and cross-validation.
 
 Each is called as ``scorer(model, X, y, sample_weight=None)``, is greater for a better model,
-pickles, and reaches through pipelines, ``FrozenEstimator`` and fitted searches.
+pickles, and reaches through whatever :func:`sklaplace.unwrap` does: pipelines, ``FrozenEstimator``,
+fitted searches and decision thresholds. No threshold changes a score.
 
 neg_ece
     Minus the top-label calibration error over 15 equal-width bins. For classifiers.
@@ -171,8 +172,8 @@ class _OutlierScorer(_Scorer):
     def __init__(self, name: str, metric: Callable, outliers: Any, *, sign: int = 1) -> None:
         if not callable(outliers) and not count_rows(outliers):
             raise ValueError(
-                f"{name} takes outlier rows (an array or data frame, not empty) or a function "
-                f"that makes them from a fold's rows; got {type(outliers).__name__}. "
+                f"{name} takes outlier rows (an array, data frame or dict, not empty) or a "
+                f"function that makes them from a fold's rows; got {type(outliers).__name__}. "
                 f"Write scoring={name}(X_outliers)."
             )
         self._name = name
@@ -209,7 +210,7 @@ def ood_auroc(outliers: Any) -> _OutlierScorer:
 
     Parameters
     ----------
-    outliers : array-like, data frame or callable
+    outliers : array-like, data frame, dict of inputs or callable
         Raw rows, as the whole pipeline takes them; every fold is compared with all of them.
         Or a function from a fold's held-out rows to outlier rows, such as
         :func:`sklaplace.datasets.uniform_noise`.
@@ -233,7 +234,7 @@ def ood_auprc(outliers: Any) -> _OutlierScorer:
 
     Parameters
     ----------
-    outliers : array-like, data frame or callable
+    outliers : array-like, data frame, dict of inputs or callable
         As for :func:`ood_auroc`, which also says how rows are scored.
 
     Returns
@@ -254,7 +255,7 @@ def neg_fpr95(outliers: Any) -> _OutlierScorer:
 
     Parameters
     ----------
-    outliers : array-like, data frame or callable
+    outliers : array-like, data frame, dict of inputs or callable
         As for :func:`ood_auroc`, which also says how rows are scored.
 
     Returns

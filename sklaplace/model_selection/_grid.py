@@ -21,13 +21,15 @@ def search_grid(fitted: Any) -> dict[str, list[Any]]:
     Parameters
     ----------
     fitted : estimator
-        A fitted Laplace, ICLA or RGPR estimator, or a pipeline or search that ends in one.
+        A fitted Laplace, ICLA or RGPR estimator, or a pipeline, search or threshold classifier
+        that ends in one.
 
     Returns
     -------
     dict
-        Candidates for ``prior_precision`` and, under RGPR, ``kernel_variance``, with a pipeline's
-        prefix. A kernel variance is a list: the input's, and then each layer's.
+        Candidates for ``prior_precision`` and, under RGPR, ``kernel_variance``, with the prefixes
+        of pipelines and threshold classifiers. A kernel variance is a list: the input's, and then
+        each layer's.
 
     Examples
     --------

@@ -1,5 +1,6 @@
 """The error that is left when the least certain rows are rejected."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -85,24 +86,26 @@ class RejectionDisplay:
         X, y : array-like
             Rows that it was not trained on, and their labels or targets.
         reject_by : {"uncertainty", "score"}, default="uncertainty"
-            Reject first the lowest top probability, or the largest predictive deviation; or the
-            lowest outlier score, as :func:`sklaplace.scorers.ood_auroc` takes it.
+            Reject first the least probable predicted label, or the largest predictive deviation;
+            or the lowest outlier score, as :func:`sklaplace.scorers.ood_auroc` takes it.
         metric : {"auto", "error_rate", "rmse", "mae"}, default="auto"
             ``"auto"`` is the error rate of a classifier, and the RMSE of a regressor.
         target, sample_weight, name, ax, **style
             As for :meth:`from_predictions`. The name is the estimator's by default.
         """
         check_option("reject_by", reject_by, ("uncertainty", "score"))
+        raw = deepcopy(X)  # A step with copy=False writes to the rows that it is given.
         final, X = unwrap(estimator, X)
         classifier = gives_probabilities(final)
         fitting = ("error_rate",) if classifier else ("rmse", "mae")
         check_option(f"For {type(final).__name__}, metric", metric, ("auto", *fitting))
         if classifier:
             truth, proba = aligned_probabilities(final, X, y)
-            # Not the most probable class: a tuned threshold may decide otherwise.
+            # The whole model's labels: a threshold may decide against the most probable class.
+            labels = check_labels(estimator.predict(raw), "predict(X)")
             column = {label: j for j, label in enumerate(check_labels(final.classes_, "classes_"))}
-            predicted = np.array([column[c] for c in check_labels(final.predict(X), "predict(X)")])
-            scores = proba.max(axis=1)
+            predicted = np.array([column[c] for c in labels])
+            scores = proba[np.arange(len(proba)), predicted]
         else:
             mean, std = mean_and_std(final, X, f"{cls.__name__} needs predict_proba or ")
             predicted, std, truth = one_target(target, y_mean=mean, y_std=std, y=y)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sklaplace._unwrap import walk
+from sklaplace._unwrap import is_search, walk
 from sklaplace.plots._canvas import COLORS, one_panel
 
 _MOST_ANNOTATED = 10
@@ -73,7 +73,7 @@ class SearchDisplay:
             As for :meth:`from_predictions`. The score is by default the one named by ``refit``.
         """
         inside = [part for _, part in walk(estimator)]
-        estimator = next((part for part in inside if hasattr(part, "refit")), inside[-1])
+        estimator = next((part for part in inside if is_search(part)), inside[-1])
         if not hasattr(estimator, "cv_results_"):
             raise ValueError(
                 f"{cls.__name__} needs a fitted search, such as GridSearchCV, but this "
