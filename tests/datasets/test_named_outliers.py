@@ -19,9 +19,8 @@ from sklaplace.datasets import (
     smoothed_noise,
     uniform_noise,
 )
+from tests.datasets.test_outliers import NUMERIC, TABULAR
 
-NUMERIC = [far_away, uniform_noise, scaled_columns]
-TABULAR = [*NUMERIC, permuted_columns]
 rng = np.random.default_rng(0)
 MASK = np.arange(4) < rng.integers(1, 5, (50, 1))
 TEXT = {"tokens": (MASK * rng.integers(1, 30, (50, 4))).astype(np.int32), "mask": MASK * 1}
