@@ -17,7 +17,9 @@ from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate, Likeliho
 from sklaplace._saving.tags import saved
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.cache import open_cache
+from sklaplace._training.class_weights import refuse_reweighting, weigh_classes
 from sklaplace._training.fitting import Request, train, without_splits
+from sklaplace._training.frozen import refuse_unwrapped
 from sklaplace._training.problem import Problem
 from sklaplace._unwrap import thaw
 
@@ -55,11 +57,14 @@ class GaussianEstimator(Wrapper):
     """
 
     _builtin_type: ClassVar[type[NeuralNet]]
+    #: Whether the method trains outputs of its own, even on a frozen net.
+    _learns_outputs: ClassVar[bool] = False
     _model: Model
 
     def _fit(self, data: FitData) -> Problem:
         self._check_parameters()
         self._check_targets(data)
+        data = self._weigh_classes(data)
         seed, repeatable = resolve_seed(self.random_state)
         cache, last_layer_name = open_cache(self.memory), getattr(self, "last_layer_name", None)
         name = type(self).__name__
@@ -77,6 +82,12 @@ class GaussianEstimator(Wrapper):
 
     def _check_targets(self, data: FitData) -> None:
         """Refuse targets that the parameters rule out, before any work is done."""
+
+    def _weigh_classes(self, data: FitData) -> FitData:
+        """Put the classes' weights into the rows'."""
+        if isinstance(self.estimator, FrozenEstimator) and not self._learns_outputs:
+            refuse_reweighting(self.class_weight)
+        return weigh_classes(data, self.class_weight, self.estimator)
 
     def _inspect(self, problem: Problem) -> None:
         """Refuse a network that cannot serve, given a problem in which it is not yet trained."""
@@ -125,6 +136,7 @@ class GaussianEstimator(Wrapper):
     def _problem_for(self, data: FitData) -> Problem:
         """Encode rows for the fitted model, taking them to be its training rows."""
         trained, data = self._model.trained, data.loaded(lazily=self._sums_rows())
+        data = data.weighted_by(trained.targets.factors) if data.classifier else data
         return Problem.of(trained, data.with_rows(trained.encoding.of_training(data.X)))
 
     def _sums_rows(self) -> bool:
@@ -135,19 +147,15 @@ class GaussianEstimator(Wrapper):
         """Return the skorch net that ``estimator`` stands for."""
         if self.estimator is None:
             return self._builtin_type()
+        refuse_unwrapped(self.estimator)
         net = thaw(self.estimator)
         if not isinstance(net, NeuralNet):
             raise ValueError(
                 "estimator must be a skorch net, a FrozenEstimator of a trained one, or None; got "
-                f"{type(net).__name__}. Wrap a torch module in skorch's NeuralNetClassifier or "
-                "NeuralNetRegressor, and put preprocessing before this estimator in a Pipeline."
+                f"{type(net).__name__}. Pass a trained torch module as nets.freeze(module), and "
+                "put preprocessing before this estimator in a Pipeline."
             )
         self._require_same_task(net)
-        if net is not self.estimator and not net.initialized_:
-            raise ValueError(
-                "estimator is a FrozenEstimator of a net that is not trained. Fit the net first, "
-                "or pass it without FrozenEstimator."
-            )
         return net
 
     def __sklearn_tags__(self) -> Tags:

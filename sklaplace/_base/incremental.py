@@ -15,6 +15,7 @@ from sklaplace._base.estimator import GaussianEstimator, Inference
 from sklaplace._base.posterior import Posterior
 from sklaplace._data.fit_data import FitData
 from sklaplace._likelihoods.base import LikelihoodModel
+from sklaplace._training.class_weights import refuse_reweighting
 from sklaplace._training.problem import Problem
 from sklaplace._unwrap import thaw
 
@@ -36,7 +37,7 @@ class IncrementalEstimator(GaussianEstimator):
     def partial_fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
         classes: Any = None,
@@ -47,7 +48,8 @@ class IncrementalEstimator(GaussianEstimator):
 
         The result is that of one ``fit`` on all the rows so far, at the same prior and noise. What
         the evidence chooses is chosen anew. What is tuned out of sample keeps its value from the
-        first call, unless ``X_val`` is given.
+        first call, unless ``X_val`` is given. ``class_weight`` is not supported, ``"balanced"`` or
+        other: the rows get the class weights that the net was trained with.
 
         Parameters
         ----------
@@ -61,6 +63,7 @@ class IncrementalEstimator(GaussianEstimator):
         self : object
             The estimator. If the call fails or is interrupted, it is left as it was.
         """
+        refuse_reweighting(self.class_weight, "for partial_fit")
         options = {"X_val": X_val, "y_val": y_val, "classes": classes}
         data = FitData.checked(self, X, y, sample_weight, **options)
         fitted = self.__sklearn_is_fitted__()

@@ -9,10 +9,12 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from sklaplace._base.durable import DurableEstimator
+from sklaplace._data.containers import require_rows
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.partitions import by_partition
 from sklaplace._routing import RequestsGroups
 from sklaplace._training.fitting import warn_if_trained
+from sklaplace._training.frozen import refuse_unwrapped
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -24,6 +26,7 @@ def prediction(method: Method) -> Method:
     def checked(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.__sklearn_is_fitted__():  # scikit-learn's check takes longer than a prediction.
             check_is_fitted(self)
+        require_rows(X, n_features=vars(self).get("n_features_in_"))
         with self._working():
             return method(self, X, *args, **kwargs)
 
@@ -36,12 +39,14 @@ class Wrapper(RequestsGroups, DurableEstimator):
     estimator: Any
     random_state: Any
     memory: Any
-    cv: Any = None  # What a model that was saved without it has.
+    # What a model that was saved without them has.
+    cv: Any = None
+    class_weight: Any = None
 
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
         X_val: Any = None,
@@ -57,7 +62,7 @@ class Wrapper(RequestsGroups, DurableEstimator):
             The rows. Over a frozen net, they are taken to be the rows it was trained on. Your own
             module may also take a dict of arrays, as keyword arguments.
         y : array-like of shape (n_samples,) or (n_samples, n_targets)
-            Labels or target values.
+            Labels or target values. They are required.
         sample_weight : array-like of shape (n_samples,), default=None
             How many rows each row counts as, in the loss and in the curvature.
         X_val, y_val : array-like, default=None
@@ -74,6 +79,7 @@ class Wrapper(RequestsGroups, DurableEstimator):
             The fitted estimator. If ``fit`` fails or is interrupted, it is left as it was.
         """
         with self._draft() as draft:
+            refuse_unwrapped(self.estimator)
             options = {"X_val": X_val, "y_val": y_val, "groups": groups, "groups_val": groups_val}
             draft._fit(FitData.checked(self, X, y, sample_weight, **options))
         return self

@@ -11,6 +11,8 @@ from sklearn.utils import assert_all_finite, check_array, check_consistent_lengt
 from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights
+from sklaplace._data.class_weights import ClassFactors, row_factors
+from sklaplace._data.containers import require_rows, require_training_rows
 from sklaplace._data.cv import check_groups, find_holdout, group_codes
 from sklaplace._data.gaps import require_complete
 from sklaplace._data.holdout import Holdout
@@ -36,6 +38,8 @@ class FitData:
         The labels that ``partial_fit`` was told of, if any.
     holdout
         What ``split_by`` made of ``groups`` and a ``cv``.
+    factors
+        What ``weighted_by`` has multiplied each class's ``weights`` by, if anything.
     """
 
     X: Any
@@ -47,6 +51,7 @@ class FitData:
     groups: np.ndarray | None = None
     groups_val: np.ndarray | None = None
     holdout: Holdout | None = None
+    factors: ClassFactors | None = None
 
     @classmethod
     def checked(
@@ -67,8 +72,8 @@ class FitData:
         The rows of wild targets get weight zero.
         """
         name, classifier = type(estimator).__name__, is_classifier(estimator)
-        if y is None:
-            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        require_training_rows(name, X, y)
+        require_rows(X_val, "X_val")
         if (X_val is None) != (y_val is None):
             raise ValueError("X_val and y_val go together: pass both, or neither.")
         if groups_val is not None and X_val is None:
@@ -128,6 +133,18 @@ class FitData:
         check_consistent_length(X, self.y)
         return replace(self, X=X)
 
+    def weighted_by(self, factors: ClassFactors | None) -> "FitData":
+        """Weigh the classes, among the validation rows too, or else tuning would undo it."""
+        if factors is None:
+            return self
+        weights = row_factors(factors, self.y) * (1 if self.weights is None else self.weights)
+        return replace(self, weights=None if (weights == 1).all() else weights, factors=factors)
+
+    @property
+    def weights_val(self) -> np.ndarray | None:
+        """The weights of the validation rows, which only their classes give them."""
+        return None if self.factors is None else row_factors(self.factors, self.y_val)
+
     def positive(self) -> "FitData":
         """Drop the rows of weight zero."""
         if self.kept is None or self.weights is None:
@@ -157,7 +174,8 @@ class FitData:
         """Return the ``Labels`` or the unscaled ``Values`` of the rows of positive weight."""
         kept = slice(None) if self.kept is None else self.kept
         if self.classifier:
-            return Labels(np.unique(self.y[kept] if self.classes is None else self.classes))
+            classes = np.unique(self.y[kept] if self.classes is None else self.classes)
+            return Labels(classes, self.factors)
         weights, k = None if self.weights is None else self.weights[kept], self.y.shape[1]
         return Values(np.zeros(k), np.ones(k), Moments.of_arrays(self.y[kept], weights))
 

@@ -11,6 +11,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
+from sklaplace._data.containers import require_rows
 from sklaplace._data.encoding import Encoding
 from sklaplace._data.frames import check_column_order, column_labels
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
@@ -125,11 +126,7 @@ def _labels(X: Any) -> list[str]:
 
 def _numbers(checker: BaseEstimator, X: Any, name: str, *, reset: bool) -> Any:
     """Return finite numbers. A clean array is not copied."""
-    if isinstance(X, torch.utils.data.Dataset):
-        raise TypeError(
-            f"{name} must be an array, a data frame, a sparse matrix or a dict of arrays; got "
-            f"{type(X).__name__}."
-        )
+    require_rows(X, name)
     if isinstance(X, torch.Tensor):
         X = X.detach().cpu().numpy()
     if np.ma.is_masked(X):  # The conversion below would show what lies under the mask.

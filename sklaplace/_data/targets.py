@@ -15,9 +15,10 @@ _MOST_CLASSES = 30
 @saved("labels")
 @dataclass(frozen=True)
 class Labels:
-    """The class of each output, in order."""
+    """The class of each output, in order, and any ``factors`` on the weights of their rows."""
 
     classes: np.ndarray
+    factors: list[tuple[Any, float]] | None = None
     log_scale = 0.0  # A probability has no units.
 
     def require_trainable(self) -> None:

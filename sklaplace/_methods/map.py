@@ -77,7 +77,7 @@ class MAPClassifier(_MAP, GaussianClassifier):
         :class:`~sklaplace.nets.TabularNetClassifier`.
     link, n_mc_samples
         As for :class:`LaplaceClassifier`. They matter only once RGPR has added variance.
-    ood_score, cv, random_state, memory, verbose
+    ood_score, class_weight, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`. Without RGPR, the scores ``"mutual_information"`` and
         ``"variance"`` are zero for every row.
 
@@ -108,6 +108,7 @@ class MAPClassifier(_MAP, GaussianClassifier):
         link: str = "auto",
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
+        class_weight: Any = None,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -117,6 +118,7 @@ class MAPClassifier(_MAP, GaussianClassifier):
         self.link = link
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
+        self.class_weight = class_weight
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

@@ -1,6 +1,7 @@
 """Find a network's last layer and its hidden activations, with no help from the module."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def tracked_weights(network: Network) -> dict[str, Tensor]:
 def last_layers(network: Network, sample: Tensor) -> list[str]:
     """Name the weight layers that reach the outputs through no other: one for each head."""
     if network.last_layer is not None:
-        _require_reach(network, network.last_layer, sample)
+        _require_reach(network, network.last_layer, sample, "last_layer_name")
         return [network.last_layer]
     producers: dict[Any, str] = {}
 
@@ -80,7 +81,25 @@ def last_layers_if_any(network: Network, sample: Tensor) -> list[str]:
         return []
 
 
-def _require_reach(network: Network, name: str, sample: Tensor) -> None:
+@torch.enable_grad()
+def require_submodules(network: Network, names: Sequence[str], sample: Tensor) -> None:
+    """Refuse names in ``subset_of_weights`` that cannot carry a posterior."""
+    known = network.weighted_submodules()
+    if unknown := [name for name in names if name not in known]:
+        raise not_submodules(unknown, known)
+    for name in names:
+        _require_reach(network, name, sample, "subset_of_weights")
+
+
+def not_submodules(unknown: Sequence[str], known: Sequence[str]) -> ValueError:
+    """Return the error for names in ``subset_of_weights`` that are not among the ``known``."""
+    return ValueError(
+        f"subset_of_weights must name submodules that have weights; got {list(unknown)}. Those "
+        f"of this module are {list(known[:40])}{' and more' if len(known) > 40 else ''}."
+    )
+
+
+def _require_reach(network: Network, name: str, sample: Tensor, parameter: str) -> None:
     """Refuse a named layer that the outputs ignore: its posterior would give them no variance."""
     own = {id(weight) for weight in network.module.get_submodule(name).parameters()}
     weights = {
@@ -90,8 +109,9 @@ def _require_reach(network: Network, name: str, sample: Tensor) -> None:
     }
     if not network(sample.clone(), weights).requires_grad:
         raise ValueError(
-            f"last_layer_name is {name!r}, but the module's main output does not depend on that "
-            "submodule's weights. Name the one that makes the prediction."
+            f"{parameter} names {name!r}, but the module's main output does not depend on that "
+            "submodule's weights, or it runs under torch.no_grad. Name one that takes part in the "
+            "prediction."
         )
 
 

@@ -7,10 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from sklaplace._network.jacobians import Layer, Layout, Linearization, looped_gradients
-from sklaplace._network.layers import NoLastLayerError, last_layers, tracked_weights, weight_layers
+from sklaplace._network.layers import (
+    NoLastLayerError,
+    last_layers,
+    require_submodules,
+    tracked_weights,
+    weight_layers,
+)
 from sklaplace._network.network import Network
 
-Subset = Literal["last_layer", "all"]
+#: Which weights are under a posterior. A tuple has the names of submodules.
+Subset = Literal["last_layer", "all"] | tuple[str, ...]
 
 #: Multiplications that an automatic choice may spend on the training rows: seconds of one core.
 MOST_WORK = 2e11
@@ -45,7 +52,7 @@ def affordable_subset(
 
 
 def find_layout(network: Network, subset: Subset, sample: Tensor) -> Layout:
-    """Lay out the last layer's weights, or all the trainable ones.
+    """Lay out the weights of the last layer or of named submodules, or all the trainable ones.
 
     A layer is kept in factors only if they reproduce plain autograd's gradient on the sample.
     That one test catches tied weights, overridden layers and every other surprise, which then
@@ -58,13 +65,15 @@ def find_layout(network: Network, subset: Subset, sample: Tensor) -> Layout:
     def owned(layer: str) -> list[str]:
         return [names[id(p)] for p in network.module.get_submodule(layer).parameters()]
 
-    if subset == "last_layer":
-        last = last_layers(network, sample)
-        chosen = list(dict.fromkeys(name for layer in last for name in owned(layer)))
-        # One that the user has named may be a container of several.
-        layers = [k for k in layers if any(f"{k}.".startswith(f"{name}.") for name in last)]
-    else:
+    if isinstance(subset, tuple):
+        require_submodules(network, subset, sample)
+    if subset == "all":
         chosen = network.trainable or list(weights)
+    else:
+        parts = last_layers(network, sample) if subset == "last_layer" else subset
+        # Each may be a container of several layers, and two may share a weight.
+        chosen = list(dict.fromkeys(k for part in parts for k in owned(part) if k in weights))
+        layers = [k for k in layers if any(f"{k}.".startswith(f"{part}.") for part in parts)]
     if not chosen:
         raise ValueError("The module has no weights to put a posterior on.")
 

@@ -36,6 +36,14 @@ def graph_free_memo(*modules: nn.Module) -> dict[int, Any]:
     }
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return the module that ``torch.compile`` wraps, if it does, and refuse TorchScript."""
+    module = getattr(module, "_orig_mod", module)
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise ValueError("TorchScript hides a module's layers. Pass the Python module.")
+    return module
+
+
 @saved("network")
 class Network:
     """Maps a batch of rows to ``(n, k)`` logits or regression outputs.
@@ -60,16 +68,17 @@ class Network:
         The submodule that the user has named as the last layer, if any.
     dtype, device
         The form in which it takes rows: that of ``sample``.
+    negated
+        Whether the outputs' signs are changed, for one logit that speaks for the first class.
     """
 
+    negated = False
     _after_pass: Callable[[Tensor], None] | None = None
 
     def __init__(
         self, module: nn.Module, sample: Tensor, *, classifier: bool, fields: Fields | None = None
     ) -> None:
-        module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
-        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-            raise ValueError("TorchScript hides a module's layers. Pass the Python module.")
+        module = uncompiled(module)
         self.module = copy.deepcopy(module, graph_free_memo(module))
         self.module.eval()
         for part in self.module.modules():
@@ -145,6 +154,7 @@ class Network:
         with self._lock:
             outputs = self.readout.read(lambda: first_tensor(self.run(x, weights)))
             outputs = outputs.reshape(x.shape[0], -1)[:, self.kept]
+            outputs = -outputs if self.negated else outputs
             if self._after_pass is not None:
                 self._after_pass(outputs)
         return outputs
@@ -162,9 +172,13 @@ class Network:
         floats = next(p.dtype for p in self.module.parameters() if p.is_floating_point())
         return self.fields.unpack(x, floats)
 
+    def weighted_submodules(self) -> list[str]:
+        """Name the submodules that have weights, containers among them."""
+        return [n for n, part in self.module.named_modules() if n and list(part.parameters())]
+
     def name_last_layer(self, name: Any) -> None:
         """Take a submodule for the last layer, or with ``None`` leave it to be found."""
-        known = [n for n, part in self.module.named_modules() if n and list(part.parameters())]
+        known = self.weighted_submodules()
         if name is not None and not (isinstance(name, str) and name in known):
             raise ValueError(
                 f"last_layer_name must be None, or name a submodule with weights; got {name!r}. "

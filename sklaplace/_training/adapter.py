@@ -1,6 +1,7 @@
 """From a skorch net to a ``Network``: its dtype, its device and what its module returns."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from sklaplace._likelihoods.links import log_softmax
 from sklaplace._network.network import ForwardError, Network
 from sklaplace._network.recording import first_tensor
 from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.frozen import FrozenModule
 from sklaplace._training.seeding import seeded
 
 
@@ -44,9 +46,10 @@ def adapt(net: NeuralNet, X: Any, *, classifier: bool, fields: Fields | None = N
         # Outputs that overflow are reported later, with their rows.
         if not isinstance(net, BuiltinNet) and all_finite(network(sample.clone())):
             network.require_independent_rows(sample)
-            if classifier:
-                _check_criterion(net, network)
-            _check_agreement(net, network, sample, classifier)
+            if not isinstance(net, FrozenModule):  # That has no loss, and no steps of its own.
+                if classifier:
+                    _check_criterion(net, network)
+                _check_agreement(net, network, sample, classifier)
     return network
 
 
@@ -65,12 +68,9 @@ def match_outputs(net: Any, network: Network, targets: Labels | Values, *, froze
         order = classes.argsort()  # scikit-learn's tools take classes_ to be sorted.
         if network.n_outputs > 1:
             network.keep_outputs(order)
-        elif order[0]:
-            raise ValueError(
-                f"The frozen net has one logit and the classes {few(classes)}, which are not in "
-                "sorted order. Encode y as 0 and 1."
-            )
-        return Labels(classes[order])
+        else:
+            network.negated = bool(order[0])
+        return replace(targets, classes=classes[order])
     if n_classes > size:
         raise ValueError(
             f"y has {n_classes} classes, but the module has only {network.n_outputs} output(s). "
@@ -82,8 +82,16 @@ def match_outputs(net: Any, network: Network, targets: Labels | Values, *, froze
 
 
 def _frozen_classes(net: Any, seen: np.ndarray, size: int) -> np.ndarray:
+    """Return the label of each of a frozen net's ``size`` classes, given those ``seen`` in y."""
     # skorch's binary classifier says [0, 1] whatever the labels were.
     own = None if isinstance(net, NeuralNetBinaryClassifier) else getattr(net, "classes_", None)
+    if plain := isinstance(net, FrozenModule):
+        own = net.classes
+        if own is not None and len(own) != size:
+            raise ValueError(
+                f"nets.freeze was given {len(own)} classes, but the module's outputs stand for "
+                f"{size}. List one label for each output, or two for a single output."
+            )
     trained = getattr(net, "trained_labels_", seen[:0])
     if set(seen.tolist()) <= set(trained.tolist()) and len(trained) <= size:
         classes = trained
@@ -93,7 +101,8 @@ def _frozen_classes(net: Any, seen: np.ndarray, size: int) -> np.ndarray:
         classes = np.arange(size)
     elif seen.dtype.kind == "b" and size == 2:
         classes = np.array([False, True])
-    elif seen.dtype.kind not in "iuf" and len(seen) == size:
+    elif seen.dtype.kind not in "iuf" and len(seen) == size and not plain:
+        # A net that scikit-learn's tools trained has them sorted; a plain module, in any order.
         classes = seen
     else:
         classes = seen[:0]
@@ -101,7 +110,8 @@ def _frozen_classes(net: Any, seen: np.ndarray, size: int) -> np.ndarray:
         known = f"stand for {few(classes)}" if len(classes) else "have no known classes"
         raise ValueError(
             f"y has the labels {few(seen)}, but the frozen net's {size} classes {known}. Encode y "
-            "as it was for training, or give the net classes=[...] in the order of its outputs."
+            f"as it was for training, or give {'nets.freeze' if plain else 'the net'} "
+            "classes=[...] in the order of its outputs."
         )
     same = set(seen.tolist()) == set(classes.tolist())
     return classes.astype(seen.dtype) if same else classes

@@ -1,7 +1,7 @@
 """What the estimators may assume of a built-in network."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import nn
@@ -42,8 +42,14 @@ class BuiltinNet:
     _out_of_fold_log_variance: np.ndarray | None = None
     _shrinkage: np.ndarray | float = 1.0
 
-    cv: Any = None  # What a net that was saved without it has.
+    #: The children of ``module_`` that have weights, whatever the data.
+    _weighted_layers: ClassVar[tuple[str, ...]]
+
+    # What a net that was saved without them has.
+    cv: Any = None
+    class_weight: Any = None
     _holdout: Holdout | None = None
+    _classes_weighed = False
     _on_encoded: Callable[[Any, np.ndarray], None] | None = None
 
     def _fit_and_encode(
@@ -51,13 +57,14 @@ class BuiltinNet:
     ) -> np.ndarray | None:
         """Call ``fit``, and return the rows as it encoded them, unless a subclass changed them.
 
-        A subclass's ``fit`` may take no further arguments, so the ``holdout`` goes round it.
+        A subclass's ``fit`` may take no further arguments, so the ``holdout`` goes round it. The
+        ``weights`` already have any class weights in them, the net's own included.
         """
         seen: dict[int, np.ndarray] = {}
         self._on_encoded = lambda rows, encoded: seen.update({id(rows): encoded})
-        self._holdout = holdout
+        self._holdout, self._classes_weighed = holdout, True
         try:
             self.fit(X, y, sample_weight=weights)  # type: ignore[attr-defined]
         finally:
-            del self._on_encoded, self._holdout
+            del self._on_encoded, self._holdout, self._classes_weighed
         return seen.get(id(X))

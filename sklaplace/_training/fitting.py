@@ -28,6 +28,7 @@ from sklaplace._network.network import ForwardError, Network
 from sklaplace._training.adapter import adapt, as_arrays, match_outputs
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.cache import Cache, Memo
+from sklaplace._training.class_weights import remember_factors
 from sklaplace._training.held_out import OutOfFold
 from sklaplace._training.problem import Problem
 from sklaplace._training.reuse import TrainingResult, fit_once
@@ -71,6 +72,8 @@ def train(
         warn_if_trained(net)
     prepare = _builtin if isinstance(net, BuiltinNet) else _own
     result, trained, data = prepare(net, data, request, frozen)
+    if data.classifier and not frozen:
+        remember_factors(result.net, data.factors)
     problem = replace(Problem.of(trained, data, result.split), seed=request.seed)
 
     if frozen and not isinstance(data.X, Partitioned):
@@ -243,7 +246,8 @@ def warn_if_instance(template: NeuralNet) -> None:
         warnings.warn(
             "The net holds a module instance, so its present weights are carried over into every "
             "fit. If they were trained on these rows, cross-validation leaks. Pass the module's "
-            "class, or a function that builds it; or wrap a trained net in FrozenEstimator.",
+            "class, or a function that builds it. To use a trained module as it is, pass "
+            "sklaplace.nets.freeze(module) in place of the net.",
             stacklevel=3,
         )
 

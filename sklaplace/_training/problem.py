@@ -55,7 +55,7 @@ class Problem:
             training = examples.take(split.train)
         if data.X_val is not None:
             numbers = trained.encoding(data.X_val, "X_val")
-            validation = _examples(trained, numbers, data.y_val, None, "y_val", None)
+            validation = _examples(trained, numbers, data.y_val, data.weights_val, "y_val", None)
             warn_if_rescaled(training.rows, validation.rows)
             validation = replace(validation, holdout=data.validation_holdout())
         elif split is not None and split.held_out is not None:
@@ -89,7 +89,7 @@ class Problem:
         return torch.arange(rows.data.shape[1], device=rows.device) >= n_leading
 
     def layout(self, subset: Subset) -> Layout:
-        """Return the layout of the last layer's weights, or of all of them."""
+        """Return the layout of a subset of the weights."""
         return cached_layout(self.network, subset, self.training, self.memo)
 
     def mean_square(self, examples: Examples, outputs: Tensor) -> Tensor:

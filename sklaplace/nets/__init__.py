@@ -1,5 +1,6 @@
-"""Built-in networks, which ``estimator=None`` stands for, and ways to train any network."""
+"""Built-in networks, which ``estimator=None`` stands for, and ways to train or freeze any other."""
 
+from sklaplace.nets._freeze import freeze
 from sklaplace.nets._penalties import ACET, FisherPenalty, OutlierExposure
 from sklaplace.nets._sam import SAM
 from sklaplace.nets._tabular.classifier import TabularNetClassifier
@@ -12,4 +13,5 @@ __all__ = [
     "OutlierExposure",
     "TabularNetClassifier",
     "TabularNetRegressor",
+    "freeze",
 ]

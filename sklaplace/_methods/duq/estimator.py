@@ -28,6 +28,7 @@ from sklaplace._data.inputs import TableEncoding
 from sklaplace._methods.duq.nets import KernelHead, make_table_net, wrap_frozen_net, wrap_own_net
 from sklaplace._methods.map import MAPClassifier
 from sklaplace._training.arithmetic import steady_arithmetic
+from sklaplace._training.class_weights import weigh_classes
 from sklaplace._training.fitting import warn_if_instance, warn_if_trained, without_splits
 from sklaplace._training.problem import Problem
 from sklaplace.nets._tabular.net import TabularNet
@@ -70,7 +71,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         own settings, but with DUQ's loss. A frozen net's module is used as it is, with its
         outputs scaled to unit size, and only the W_c are trained. ``None`` is a built-in network
         for raw tables, and a :class:`~sklaplace.nets.TabularNetClassifier` sets its ``width``,
-        ``max_epochs`` and ``device``.
+        ``max_epochs``, ``class_weight`` and ``device``.
     centroid_size : int, default=16
         The length of each e_c.
     length_scale : float, default=0.1
@@ -83,8 +84,9 @@ class DUQClassifier(ClassifierMixin, Wrapper):
     temperature : float or "auto", default="auto"
         T. A class's probability is in proportion to (K_c / (1 − K_c))^(1/T) + 0.001. ``"auto"``
         minimises the out-of-sample negative log-likelihood.
-    cv, random_state, memory, verbose
-        As for :class:`LaplaceClassifier`.
+    class_weight, cv, random_state, memory, verbose
+        As for :class:`LaplaceClassifier`. Since the W_c are trained, ``class_weight`` also works
+        over a frozen net.
 
     Attributes
     ----------
@@ -119,6 +121,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         gradient_penalty: float = 0.05,
         centroid_momentum: float = 0.99,
         temperature: float | str = "auto",
+        class_weight: Any = None,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -130,6 +133,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         self.gradient_penalty = gradient_penalty
         self.centroid_momentum = centroid_momentum
         self.temperature = temperature
+        self.class_weight = class_weight
         self.cv = cv
         self.random_state = random_state
         self.memory = memory
@@ -148,6 +152,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
             resolve_seed(self.random_state)[0],
             isinstance(self.estimator, FrozenEstimator),
         )
+        data = weigh_classes(data, self.class_weight, self.estimator)
         data = (
             without_splits(data.loaded(), self.cv)
             if frozen

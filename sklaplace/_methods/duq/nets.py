@@ -106,11 +106,12 @@ def wrap_frozen_net(net: NeuralNet, head: KernelHead, n_rows: int) -> NeuralNet:
 
 def make_table_net(net: TabularNet, head: KernelHead, n_rows: int, n_inputs: int) -> NeuralNet:
     """Return a net for encoded rows, with the width, epochs and device that ``net`` asks for."""
-    defaults, used = type(net)().get_params(), ("width", "max_epochs", "device", "verbose")
+    defaults = type(net)().get_params()
+    used = ("width", "max_epochs", "class_weight", "device", "verbose")
     if unused := [k for k, v in net.get_params().items() if k not in used and v != defaults[k]]:
         raise ValueError(
-            f"DUQ trains a network of its own, and takes only width, max_epochs and device from "
-            f"{type(net).__name__}. Leave {', '.join(unused)} at the default."
+            f"DUQ trains a network of its own, and takes only width, max_epochs, class_weight and "
+            f"device from {type(net).__name__}. Leave {', '.join(unused)} at the default."
         )
     noise = min(2.5 * n_rows ** (-1 / 3), 0.5)  # The fewer the rows, the more smoothing.
     width = check_count_or("width", net.width, "auto") or _WIDTH

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import entr
 from sklearn.base import ClassifierMixin, clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils.metaestimators import available_if
 
 from sklaplace._base.classifier import SCORES
@@ -43,8 +44,8 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         ``"mutual_information"`` or ``"variance"``, or the mean of the ``"members"``' own scores.
     n_jobs : int or None, default=None
         How many members are fitted at once, through joblib.
-    cv : int, splitter, list of splits or None, default=None
-        As for :class:`LaplaceClassifier`. If set, it replaces the members' own.
+    class_weight, cv
+        As for :class:`LaplaceClassifier`. If set, they replace the members' own.
     random_state : int, RandomState or None, default=0
         Gives each member a seed, which replaces every ``random_state`` in it.
     memory : "auto", path, joblib.Memory or None, default="auto"
@@ -77,6 +78,7 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         n_estimators: int = 5,
         ood_score: str = "confidence",
         n_jobs: int | None = None,
+        class_weight: Any = None,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -86,10 +88,17 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         self.n_estimators = n_estimators
         self.ood_score = ood_score
         self.n_jobs = n_jobs
+        self.class_weight = class_weight
         self.cv = cv
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose
+
+    def _base(self) -> Any:
+        base = super()._base()
+        if self.class_weight is None or isinstance(base, FrozenEstimator):  # That is refused later.
+            return base
+        return clone(base).set_params(class_weight=self.class_weight)
 
     def _has_latent(self) -> bool:
         return not isinstance(getattr(self, "estimators_", [self.estimator])[0], DUQClassifier)

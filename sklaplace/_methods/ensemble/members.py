@@ -33,8 +33,8 @@ def make_members(base: Any, count: int, seed: int, *, repeatable: bool) -> list[
     if any(isinstance(value, FrozenEstimator) for value in (base, *params.values())):
         raise ValueError(
             "An ensemble's members must each train their own network, so estimator cannot be or "
-            "hold a FrozenEstimator. Pass the net untrained; for uncertainty over one trained "
-            "net, use a Laplace or SWAG estimator."
+            "hold a FrozenEstimator. Pass an untrained net; for uncertainty over one trained "
+            "net, or a module from nets.freeze, use a Laplace or SWAG estimator."
         )
     for value in params.values():
         if isinstance(value, NeuralNet):
@@ -57,7 +57,8 @@ def _restart_instance(net: NeuralNet) -> None:
         warnings.warn(
             "The net holds a module instance, from which all members would start alike, so each "
             "draws its trainable layers' weights anew. To keep pretrained weights, pass a "
-            "function that builds the module and loads them.",
+            "function that builds the module and loads them. To use one trained module as it is, "
+            "give nets.freeze(module) to a Laplace or SWAG estimator.",
             stacklevel=2,
         )
         net.module = partial(restarted, net.module)

@@ -39,6 +39,8 @@ class _JointFit(NamedTuple):
 
 
 class _DeepKernel(VariationalEstimator):
+    _learns_outputs = True
+
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_positive("net_learning_rate", self.net_learning_rate, zero=True)
@@ -179,8 +181,9 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
 
     Parameters
     ----------
-    estimator, link, n_mc_samples, ood_score, cv, random_state, memory, verbose
-        As for :class:`LaplaceClassifier`.
+    estimator, link, n_mc_samples, ood_score, class_weight, cv, random_state, memory, verbose
+        As for :class:`LaplaceClassifier`. Since the process makes the logits, ``class_weight`` also
+        works over a frozen net.
     kernel, n_inducing, max_iter, batch_size, learning_rate
         As for :class:`SVGPClassifier`.
     net_learning_rate : float, default=1e-4
@@ -218,6 +221,7 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
         link: str = "auto",
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
+        class_weight: Any = None,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -233,6 +237,7 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
         self.link = link
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
+        self.class_weight = class_weight
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

@@ -247,7 +247,7 @@ class ResidualGPClassifier(ResidualGP, GaussianClassifier):
 
     Parameters
     ----------
-    estimator, link, n_mc_samples, ood_score, cv, random_state, memory, verbose
+    estimator, link, n_mc_samples, ood_score, class_weight, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
     kernel, residuals
         As for :class:`ResidualGPRegressor`.
@@ -286,6 +286,7 @@ class ResidualGPClassifier(ResidualGP, GaussianClassifier):
         link: str = "auto",
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
+        class_weight: Any = None,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -299,6 +300,7 @@ class ResidualGPClassifier(ResidualGP, GaussianClassifier):
         self.link = link
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
+        self.class_weight = class_weight
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

@@ -84,7 +84,7 @@ class SVGPClassifier(_SVGP, GaussianClassifier):
         The rows in each step.
     learning_rate : float, default=0.1
         Adam's, for the logarithms of the kernel's parameters and of the noise.
-    link, n_mc_samples, ood_score, cv, random_state, verbose
+    link, n_mc_samples, ood_score, class_weight, cv, random_state, verbose
         As for :class:`LaplaceClassifier`. Only RGPR on top tunes on what ``cv`` holds out.
     device : str or torch.device, default="auto"
         ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA when there is one.
@@ -122,6 +122,7 @@ class SVGPClassifier(_SVGP, GaussianClassifier):
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
         device: Any = "auto",
+        class_weight: Any = None,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -136,6 +137,7 @@ class SVGPClassifier(_SVGP, GaussianClassifier):
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
         self.device = device
+        self.class_weight = class_weight
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

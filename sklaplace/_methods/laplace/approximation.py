@@ -81,7 +81,7 @@ class Approximation:
 
 def choose(
     problem: Problem,
-    subset: str = "auto",
+    subset: str | Subset = "auto",
     structure: str = "auto",
     kind: CurvatureKind = "ggn",
     *,
@@ -150,7 +150,7 @@ def _is_cheap(structure: str, layout: Layout, n_vectors: int, named: bool = Fals
 
 
 def _check_size(
-    problem: Problem, subset: str, structure: str, layout: Layout, n_vectors: int
+    problem: Problem, subset: str | Subset, structure: str, layout: Layout, n_vectors: int
 ) -> None:
     def needed(name: str) -> int:
         return 4 * 8 * _memory_cost(name, layout, n_vectors)  # A decomposition holds four copies.
@@ -158,6 +158,7 @@ def _check_size(
     available = total_memory(problem.training.rows.device)
     remedies = [f"hessian_structure={n!r}" for n in STRUCTURES if needed(n) <= available / 2]
     remedies += ["subset_of_weights='last_layer'"] * (subset == "all")
+    remedies += ["smaller submodules in subset_of_weights"] * isinstance(subset, tuple)
     what = f"hessian_structure={structure!r} over {layout.size:,} weights"
     remedy = f"Use {' or '.join(remedies) or 'a smaller network'}"
     require_memory(needed(structure), available, what, remedy)

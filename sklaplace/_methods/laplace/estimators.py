@@ -1,5 +1,6 @@
 """The Laplace approximation."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +17,12 @@ from sklaplace._methods.laplace.evidence import Hyperparameters, log_evidence, m
 from sklaplace._methods.laplace.noise import evidence_noise
 from sklaplace._methods.laplace.posterior import LaplacePosterior, cache_key
 from sklaplace._methods.laplace.structures import STRUCTURES
+from sklaplace._methods.laplace.subsets import check_subset, require_builtin_layers
 from sklaplace._training.problem import Problem
 
 
 class _Laplace(IncrementalEstimator):
-    subset_of_weights: str
+    subset_of_weights: Any
     hessian_structure: str
     curvature: Any
     prior_precision: Any
@@ -28,18 +30,19 @@ class _Laplace(IncrementalEstimator):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        check_option("subset_of_weights", self.subset_of_weights, ("auto", "last_layer", "all"))
+        if isinstance(names := check_subset(self.subset_of_weights), tuple):
+            require_builtin_layers(self._net(), names)
         check_option("hessian_structure", self.hessian_structure, ("auto", *STRUCTURES))
         check_option("curvature", self.curvature, ("ggn", "ef"))
         check_positive_or("prior_precision", self.prior_precision, ("auto", "marglik", "nll"))
 
     def _choose(self, problem: Problem) -> Approximation:
-        settings = self.subset_of_weights, self.hessian_structure, self.curvature
+        settings = check_subset(self.subset_of_weights), self.hessian_structure, self.curvature
         return choose(problem, *settings, growing=isinstance(self.estimator, FrozenEstimator))
 
     def _inspect(self, problem: Problem) -> None:
-        named = self.last_layer_name is not None
-        if named or self.subset_of_weights == "last_layer" or self.hessian_structure != "auto":
+        named = self.last_layer_name is not None or self.hessian_structure != "auto"
+        if named or self.subset_of_weights not in ("auto", "all"):
             self._choose(problem)
 
     def _infer(self, problem: Problem) -> Inference:
@@ -87,7 +90,8 @@ class _Laplace(IncrementalEstimator):
     ) -> Inference:
         """Set the fitted attributes, and return the posterior and the likelihood at ``at``."""
         curvature, approximation = posterior.curvature, posterior.approximation
-        self.subset_of_weights_ = approximation.subset
+        subset = approximation.subset
+        self.subset_of_weights_ = subset if isinstance(subset, str) else list(subset)
         self.hessian_structure_ = approximation.structure
         self.prior_precision_ = at.prior
         units = curvature.count * problem.trained.targets.log_scale
@@ -109,8 +113,10 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
     estimator : skorch net, FrozenEstimator or None, default=None
         A net to clone and train, a frozen one to use as it is, or ``None`` for
         :class:`~sklaplace.nets.TabularNetClassifier`.
-    subset_of_weights : {"auto", "last_layer", "all"}, default="auto"
-        The weights under the posterior. ``"auto"`` takes all of them where that is cheap.
+    subset_of_weights : {"auto", "last_layer", "all"} or list of str, default="auto"
+        The weights under the posterior. ``"auto"`` takes all of them where that is cheap. A list
+        names submodules, as ``named_modules()`` does, and takes every weight in them, with or
+        without ``requires_grad``. A built-in net has ``"first"``, ``"second"`` and ``"last"``.
     hessian_structure : {"auto", "full", "lowrank", "kron", "diag"}, default="auto"
         The whole curvature, all of it within 256 directions for each output, a Kronecker product
         for each layer, or the diagonal. ``"auto"`` takes the first of these that is compact and
@@ -131,6 +137,11 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
     last_layer_name : str, default=None
         The submodule to take for the last layer, where none is found or another is wanted. It may
         be of any type. With it, ``subset_of_weights="auto"`` is ``"last_layer"``.
+    class_weight : dict, "balanced" or None, default=None
+        Multiplies ``sample_weight`` by class, in training and in all tuning, ``X_val`` included.
+        ``"balanced"`` gives each class the same total. The probabilities are then those of a
+        population with that mix of classes, not of yours. Only the ratios count: the largest weight
+        is taken as 1, so that none passes for more rows. Over a frozen net it must be ``None``.
     cv : int, splitter, list of splits or None, default=None
         How ``fit`` holds rows out for all its tuning: ``TimeSeriesSplit()`` for later dates, or
         :class:`~sklaplace.model_selection.ClusterSplit` for unfamiliar rows. An integer means that
@@ -152,7 +163,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         The fitted form of ``estimator``, and the skorch net in it.
     prior_precision_, log_marginal_likelihood_ : float
         The prior precision arrived at, and the log evidence there.
-    subset_of_weights_, hessian_structure_, link_ : str
+    subset_of_weights_, hessian_structure_, link_
         The settings in use.
 
     Examples
@@ -169,7 +180,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         self,
         estimator: Any = None,
         *,
-        subset_of_weights: str = "auto",
+        subset_of_weights: str | Sequence[str] = "auto",
         hessian_structure: str = "auto",
         curvature: str = "ggn",
         prior_precision: float | str = "auto",
@@ -177,6 +188,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
         last_layer_name: str | None = None,
+        class_weight: Any = None,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -191,6 +203,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
         self.last_layer_name = last_layer_name
+        self.class_weight = class_weight
         self.cv = cv
         self.random_state = random_state
         self.memory = memory
@@ -232,7 +245,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         Whether it does.
     prior_precision_, log_marginal_likelihood_ : float
         The prior precision arrived at, and the log evidence there, in the target's units.
-    subset_of_weights_, hessian_structure_ : str
+    subset_of_weights_, hessian_structure_
         The settings in use.
     distribution_, target_bounds_
         The noise's shape (``"normal"``, ``"flexible"``, or ``"student"`` on few rows), and the
@@ -253,7 +266,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         self,
         estimator: Any = None,
         *,
-        subset_of_weights: str = "auto",
+        subset_of_weights: str | Sequence[str] = "auto",
         hessian_structure: str = "auto",
         curvature: str = "ggn",
         prior_precision: float | str = "auto",

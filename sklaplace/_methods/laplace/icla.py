@@ -41,7 +41,7 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
         one pass over the data, or the identity, which takes none.
     link : {"auto", "probit", "centered_probit", "mc"}, default="auto"
         How the logits' Gaussian becomes probabilities. ``"auto"`` is ``"probit"``.
-    n_mc_samples, ood_score, last_layer_name, cv, random_state, memory, verbose
+    n_mc_samples, ood_score, last_layer_name, class_weight, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
 
     Attributes
@@ -79,6 +79,7 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
         last_layer_name: str | None = None,
+        class_weight: Any = None,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -91,6 +92,7 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
         self.last_layer_name = last_layer_name
+        self.class_weight = class_weight
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

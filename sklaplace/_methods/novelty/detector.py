@@ -12,12 +12,13 @@ from skorch import NeuralNet
 from sklaplace._base.durable import DurableEstimator
 from sklaplace._base.wrapper import Wrapper, prediction
 from sklaplace._checks import check_count, check_fraction, check_option, check_weights, resolve_seed
+from sklaplace._data.containers import require_rows
 from sklaplace._data.cv import check_groups, check_splitter, find_holdout, group_codes
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.inputs import encode_for_own_net
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
 from sklaplace._data.partitions import computed
-from sklaplace._data.tables import is_named, take_rows
+from sklaplace._data.tables import count_rows, is_named, take_rows
 from sklaplace._data.validation_rows import warn_if_not_new_groups, warn_if_unscaled
 from sklaplace._methods.novelty import conformal, models
 from sklaplace._methods.novelty.inputs import as_rows, by_name
@@ -241,6 +242,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         self, X: Any, y: Any, sample_weight: Any, X_val: Any, groups: Any, groups_val: Any
     ) -> None:
         self._check_parameters()
+        require_rows(X, n_rows=None if y is None else count_rows(y))
         if X_val is None and models.holds_trained_model(self.estimator):
             raise ValueError(
                 "A frozen model has already seen X, so no part of X can set the threshold. Pass "

@@ -11,6 +11,7 @@ from scipy import sparse
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
+from sklaplace._data.containers import require_rows
 from sklaplace._data.duplicates import hashes, row_hashes
 from sklaplace._data.fields import Fields
 from sklaplace._data.frames import Table
@@ -30,8 +31,7 @@ _RARE = 0.02
 
 def as_rows(X: Any, name: str) -> Any:
     """Return a frame, a CSR matrix or an array of at least two axes, with no needless copy."""
-    if isinstance(X, torch.utils.data.Dataset):
-        raise TypeError(f"{name} is a Dataset. Pass its rows as an array, or a dict of arrays.")
+    require_rows(X, name)
     if isinstance(X, torch.Tensor):
         X = X.detach().cpu().numpy()
     X = computed(X)

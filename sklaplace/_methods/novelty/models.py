@@ -21,6 +21,7 @@ from sklaplace._methods.map import MAPClassifier, MAPRegressor
 from sklaplace._methods.novelty.inputs import width_of
 from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
 from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.frozen import refuse_unwrapped
 from sklaplace._unwrap import final_step, thaw
 
 
@@ -74,6 +75,7 @@ def check_estimator(estimator: Any, task: str) -> None:
     """Refuse what cannot be the model, or contradicts ``task``."""
     if estimator is None:
         return
+    refuse_unwrapped(estimator)
     final = final_step(estimator)
     ours = isinstance(final, DurableEstimator) and task_of(final) is not None
     if not (ours or isinstance(thaw(estimator), NeuralNet)):

@@ -21,6 +21,7 @@ from sklaplace._methods.rgpr.posterior import RGPRPosterior, best_kernel_varianc
 from sklaplace._methods.rgpr.spline import SplineFeatures, fit_spline_features
 from sklaplace._network.layers import code_columns, hidden_layers
 from sklaplace._network.recording import INPUT_SUFFIX
+from sklaplace._training.class_weights import refuse_reweighting
 from sklaplace._training.fitting import without_splits
 from sklaplace._training.problem import Problem
 from sklaplace._unwrap import thaw
@@ -28,29 +29,6 @@ from sklaplace._unwrap import thaw
 
 class _RGPR(IncrementalEstimator):
     _default_base: ClassVar[type[GaussianEstimator]]
-
-    def __init__(
-        self,
-        estimator: Any = None,
-        *,
-        kernel_variance: Any = "auto",
-        layers: Any = "auto",
-        outliers: Any = None,
-        prior_precision: float | str | None = None,
-        cv: Any = None,
-        random_state: Any = 0,
-        memory: Any = "auto",
-        verbose: int = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.kernel_variance = kernel_variance
-        self.layers = layers
-        self.outliers = outliers
-        self.prior_precision = prior_precision
-        self.cv = cv
-        self.random_state = random_state
-        self.memory = memory
-        self.verbose = verbose
 
     @property
     def kernel_variance_(self) -> np.ndarray:
@@ -88,7 +66,7 @@ class _RGPR(IncrementalEstimator):
 
     def _overrides(self) -> dict[str, Any]:
         """Return the parameters that replace the base's."""
-        own = {"prior_precision": self.prior_precision, "cv": self.cv}
+        own = {name: getattr(self, name) for name in ("prior_precision", "class_weight", "cv")}
         return {name: value for name, value in own.items() if value is not None}
 
     def _make_base(self) -> GaussianEstimator:
@@ -107,6 +85,7 @@ class _RGPR(IncrementalEstimator):
         elif given is self.estimator:
             base = clone(given)
         elif overrides:
+            refuse_reweighting(self.class_weight)
             raise ValueError(
                 f"{next(iter(overrides))} cannot be set on a frozen base. Leave it at its default, "
                 "or freeze only the skorch net inside the base."
@@ -230,8 +209,9 @@ class RGPRClassifier(_RGPR, GaussianClassifier):
         Rows in the same space as ``X``, or a function that makes them from ``X``.
     prior_precision : float, str or None, default=None
         If set, it replaces the base's, on a clone.
-    cv : int, splitter, list of splits or None, default=None
-        As for :class:`LaplaceClassifier`. If set, it too replaces the base's.
+    class_weight, cv
+        As for :class:`LaplaceClassifier`. If set, they too replace the base's. The kernel variance
+        is tuned under the base's class weights, whoever set them.
     random_state, memory
         Passed to the default base. A base that is given keeps its own.
     verbose : int, default=0
@@ -258,6 +238,31 @@ class RGPRClassifier(_RGPR, GaussianClassifier):
     """
 
     _default_base = LaplaceClassifier
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        kernel_variance: Any = "auto",
+        layers: Any = "auto",
+        outliers: Any = None,
+        prior_precision: float | str | None = None,
+        class_weight: Any = None,
+        cv: Any = None,
+        random_state: Any = 0,
+        memory: Any = "auto",
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.kernel_variance = kernel_variance
+        self.layers = layers
+        self.outliers = outliers
+        self.prior_precision = prior_precision
+        self.class_weight = class_weight
+        self.cv = cv
+        self.random_state = random_state
+        self.memory = memory
+        self.verbose = verbose
 
     def _score_name(self) -> str:
         return str(thaw(self.estimator_)._score_name())

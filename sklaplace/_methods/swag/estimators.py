@@ -65,7 +65,7 @@ class _SWAG(GaussianEstimator):
         what = f"SWAG of rank {rank} over {layout.size:,} weights"
         remedy = f"Use {' or '.join(remedies) or 'a smaller network'}"
         require_memory(fixed + 16 * rank * layout.size, available, what, remedy)
-        return approximation.subset, layout
+        return str(approximation.subset), layout
 
     def _infer(self, problem: Problem) -> Inference:
         key = ("swag", self.subset_of_weights, self._schedule(problem), problem.seed)
@@ -127,7 +127,7 @@ class SWAGClassifier(_SWAG, GaussianClassifier):
         The steps of SGD between them.
     batch_size : int, default=32
         The rows in a step.
-    link, n_mc_samples, ood_score, last_layer_name, cv, random_state, memory, verbose
+    link, n_mc_samples, ood_score, last_layer_name, class_weight, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`. The iterates are cached along with the network.
 
     Attributes
@@ -164,6 +164,7 @@ class SWAGClassifier(_SWAG, GaussianClassifier):
         n_mc_samples: int = 512,
         ood_score: str = "confidence",
         last_layer_name: str | None = None,
+        class_weight: Any = None,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -181,6 +182,7 @@ class SWAGClassifier(_SWAG, GaussianClassifier):
         self.n_mc_samples = n_mc_samples
         self.ood_score = ood_score
         self.last_layer_name = last_layer_name
+        self.class_weight = class_weight
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

@@ -3,16 +3,21 @@
 from typing import Any, Self
 
 import numpy as np
+import torch
 from scipy.special import softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights
+from sklaplace._data.class_weights import class_factors, row_factors
+from sklaplace._data.containers import require_training_rows
 from sklaplace._data.gaps import require_complete
+from sklaplace._training.class_weights import remember_factors
 from sklaplace.nets._tabular.calibration import sharpen
 from sklaplace.nets._tabular.losses import CrossEntropy
 from sklaplace.nets._tabular.net import TabularNet
+from sklaplace.preprocessing import TabularEncoder
 
 
 class TabularNetClassifier(ClassifierMixin, TabularNet):
@@ -44,6 +49,9 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         ``SAM``'s ``rho``.
     optimizer__adaptive : bool, default=False
         ``SAM``'s ``adaptive``.
+    class_weight : dict, "balanced" or None, default=None
+        As for :class:`~sklaplace.LaplaceClassifier`. An estimator around this net follows it too,
+        unless it has a ``class_weight`` of its own, which then replaces it.
     cv : int, splitter, list of splits or None, default=None
         The rows that the members hold out, to set their regularisation. An estimator around this
         net follows it too, unless it has a ``cv`` of its own.
@@ -85,7 +93,42 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
     True
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+    def __init__(
+        self,
+        *,
+        encoder: TabularEncoder | None = None,
+        n_members: int | str = "auto",
+        width: int | str = "auto",
+        max_epochs: int | str = "auto",
+        lr: float | str = "auto",
+        callbacks: list[Any] | None = None,
+        optimizer: type | None = None,
+        optimizer__rho: float | str = "auto",
+        optimizer__adaptive: bool = False,
+        class_weight: Any = None,
+        cv: Any = None,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        device: str | torch.device = "auto",
+    ) -> None:
+        super().__init__(
+            encoder=encoder,
+            n_members=n_members,
+            width=width,
+            max_epochs=max_epochs,
+            lr=lr,
+            callbacks=callbacks,
+            optimizer=optimizer,
+            optimizer__rho=optimizer__rho,
+            optimizer__adaptive=optimizer__adaptive,
+            cv=cv,
+            n_jobs=n_jobs,
+            verbose=verbose,
+            device=device,
+        )
+        self.class_weight = class_weight
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Train a new network.
 
         Parameters
@@ -103,6 +146,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         -------
         self
         """
+        require_training_rows("fit", X, y)
         require_complete(y, "y")
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")
@@ -114,7 +158,10 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             raise ValueError(
                 f"y needs at least two classes of positive weight; got {n_present} class."
             )
+        factors = None if self._classes_weighed else class_factors(self.class_weight, y, weights)
+        weights = weights if factors is None else weights * row_factors(factors, y)
         with self._all_or_nothing():
+            remember_factors(self, factors)
             self.classes_, self._out_of_fold = classes, None
             trained = self._train(X, y, indices, weights, groups, CrossEntropy(len(classes)))
             self._out_of_fold = sharpen(trained, indices, weights)

@@ -17,6 +17,7 @@ from skorch import NeuralNet
 from skorch.history import History
 
 from sklaplace._checks import check_count_or, check_positive_or, is_integer
+from sklaplace._data.containers import require_rows
 from sklaplace._data.cv import check_groups, find_holdout
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.tables import take_rows
@@ -47,6 +48,7 @@ class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
     lr: float | str = "auto"
     n_jobs: int | None = None
 
+    _weighted_layers = ("first", "second", "last")
     use_caching = "auto"  # skorch's scoring callbacks ask.
     __metadata_request__fit: ClassVar = {"groups": True}
 
@@ -159,6 +161,7 @@ class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
 
     def _encode(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
+        require_rows(X, n_features=self.n_features_in_)
         return self.encoder_._encode(X)[0]
 
     def forward_iter(

@@ -8,7 +8,14 @@ from skorch.history import History
 
 #: Beside the module's weights in the file: the fitted net, pickled, as a tensor of bytes.
 _FITTED = "sklaplace_fitted_net"
-_OF_TRAINING = ("history_", "callbacks_", "optimizer_", "_holdout", "_on_encoded")
+_OF_TRAINING = (
+    "history_",
+    "callbacks_",
+    "optimizer_",
+    "_holdout",
+    "_classes_weighed",
+    "_on_encoded",
+)
 
 
 class SavesParams:

@@ -7,6 +7,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 
 from sklaplace._checks import check_weights
+from sklaplace._data.containers import require_training_rows
 from sklaplace._data.gaps import require_complete
 from sklaplace._data.moments import Moments
 from sklaplace._data.wild_targets import tame_weights
@@ -85,7 +86,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
     True
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Train a new network.
 
         Parameters
@@ -103,8 +104,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         -------
         self
         """
-        if y is None:
-            raise ValueError("fit requires y to be passed, but the target y is None.")
+        require_training_rows("fit", X, y)
         require_complete(y, "y")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         targets = y.reshape(len(y), -1)
