@@ -118,4 +118,13 @@ def test_a_threshold_does_not_change_what_is_novel(wrapper, method):
         for model in (wrapper(scaled(OURS)), scaled(OURS))
     )
     assert ours.layer_ == plain.layer_
+    ours.estimator_.fit(NEW, y[:40])  # The detector keeps the model that it was calibrated on.
     assert_allclose(ours.decision_function(FAR), plain.decision_function(FAR))
+
+
+def test_nor_does_a_frozen_one_without_labels():
+    ours, plain = (
+        NoveltyDetector(FrozenEstimator(fitted(name)), method="mahalanobis", false_alarm_rate=0.2)
+        for name in ("fixed", None)
+    )
+    assert_allclose(*(each.fit(X, X_val=NEW).decision_function(FAR) for each in (ours, plain)))

@@ -17,7 +17,7 @@ from sklaplace._data.frames import check_column_order, column_labels
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
 from sklaplace._data.partitions import Partitioned, applied
 from sklaplace._data.rows import slices
-from sklaplace._data.tables import is_named
+from sklaplace._data.tables import is_blank_row, is_named
 from sklaplace._saving.tags import saved
 
 
@@ -82,7 +82,11 @@ class NumericEncoding(Encoding):
         if is_named(X):
             raise wrong_form(name, given_dict=True)
         plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.size > 0
-        if plain and X.shape[1:] == self.shape and self.names is None:
+        if (
+            plain
+            and X.shape[1:] == self.shape
+            and (self.names is None or is_blank_row(X, *self.shape))
+        ):
             _require_finite(X, [], name)  # scikit-learn's checks take longer than a prediction.
             return X
         checker = _checker(self.owner)()

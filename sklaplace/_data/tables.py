@@ -14,6 +14,14 @@ def is_named(X: Any) -> bool:
     return isinstance(X, Mapping) and not hasattr(X, "tocsr")
 
 
+def is_blank_row(X: Any, width: int) -> bool:
+    """Tell whether ``X`` is ``np.zeros((1, width))``, with which MAPIE tries any fitted model.
+
+    Its columns cannot be in a wrong order, so it needs no names.
+    """
+    return type(X) is np.ndarray and X.shape == (1, width) and X.dtype == float and not X.any()
+
+
 def as_key(X: Any) -> Any:
     """Return rows as part of a cache key: arrays as they are, and frames as a hash."""
     # At worst, equal frames get different hashes from joblib, which costs only a cache miss.

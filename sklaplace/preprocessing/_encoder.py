@@ -13,12 +13,14 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from sklaplace._checks import check_count, check_weights
 from sklaplace._data.frames import Table, check_column_order
 from sklaplace._data.holdout import Holdout
+from sklaplace._data.tables import is_blank_row
 from sklaplace._saving.plain import Saved
 from sklaplace.preprocessing._layout import Layout
 from sklaplace.preprocessing._learning import Learner, Options
 from sklaplace.preprocessing._spelling import DATE_STYLES, NUMBER_STYLES
 from sklaplace.preprocessing._targets import target_columns
 from sklaplace.preprocessing._time_order import warn_if_unsorted
+from sklaplace.preprocessing._values import TIMES
 
 _SWITCHES = ("parse_text", "calendar", "robust", "target_encoding")
 _READINGS = ("number", *NUMBER_STYLES, "date", *DATE_STYLES, "category", "text", "drop")
@@ -234,6 +236,9 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
     def _encode(self, X: Any, *, training: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Return what ``Layout.encode`` does: arrays, whatever ``set_output`` says."""
         check_is_fitted(self)
+        if is_blank_row(X, self.n_features_in_):  # Zero is no date, so there it is a gap.
+            blank = np.where(np.isin(self._layout.kinds, TIMES), np.nan, X)
+            return self._layout.encode(Table(blank, type(self).__name__), training=training)
         table = Table(X, type(self).__name__)
         if table.labels and self._labels:
             labels = [repr(label) for label in table.labels]

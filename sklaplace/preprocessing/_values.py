@@ -23,6 +23,7 @@ CLOCK = "times of day"
 CATEGORY = "categories"
 EMPTY = "no values"
 DROPPED = "dropped"
+TIMES = (DATE, INSTANT, DURATION, CLOCK)
 
 # A value in canonical form: text, a number (an int if it is whole), or (kind, seconds).
 Key = str | int | float | tuple[str, float]

@@ -22,7 +22,7 @@ from sklaplace._methods.novelty.inputs import width_of
 from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.frozen import refuse_unwrapped
-from sklaplace._unwrap import final_step, thaw
+from sklaplace._unwrap import applies_threshold, final_step, thaw, unwrap
 
 
 def task_of(model: Any) -> str | None:
@@ -131,6 +131,8 @@ def detached(model: Any) -> Any:
         model.steps = [*copy.deepcopy(steps), (name, detached(last))]
     elif "best_estimator_" in getattr(model, "__dict__", ()):
         return detached(model.best_estimator_)
+    elif applies_threshold(model):
+        return detached(model.estimator_)
     return model
 
 
@@ -139,7 +141,9 @@ def predicted_classes(model: Any, X: Any, positions: np.ndarray) -> np.ndarray:
     if task_of(final_step(model)) != "classification":
         return np.zeros(len(positions))
     parts = slices(len(positions), width_of(X))
-    return np.concatenate([model.predict(take_rows(X, positions[part])) for part in parts])
+    # The network's own classes: what is novel does not depend on a threshold around it.
+    unwrapped = (unwrap(model, take_rows(X, positions[part])) for part in parts)
+    return np.concatenate([final.predict(rows) for final, rows in unwrapped])
 
 
 def _is_constant(y: Any) -> bool:
