@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from sklearn.gaussian_process.kernels import Hyperparameter, Kernel
 
-from sklaplace._methods.gp.inference.kernels import spline_matrix
-from sklaplace._methods.rgpr.spline import spline_variance
+from sklaplace._methods.rgpr.kernel import spline_kernel, spline_variance
 
 __all__ = ["DoubleSidedCubicSpline"]
 
@@ -70,7 +69,7 @@ class DoubleSidedCubicSpline(Kernel):
         b = a if Y is None else _points(Y, "Y")
         if a.shape[1] != b.shape[1]:
             raise ValueError(f"X has {a.shape[1]} columns, but Y has {b.shape[1]}.")
-        matrix = spline_matrix(a, b).mul_(self._variance()).numpy()
+        matrix = spline_kernel(a, b).mul_(self._variance()).numpy()
         if not eval_gradient:
             return matrix
         return matrix, matrix[:, :, None].repeat(not self.hyperparameter_variance.fixed, axis=2)

@@ -132,3 +132,12 @@ def sampled_probabilities(mean, covariance, n_samples=100_000):
 def spline_variance(train, new):
     """Return mean |z|³/3, with z standardised by the training rows."""
     return np.mean(np.abs((new - train.mean(0)) / train.std(0)) ** 3, axis=1) / 3
+
+
+def spline_kernel(train, new):
+    """Return the kernel between the new rows, standardised by the training rows."""
+    z = (new - train.mean(0)) / train.std(0)
+    a, b = np.abs(z)[:, None], np.abs(z)[None]
+    m = np.minimum(a, b)
+    values = m**3 / 3 - m**2 * (a + b) / 2 + m * a * b
+    return np.mean(values * (np.sign(z)[:, None] == np.sign(z)[None]), axis=2)

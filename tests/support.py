@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 import torch
+from numpy.testing import assert_allclose
 from sklearn.base import is_classifier, is_outlier_detector
 from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
@@ -111,3 +112,11 @@ def everything(model, X):
     if hasattr(model, "predict_uncertainty"):  # DUQ has no Gaussian.
         main = [*main, *model.predict_latent(X), *model.predict_uncertainty(X)]
     return np.column_stack([np.asarray(part) for part in (*main, model.score_samples(X))])
+
+
+def assert_drawn_from(draws, mean, covariance):
+    """Check ``(samples, n, k)`` draws against ``(n, k)`` means and an ``(nk, nk)`` covariance."""
+    flat, sizes = draws.reshape(len(draws), -1), np.sqrt(np.diag(covariance))
+    error = 4.5 / np.sqrt(len(draws))
+    assert_allclose((flat.mean(0) - mean.ravel()) / sizes, 0, atol=error)
+    assert_allclose((np.cov(flat.T) - covariance) / np.outer(sizes, sizes), 0, atol=1.5 * error)

@@ -7,6 +7,7 @@ from sklearn.base import ClassifierMixin
 from torch import Tensor
 
 from sklaplace._base.estimator import GaussianEstimator, Latent, Uncertainty
+from sklaplace._base.latent import LatentMixin
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import check_count, check_option
 from sklaplace._data.partitions import by_partition
@@ -20,7 +21,7 @@ _LINKS = ("auto", "probit", "centered_probit", "mc")
 SCORES = ("confidence", "entropy", "mutual_information", "variance")
 
 
-class GaussianClassifier(ClassifierMixin, GaussianEstimator):
+class GaussianClassifier(ClassifierMixin, LatentMixin, GaussianEstimator):
     """The likelihood and the predictions that all Gaussian classifiers share."""
 
     link: Any

@@ -10,6 +10,7 @@ from skorch import NeuralNet
 
 from sklaplace._base.model import Model
 from sklaplace._base.posterior import Posterior
+from sklaplace._base.typical import Typical
 from sklaplace._base.wrapper import Wrapper
 from sklaplace._checks import resolve_seed
 from sklaplace._data.fit_data import FitData
@@ -120,8 +121,10 @@ class GaussianEstimator(Wrapper):
 
     def _store(self, problem: Problem, posterior: Posterior, likelihood: LikelihoodModel) -> None:
         """Keep the model, without the rows, and show its columns and its likelihood."""
+        earlier = self._model.typical if self.__sklearn_is_fitted__() else None
+        typical = earlier or Typical.of(problem.trained.encoding, problem.training)
         trained = replace(problem.trained, folds=None, noise_features=None)
-        self._model = Model(trained, posterior, likelihood)
+        self._model = Model(trained, posterior, likelihood, typical=typical)
         self._show(trained.encoding.columns() | likelihood.attributes(trained.targets))
 
     def _finish(self, problem: Problem, data: FitData) -> None:

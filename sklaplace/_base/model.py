@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy import sparse
 from torch import Tensor
 
 from sklaplace._base.posterior import Posterior
+from sklaplace._base.typical import Typical
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.distributions import Distribution, Rescaled
 from sklaplace._likelihoods.flexible.shape import Shape
-from sklaplace._likelihoods.gaussian import View
+from sklaplace._likelihoods.gaussian import Normals, View
 from sklaplace._likelihoods.support import Support
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
@@ -34,6 +36,8 @@ class Model:
     shape, atoms
         For a regressor: what replaces its Gaussian prediction, if anything, and the values that
         its training targets took again and again.
+    typical
+        What explanations compare a row with.
     """
 
     trained: TrainedNetwork
@@ -43,6 +47,7 @@ class Model:
     n_tuned: int | None = None
     shape: Shape | None = None
     atoms: Support | None = None
+    typical: Typical | None = None
 
     def predictive(self, rows: Rows, view: View, read: Callable[[Any], T]) -> Iterator[T]:
         """Yield what ``read`` makes of each batch's distribution. The network runs once for it."""
@@ -75,6 +80,35 @@ class Model:
         posterior, rows = self.posterior, self.trained.encode(X)
         latents = posterior.batches(rows, "marginal")
         return _joined(((latent.mean, latent.variance) for latent in latents), len(rows))
+
+    def covariance(self, X: Any) -> np.ndarray:
+        """Return each of those outputs' covariance between the rows, ``(k, n, n)``."""
+        rows = self.trained.encode(X)
+        result = self.posterior.covariance(rows).cpu().numpy()
+        if (root := self._surprise_root(X, len(rows))).nnz:
+            result += (root @ root.T).toarray()
+        return result
+
+    def sample(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw those outputs ``count`` times, jointly over the rows: ``(count, n, k)``."""
+        posterior, rows = self.posterior, self.trained.encode(X)
+        means = posterior.means(rows)
+        draws = posterior.deviations(rows, Normals(rng, count, rows.device)).add_(means)
+        rows.require_finite(draws.square().transpose(0, 1).mean(1), slice(None))
+        result = draws.cpu().numpy()
+        if (root := self._surprise_root(X, len(rows))).nnz:
+            for draw in result:
+                draw += root @ rng.standard_normal((root.shape[1], means.shape[1]))
+        return result
+
+    def _surprise_root(self, X: Any, n_rows: int) -> Any:
+        """Return a sparse R, where RRᵀ is the covariance that unseen values and gaps add.
+
+        Rows with the same unseen value, such as a new region's, share one error.
+        """
+        rows, _, causes, sizes, _ = self.trained.encoding.surprises(X)
+        roots = np.sqrt(self.posterior.surprise_variance * sizes)
+        return sparse.csr_array((roots, (rows, causes)), (n_rows, causes.max(initial=0) + 1))
 
 
 def _joined(batches: Iterable[Sequence[Tensor]], n_rows: int) -> list[np.ndarray]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sklaplace._data.rows import Examples, Rows
 from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
-from sklaplace._likelihoods.gaussian import Gaussian, View, concatenate
+from sklaplace._likelihoods.gaussian import Gaussian, Normals, View, concatenate
 from sklaplace._network.network import Network
 from sklaplace._network.recording import Batch
 from sklaplace._training.problem import Problem
@@ -28,6 +28,7 @@ class Posterior(ABC):
     """It never changes, and works in the units of the network's outputs.
 
     ``marginals`` and ``held_out`` are all that a new method must write, and all that RGPR needs.
+    ``covariance`` and ``deviations`` give it results that are joint over rows.
     """
 
     network: Network
@@ -41,6 +42,11 @@ class Posterior(ABC):
     def n_kernel_parameters(self) -> int:
         """How many settings for each output were fitted to the rows that ``held_out`` returns."""
         return 0
+
+    @property
+    def surprise_variance(self) -> float:
+        """What ``marginals`` adds for a surprise. The joint results leave that to ``Model``."""
+        return 0.0
 
     def memory_per_row(self, view: View) -> int:
         """Return how many numbers ``marginals`` holds for each row, which sizes the batches."""
@@ -56,6 +62,14 @@ class Posterior(ABC):
     @abstractmethod
     def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
         """Return predictions for a method on top to tune on."""
+
+    def covariance(self, rows: Rows) -> Tensor:
+        """Return each output's covariance between the rows, ``(k, n, n)``."""
+        raise NotImplementedError(f"{type(self).__name__} has no covariance between rows.")
+
+    def deviations(self, rows: Rows, normals: Normals) -> Tensor:
+        """Draw ``(normals.count, n, k)`` outputs less their means, jointly over both last axes."""
+        raise NotImplementedError(f"{type(self).__name__} cannot draw jointly over rows.")
 
     def update(self, problem: Problem) -> "Posterior":
         """Return the posterior with a problem's training rows added, where that can be done."""

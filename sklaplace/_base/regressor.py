@@ -19,6 +19,7 @@ from sklaplace._base.bounds import (
 )
 from sklaplace._base.estimator import GaussianEstimator, Latent, Uncertainty
 from sklaplace._base.few_rows import fit_student
+from sklaplace._base.latent import LatentMixin
 from sklaplace._base.model import Model
 from sklaplace._base.noise import estimate_noise, training_likelihood
 from sklaplace._base.predictive import PredictiveDistribution
@@ -30,7 +31,9 @@ from sklaplace._checks import (
     check_option,
 )
 from sklaplace._data.fit_data import FitData
+from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._data.partitions import computed
+from sklaplace._data.tables import count_rows
 from sklaplace._data.targets import Values
 from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
 from sklaplace._likelihoods.distributions import Distribution, NormalDistribution
@@ -42,15 +45,14 @@ from sklaplace._training.problem import Problem
 from sklaplace.nets import TabularNetRegressor
 
 
-class DistributionRegressor(RegressorMixin):
+class DistributionRegressor(RegressorMixin, LatentMixin):
     """The predictions of every regressor, from one model or from a mixture of several.
 
     With one target, flat or as a column, they are ``(n_samples,)``; with several,
     ``(n_samples, n_targets)``.
     """
 
-    _working: Any
-    __metadata_request__predict: ClassVar = {"return_std": True}
+    __metadata_request__predict: ClassVar = {"return_std": True, "return_cov": True}
 
     # What a model that was saved without these has.
     distribution: str = "normal"
@@ -82,10 +84,6 @@ class DistributionRegressor(RegressorMixin):
             k: v for k, v in own.items() if str(v) not in ("auto", str(getattr(wrapped, k, "")))
         }
 
-    def _models(self) -> list[Model]:
-        """Return the fitted model, or the members' models."""
-        raise NotImplementedError
-
     def _distribution(self, X: Any) -> Distribution:
         """Return the predictive distribution, in the targets' units."""
         raise NotImplementedError
@@ -96,6 +94,10 @@ class DistributionRegressor(RegressorMixin):
 
     def _latent(self, X: Any) -> Latent:
         """Return the noise-free target's moments."""
+        raise NotImplementedError
+
+    def _covariance(self, X: Any, distribution: Any) -> np.ndarray:
+        """Return ``(k, n, n)`` covariances, with the distribution's epistemic variances."""
         raise NotImplementedError
 
     def _targets(self) -> Values:
@@ -113,17 +115,49 @@ class DistributionRegressor(RegressorMixin):
         point, bias = self._point(X, distribution)
         return point, np.hypot(distribution.std(), bias)
 
-    @prediction
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """Return the predictive mean and, with ``return_std``, its standard deviation.
+    def predict(self, X: Any, return_std: bool = False, *, return_cov: bool = False) -> Any:
+        """Return the predictive mean and, if asked, its standard deviation or its covariance.
 
-        The deviation includes the noise, and is in the target's units. Over a net of your own,
-        the mean is that net's output, and the deviation is measured from it.
+        Parameters
+        ----------
+        X : rows, as in ``fit``
+        return_std : bool, default=False
+            Also return the deviation. It includes the noise, and is in the target's units. Over a
+            net of your own, the mean is that net's output, and the deviation is measured from it.
+        return_cov : bool, default=False
+            Also return the covariance between the rows: ``(n_samples, n_samples)``, or
+            ``(n_samples, n_samples, n_targets)``. Its diagonal is the deviation's square. The rest
+            is the error that rows share through the model; their noise is independent.
         """
+        if return_std and return_cov:
+            raise ValueError(
+                "At most one of return_std or return_cov can be requested. The deviation is the "
+                "root of the covariance's diagonal."
+            )
+        return self._predict_jointly(computed(X)) if return_cov else self._predict(X, return_std)
+
+    @prediction
+    def _predict(self, X: Any, return_std: bool) -> Any:
         if not return_std:
             return _shaped(self._mean(X))
         mean, std = self._mean_and_std(X, self._distribution(X))
         return _shaped(mean), _shaped(std)
+
+    @prediction
+    def _predict_jointly(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        n, network = count_rows(X), self._models()[0].posterior.network
+        what = f"The covariance of {n:,} rows"
+        remedy = "Pass fewer rows, or use sample_latent, whose memory is linear in the rows"
+        available = min(total_memory(), total_memory(network.device))
+        require_memory(4 * 8 * n * n * network.n_outputs, available, what, remedy)
+
+        distribution = self._distribution(X)
+        (point, bias), covariance = self._point(X, distribution), self._covariance(X, distribution)
+        for own, offset, std in zip(covariance, bias.T, distribution.std().T, strict=True):
+            own[:] = (own + own.T) / 2
+            np.fill_diagonal(own, std**2)
+            own += np.outer(offset, offset)
+        return _shaped(point), covariance[0] if len(covariance) == 1 else covariance.T
 
     @prediction
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
@@ -285,8 +319,17 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         (mean, variance), targets = self._model.latent(X), self._targets()
         return Latent(targets.decode(mean), variance * targets.scale**2)
 
-    def _models(self) -> list[Model]:
-        return [self._model]
+    def _sample_latent(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self._targets().decode(super()._sample_latent(X, count, rng))
+
+    def _covariance(self, X: Any, distribution: Distribution) -> np.ndarray:
+        # The posterior gives the correlations. Bounds and a flexible noise change only the sizes.
+        covariance = self._model.covariance(X)
+        latent = np.einsum("kii->ki", covariance)
+        squares = distribution.variances()[1].T / np.where(latent > 0, latent, np.inf)
+        covariance *= np.sqrt(squares)[:, None]
+        covariance *= np.sqrt(squares)[..., None]
+        return covariance
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -1,7 +1,29 @@
 """The contract of whatever turns a user's rows into a network's input."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Surprises(NamedTuple):
+    """A table's unseen values and unexpected gaps, with an entry of each array for each such cell.
+
+    Attributes
+    ----------
+    rows, columns
+        Where the cell is.
+    causes
+        Numbers from 0 up. Cells with the same unseen value in one column have the same.
+    sizes, is_gap
+        How much it adds to one of its row's counts, and whether to the second.
+    """
+
+    rows: np.ndarray
+    columns: np.ndarray
+    causes: np.ndarray
+    sizes: np.ndarray
+    is_gap: np.ndarray
 
 
 class Encoding(ABC):
@@ -35,6 +57,19 @@ class Encoding(ABC):
     @abstractmethod
     def __call__(self, X: Any, name: str = "X") -> Any:
         """Return an array, a CSR matrix or Dask partitions. Messages call ``X`` ``name``."""
+
+    def origin(self, width: int) -> np.ndarray:
+        """Return the user's value behind each of an encoded row's ``width`` numbers, or −1."""
+        return np.arange(width)
+
+    def surprises(self, X: Any) -> Surprises:
+        """Return the cells that the two counts are made of, in rows that have been checked."""
+        none = np.empty(0, int)
+        return Surprises(none, none, none, np.empty(0), np.empty(0, bool))
+
+    def like_rows(self, values: np.ndarray) -> Any:
+        """Give a matrix, with a column for each of a row's values, the form of the user's rows."""
+        return values
 
     def of_training(self, X: Any) -> Any:
         """Encode rows that the encoding may have learnt from, without leaking their targets."""

@@ -12,8 +12,8 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from sklaplace._data.containers import require_rows
-from sklaplace._data.encoding import Encoding
-from sklaplace._data.frames import check_column_order, column_labels
+from sklaplace._data.encoding import Encoding, Surprises
+from sklaplace._data.frames import Table, check_column_order, column_labels
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
 from sklaplace._data.partitions import Partitioned, applied
 from sklaplace._data.rows import slices
@@ -40,6 +40,12 @@ class TableEncoding(Encoding):
     @property
     def most_surprises(self) -> int:
         return self.n_features if self.encoder._layout.shares is None else 1
+
+    def origin(self, width: int) -> np.ndarray:
+        return np.concatenate([np.full(self.n_leading, -1), self.encoder._layout.origin])
+
+    def surprises(self, X: Any) -> Surprises:
+        return self.encoder._layout.surprises(Table(X, type(self.encoder).__name__))
 
     def of_training(self, X: Any) -> Any:
         return applied(lambda table: self.encoder._encode(table, training=True)[0], X)
@@ -75,6 +81,9 @@ class NumericEncoding(Encoding):
     def columns(self) -> dict[str, Any]:
         names = {} if self.names is None else {"feature_names_in_": self.names}
         return {"n_features_in_": self.shape[0], **names}
+
+    def like_rows(self, values: np.ndarray) -> Any:
+        return values.reshape(-1, *self.shape)
 
     def __call__(self, X: Any, name: str = "X") -> Any:
         if isinstance(X, Partitioned):

@@ -1,18 +1,22 @@
 """The Gaussian over a network's outputs: what every method makes and every likelihood reads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import identity
+from sklaplace._data.rows import identity, slices
 from sklaplace._saving.tags import saved
 
 #: How much of the covariance V is wanted: its diagonal; the diagonal of ΠVΠ, with
 #: Π = I − 11ᵀ/k; or all of it.
 View = Literal["marginal", "centered", "joint"]
+
+#: Each chunk of draws takes a pass over the rows, so it may hold as much as this many batches.
+_BATCHES_OF_DRAWS = 4
 
 
 def directions(view: View, outputs: Tensor) -> Tensor:
@@ -64,6 +68,24 @@ class Gaussian:
             )
         share = 1 - 1 / k if self.view == "centered" else 1
         return replace(self, covariance=self.covariance + share * extra[:, None])
+
+
+@dataclass(frozen=True)
+class Normals:
+    """Standard normal numbers, ``count`` of each. A seed gives the same ones on any device."""
+
+    rng: np.random.Generator
+    count: int
+    device: torch.device
+
+    def __call__(self, *shape: int) -> Tensor:
+        """Return ``(count, *shape)`` new ones."""
+        return torch.from_numpy(self.rng.standard_normal((self.count, *shape))).to(self.device)
+
+    def chunks(self, memory_per_draw: int) -> Iterator[tuple[slice, "Normals"]]:
+        """Yield sources of fewer draws, with their places, for work that holds so much for each."""
+        for part in slices(self.count, memory_per_draw // _BATCHES_OF_DRAWS):
+            yield part, replace(self, count=part.stop - part.start)
 
 
 def narrow(covariance: Tensor, view: View) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from sklaplace._base.classifier import GaussianClassifier
@@ -11,8 +12,9 @@ from sklaplace._base.estimator import GaussianEstimator, Inference
 from sklaplace._base.posterior import HeldOutPredictions, Posterior
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._base.surprise import Surprise
+from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
-from sklaplace._likelihoods.gaussian import Gaussian, View
+from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
 from sklaplace._training.problem import Problem
@@ -25,9 +27,21 @@ class PointMass(Posterior):
 
     surprise: Surprise = field(default=Surprise())
 
+    @property
+    def surprise_variance(self) -> float:
+        return self.surprise.variance
+
     def marginals(self, batch: Batch, view: View) -> Gaussian:
         outputs = batch.require_finite(batch.recording.outputs().double())
         return self.surprise.widen(_certain(outputs, view), batch)
+
+    def covariance(self, rows: Rows) -> Tensor:
+        shape = self.network.n_outputs, len(rows), len(rows)
+        return torch.zeros(shape, dtype=torch.float64, device=rows.device)
+
+    def deviations(self, rows: Rows, normals: Normals) -> Tensor:
+        shape = normals.count, len(rows), self.network.n_outputs
+        return torch.zeros(shape, dtype=torch.float64, device=rows.device)
 
     def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
         held_out, likelihood = problem.held_out, likelihood.without_sampling()

@@ -5,6 +5,7 @@ of each row's outputs. A layer's weights are ordered as ``(outputs, inputs)``, t
 last input. All tensors are float64.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +44,15 @@ class Dense:
     def squares(self, weights: Tensor) -> Tensor:
         """Return the ``(p,)`` diagonal of Σ w JᵀJ."""
         return weights @ self.jacobian.square().sum(1)
+
+    def times(self, steps: Tensor) -> Tensor:
+        """Return how far the outputs move, ``(n, K, m)``, for ``(m, p)`` steps in the weights."""
+        return self.jacobian @ steps.T
+
+    def between_rows(self, variances: Tensor) -> Tensor:
+        """Return J diag(s) Jᵀ over the rows, ``(K, n, n)``, for ``(p,)`` variances s, or one."""
+        J = self.jacobian.transpose(0, 1)
+        return (J * variances) @ J.mT
 
     def covariance(self, variances: Tensor | None, joint: bool) -> Tensor:
         """Return J diag(s) Jᵀ, or its diagonal, for each row s of ``variances``.
@@ -89,6 +99,20 @@ class Factored:
     def rotated(self, input_basis: Tensor, output_basis: Tensor) -> "Factored":
         """Express the block in the Kronecker product of two bases."""
         return Factored(self.inputs @ input_basis, self.grads @ output_basis)
+
+    def times(self, steps: Tensor) -> Tensor:
+        moved = self.inputs @ steps.reshape(-1, self.inputs.shape[1]).T
+        return self.grads @ moved.unflatten(1, (len(steps), self.grads.shape[2])).mT
+
+    def between_rows(self, variances: Tensor) -> Tensor:
+        a, g = self.inputs, self.grads.expand(len(self.inputs), -1, -1).transpose(0, 1)
+        if variances.ndim == 0:
+            return (g @ g.mT).mul_((variances * a) @ a.T)
+        result, variances = a.new_zeros((len(g), len(a), len(a))), variances.view(g.shape[2], -1)
+        for own, unit in zip(g.unbind(2), variances, strict=True):
+            scaled = own[..., None] * a
+            result.baddbmm_(scaled * unit, scaled.mT)
+        return result
 
     def covariance(self, variances: Tensor | None, joint: bool) -> Tensor:
         g, squares = self.grads, self.inputs.square()
@@ -140,6 +164,7 @@ class Unrolled:
 
 
 Block = Dense | Factored | Unrolled
+Stored = Dense | Factored  # The forms in which blocks are kept, and set against other rows'.
 
 
 @dataclass(frozen=True)
@@ -154,3 +179,19 @@ class OutputBlock:
 
     def factors(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         return _second_moment(self.inputs, weights), self.curvature.total(weights)
+
+
+def stored(block: Block | OutputBlock) -> Stored:
+    """Return a block in one of the two forms that are kept."""
+    if isinstance(block, OutputBlock):
+        return Factored(block.inputs, block.curvature.vectors())
+    return block if isinstance(block, Factored) else Dense(block.dense())
+
+
+def concatenate(parts: Sequence[Stored]) -> Stored:
+    """Join the rows of one layer's blocks."""
+    factored = [part for part in parts if isinstance(part, Factored)]
+    if len(factored) < len(parts):
+        return Dense(torch.cat([part.dense() for part in parts]))
+    grads = [part.grads.expand(len(part.inputs), -1, -1) for part in factored]
+    return Factored(torch.cat([part.inputs for part in factored]), torch.cat(grads))

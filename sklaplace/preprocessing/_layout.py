@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sklaplace._data.encoding import Surprises
 from sklaplace._data.frames import Column, Table
 from sklaplace._saving.tags import saved
 from sklaplace.preprocessing import _categories, _values
@@ -133,6 +134,28 @@ class Layout:
 
         Rows for ``training`` get held-out effects, and their wild cells are no surprise.
         """
+        encoded, unseen, unexpected = self._encode(table, training=training)
+        return encoded, unseen | unexpected
+
+    def surprises(self, table: Table) -> Surprises:
+        """Say what the two counts are made of."""
+        _, unseen, unexpected = self._encode(table, training=False)
+        rows, columns = np.nonzero(unseen | unexpected)
+        new = unseen[rows, columns]
+        values = -1 - rows  # What a gap hides is each row's own.
+        for j, column in enumerate(table.columns()):
+            if (own := new & (columns == j)).any():
+                values[own] = self.levels(j, column)[0][rows[own]]
+        sizes = self.importance[columns] * np.where(new, self._unusual[columns], 1)
+        causes = np.unique([columns, values], axis=1, return_inverse=True)[1].ravel()
+        return Surprises(rows, columns, causes, sizes, ~new)
+
+    @cached_property
+    def _unusual(self) -> np.ndarray:
+        return np.array([self.unusual.get(j, 1.0) for j in range(len(self.kinds))])
+
+    def _encode(self, table: Table, *, training: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the encoding, and masks of the unseen values and of the unexpected gaps."""
         encoded = np.zeros((table.n_rows, len(self.origin)))
         unseen = np.zeros((table.n_rows, table.n_columns), dtype=bool)
         cells: dict[int, Any] = {}
@@ -165,12 +188,11 @@ class Layout:
             encoded[:, end:-2] = self.effects(encoded[:, :end], cells, training=training)
 
         if not (gaps.any() or unseen.any()):
-            return encoded, unseen
+            return encoded, unseen, gaps
         unexpected = gaps & ~(self.had_gaps | expected)
-        usual = [self.unusual.get(j, 1.0) for j in range(table.n_columns)]
-        encoded[:, -2] = unseen @ (self.importance * usual)
+        encoded[:, -2] = unseen @ (self.importance * self._unusual)
         encoded[:, -1] = unexpected @ self.importance
-        return encoded, unseen | unexpected
+        return encoded, unseen, unexpected
 
     def _mark_categories(
         self, j: int, column: Column, encoded: np.ndarray, unseen: np.ndarray, cells: dict[int, Any]

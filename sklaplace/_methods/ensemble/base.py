@@ -10,6 +10,8 @@ from sklearn.utils import Tags, get_tags
 from skorch import NeuralNet
 
 from sklaplace._base.estimator import GaussianEstimator
+from sklaplace._base.latent import LatentMixin
+from sklaplace._base.model import Model
 from sklaplace._base.wrapper import Wrapper
 from sklaplace._checks import check_count, is_integer, resolve_seed
 from sklaplace._data.fit_data import FitData
@@ -22,7 +24,7 @@ from sklaplace._unwrap import thaw
 _SAMPLED_ROWS = 64
 
 
-class DeepEnsemble(Wrapper):
+class DeepEnsemble(LatentMixin, Wrapper):
     """A subclass supplies the predictions, and ``_default_member``, which wraps a bare net."""
 
     _default_member: ClassVar[Callable[..., GaussianEstimator]]
@@ -90,6 +92,20 @@ class DeepEnsemble(Wrapper):
     def _latents(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         both = self._each(lambda member: member.predict_latent(X))
         return both[:, 0], both[:, 1]
+
+    def _models(self) -> list[Model]:
+        return [member._model for member in self.estimators_]
+
+    def _sample_latent(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw each function from one member, picked at random."""
+        means = self._each(lambda member: member.predict_latent(X).mean)
+        # As in predict_latent, members do not disagree about a shift of all the logits.
+        shifts = means.mean(2, keepdims=True) * (is_classifier(self) and means.shape[2] > 1)
+        picked, draws = rng.integers(len(means), size=count), np.empty((count, *means.shape[1:]))
+        for i in np.unique(picked):
+            own = self.estimators_[i].sample_latent(X, np.sum(picked == i), rng)
+            draws[picked == i] = own + (shifts.mean(0) - shifts[i])
+        return draws
 
     def __sklearn_is_fitted__(self) -> bool:
         return "estimators_" in vars(self)

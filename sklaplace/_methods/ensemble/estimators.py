@@ -13,7 +13,6 @@ from sklearn.utils.metaestimators import available_if
 
 from sklaplace._base.classifier import SCORES
 from sklaplace._base.estimator import Latent, Uncertainty
-from sklaplace._base.model import Model
 from sklaplace._base.regressor import DistributionRegressor, distribution_of
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import check_option
@@ -263,5 +262,10 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         means, variances = self._latents(X)
         return Latent(means.mean(0), variances.mean(0) + means.var(0))
 
-    def _models(self) -> list[Model]:
-        return [member._model for member in self.estimators_]
+    def _covariance(self, X: Any, distribution: Mixture) -> np.ndarray:
+        means = np.array([own.mean() for own in distribution.members])
+        gaps = (means - means.mean(0)).T
+        total = gaps @ gaps.transpose(0, 2, 1)
+        for member, own in zip(self.estimators_, distribution.members, strict=True):
+            total += member._covariance(X, own)
+        return np.divide(total, len(means), out=total)

@@ -10,10 +10,11 @@ from torch import Tensor
 from sklaplace._base.posterior import HeldOutPredictions, Posterior
 from sklaplace._base.surprise import Surprise
 from sklaplace._data.duplicates import row_hashes
+from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._data.rows import Examples, HeldOutOutputs, Rows
 from sklaplace._likelihoods.base import LikelihoodModel
-from sklaplace._likelihoods.gaussian import Gaussian, View
-from sklaplace._methods.gp.inference.points import Points
+from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
+from sklaplace._methods.gp.inference.points import Points, locate
 from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
@@ -111,6 +112,10 @@ class ProcessPosterior(Posterior):
     def n_kernel_parameters(self) -> int:
         return self.processes.processes[0].prior.theta.numel()
 
+    @property
+    def surprise_variance(self) -> float:
+        return self.surprise.variance
+
     def memory_per_row(self, view: View) -> int:
         own = self.processes.memory_per_row + self.network.memory_per_row
         return super().memory_per_row(view) + own
@@ -130,6 +135,23 @@ class ProcessPosterior(Posterior):
             return batch.require_finite(prior + self.processes.means(z))
 
         return torch.cat(list(self.network.map(work, rows, (), self.memory_per_row("marginal"))))
+
+    @torch.no_grad()
+    def covariance(self, rows: Rows) -> Tensor:
+        return self.processes.covariance(self._locate(rows))
+
+    @torch.no_grad()
+    def deviations(self, rows: Rows, normals: Normals) -> Tensor:
+        return self.processes.deviations(self._locate(rows), normals)
+
+    def _locate(self, rows: Rows) -> Tensor:
+        """Return the rows' points, unless their kernel matrix would be too large."""
+        what = f"A Gaussian process over {len(rows):,} rows at once"
+        remedy = (
+            "Pass fewer rows, or use sample_latent of a Laplace estimator, which takes any number"
+        )
+        require_memory(6 * 8 * len(rows) ** 2, total_memory(rows.device), what, remedy)
+        return locate(self.points, self.network, rows)[1]
 
     def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
         k, view = self.network.n_outputs, likelihood.view

@@ -5,14 +5,16 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from torch import Tensor
 
 from sklaplace._base.posterior import HeldOutPredictions, Posterior
 from sklaplace._base.surprise import Surprise
 from sklaplace._data.moments import Moments
-from sklaplace._data.rows import HeldOutOutputs
+from sklaplace._data.rows import HeldOutOutputs, Rows
 from sklaplace._data.splits import subsample
 from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
-from sklaplace._likelihoods.gaussian import Gaussian, View, directions
+from sklaplace._likelihoods.gaussian import Gaussian, Normals, View, directions
+from sklaplace._methods.laplace import joint
 from sklaplace._methods.laplace.approximation import Approximation
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
@@ -60,6 +62,10 @@ class LinearizedPosterior(Posterior):
     surprise: Surprise = field(default=Surprise(), kw_only=True)
     outputs: Moments | None = field(default=None, kw_only=True)
 
+    @property
+    def surprise_variance(self) -> float:
+        return self.surprise.variance
+
     def memory_per_row(self, view: View) -> int:
         if forms := self._forms(view):
             return self.network.memory_per_row + forms[0].memory_per_row
@@ -77,6 +83,15 @@ class LinearizedPosterior(Posterior):
             mean, covariance = batch_covariance(network, structure, batch, prior, view)
         latent = Gaussian(mean, covariance if scale == 1 else scale * covariance, view)
         return self.surprise.widen(latent, batch)
+
+    def covariance(self, rows: Rows) -> Tensor:
+        structure, scale = self.curvature.structure, self.at.scale(self.curvature)
+        return joint.between_rows(self.network, structure, rows, self.at.prior * scale).mul_(scale)
+
+    def deviations(self, rows: Rows, normals: Normals) -> Tensor:
+        structure, scale = self.curvature.structure, self.at.scale(self.curvature)
+        unit = joint.deviations(self.network, structure, rows, self.at.prior * scale, normals)
+        return unit.mul_(scale**0.5)
 
     def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
         held_out, path, local = self._variance_path(problem)

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from sklaplace._base.posterior import HeldOutPredictions, Posterior
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
-from sklaplace._likelihoods.gaussian import Gaussian, View
+from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
+from sklaplace._methods.rgpr.kernel import RandomSplines, knots_up_to, spline_kernel
 from sklaplace._methods.rgpr.spline import SplineFeatures
 from sklaplace._methods.rgpr.tuning import Term, enlarged, tune_kernel_variance
 from sklaplace._network.recording import Batch
@@ -32,6 +34,10 @@ class RGPRPosterior(Posterior):
     def layer_names(self) -> tuple[str, ...]:
         return self.base.layer_names + self.features.layer_names
 
+    @property
+    def surprise_variance(self) -> float:
+        return self.base.surprise_variance
+
     def memory_per_row(self, view: View) -> int:
         return self.base.memory_per_row(view) + self.network.memory_per_row
 
@@ -40,6 +46,35 @@ class RGPRPosterior(Posterior):
         latent = self.base.marginals(batch, view)
         added = self._added(self.features.of_batch(batch, of_input))
         return latent.widened(batch.require_finite(added))
+
+    def covariance(self, rows: Rows) -> Tensor:
+        result = self.base.covariance(rows)
+        layers = zip(*self.features.standardized(self.network, rows), strict=True)
+        for batches, variance in zip(layers, self.kernel_variance.tolist(), strict=True):
+            if variance:
+                z = torch.cat(batches)
+                result.add_(spline_kernel(z, z), alpha=variance)
+        return result
+
+    def deviations(self, rows: Rows, normals: Normals) -> Tensor:
+        result, k = self.base.deviations(rows, normals), self.network.n_outputs
+        units = {
+            i: len(m) for i, m in enumerate(self.features.means) if len(m) * self.kernel_variance[i]
+        }
+        if not units:
+            return result
+        batches = self.features.standardized(self.network, rows)
+        largest = torch.stack([layers[i].abs().max() for layers in batches for i in units]).max()
+        knots = knots_up_to(float(largest), rows.device)
+        for part, some in normals.chunks(k * RandomSplines.memory_cost(knots, sum(units.values()))):
+            splines = {i: RandomSplines(knots, size, k, some) for i, size in units.items()}
+            start = 0
+            for layers in self.features.standardized(self.network, rows, 24):
+                own = result[part, start : start + len(layers[0])]
+                for i, spline in splines.items():
+                    own.add_(spline(layers[i]), alpha=self.kernel_variance[i] ** 0.5)
+                start += len(layers[0])
+        return result
 
     def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
         found = self.base.held_out(problem, likelihood)

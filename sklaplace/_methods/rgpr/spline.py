@@ -1,5 +1,6 @@
-"""The double-sided cubic spline kernel, and the variance that RGPR takes from it."""
+"""The standardised input and hidden layers, and the variance that RGPR takes from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from itertools import starmap
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from sklaplace._data.moments import Extremes, Moments
 from sklaplace._data.rows import Examples, Rows, all_finite
+from sklaplace._methods.rgpr.kernel import spline_variance
 from sklaplace._network.network import Network
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
@@ -18,22 +20,6 @@ _FLOOR = 0.1
 
 #: An input column is floored only if it rests at one of its extremes on this share of the rows.
 _QUIET = 0.9
-
-
-def spline_kernel(a: Tensor, b: Tensor) -> Tensor:
-    """Return the ``(len(a), len(b))`` kernel matrix, at unit kernel variance.
-
-    It is the mean over dimensions of ∫ relu(|x| − c) relu(|x′| − c) dc where the signs agree.
-    """
-    x, y = a[:, None].abs(), b[None].abs()
-    m = torch.minimum(x, y)
-    values = m**3 / 3 - m**2 * (x + y) / 2 + m * x * y
-    return (values * (a[:, None].sign() == b[None].sign())).mean(2)
-
-
-def spline_variance(z: Tensor) -> Tensor:
-    """Return the diagonal of ``spline_kernel(z, z)``: the mean of |z|³/3, or 0 with no units."""
-    return z.abs().pow_(3).sum(1) / (3 * max(z.shape[1], 1))
 
 
 @saved("rgpr.summary")
@@ -67,9 +53,7 @@ class SplineFeatures:
 
     def of_input(self, x: Tensor) -> Tensor:
         """Return what the input adds at unit kernel variance. Call it before the network runs."""
-        flat = x.reshape(len(x), -1).double()
-        flat = flat if len(self.means[0]) == len(self.numeric) else flat[:, self.numeric]
-        return spline_variance((flat - self.means[0]).div_(self.scales[0]))
+        return spline_variance(self._standardized_input(x))
 
     def of_batch(self, batch: Batch, of_input: Tensor) -> Tensor:
         """Return ``(rows, layers)``: what the input and each layer add at unit kernel variance."""
@@ -92,6 +76,25 @@ class SplineFeatures:
         return torch.cat(
             list(network.map(work, rows, self.layer_names, 2 * network.memory_per_row))
         )
+
+    def standardized(
+        self, network: Network, rows: Rows, memory_per_unit: int = 4
+    ) -> Iterator[list[Tensor]]:
+        """Yield the standardised input and layers of one batch after another, in float64."""
+
+        def work(batch: Batch) -> list[Tensor]:
+            found = [self._standardized_input(batch.x)]
+            for name, mean, inverse in zip(self.layer_names, *self._standardizers, strict=True):
+                found.append((batch.recording.layer(name).double() - mean).mul_(inverse))
+            return found
+
+        memory = network.memory_per_row + memory_per_unit * sum(map(len, self.means))
+        return network.map(work, rows, self.layer_names, memory)
+
+    def _standardized_input(self, x: Tensor) -> Tensor:
+        flat = x.reshape(len(x), -1).double()
+        flat = flat if len(self.means[0]) == len(self.numeric) else flat[:, self.numeric]
+        return (flat - self.means[0]).div_(self.scales[0])
 
     @cached_property
     def _standardizers(self) -> tuple[tuple[Tensor, ...], list[Tensor]]:

@@ -13,7 +13,7 @@ from sklaplace._data.rows import Examples, slices
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._methods.laplace.structures.base import Structure, total
 from sklaplace._methods.swag.iterates import Descent, SGDSchedule, refresh_norms, set_weights
-from sklaplace._network.blocks import Block, Dense, Factored
+from sklaplace._network.blocks import Block, Dense, Stored
 from sklaplace._network.jacobians import Layout
 from sklaplace._network.network import Network, graph_free_memo
 from sklaplace._saving.tags import saved
@@ -43,18 +43,18 @@ class LowRankCovariance(Structure):
         unit = torch.cat([self._covariance([b[part] for b in blocks], joint) for part in parts], 1)
         return unit / priors.reshape(-1, *[1] * (unit.ndim - 1))
 
+    def features(self, blocks: Sequence[Block]) -> list[Stored]:
+        rows = super().features(blocks)
+        pairs = zip(rows, self.factor.split(self.layout.sizes, 1), strict=True)
+        return [*rows, Dense(total([block.times(factor) for block, factor in pairs]))]
+
+    def variances(self, prior: Tensor) -> list[Tensor]:
+        diagonals = (self.diagonal / prior).split(self.layout.sizes)
+        return [*diagonals, (1 / prior).expand(len(self.factor))]
+
     def _covariance(self, blocks: Sequence[Block], joint: bool) -> Tensor:
-        sizes, covariances, projections = self.layout.sizes, [], []
-        pieces = zip(blocks, self.diagonal.split(sizes), self.factor.split(sizes, 1), strict=True)
-        for block, diagonal, factor in pieces:
-            if isinstance(block, Factored):
-                matrices = factor.unflatten(1, (block.grads.shape[2], block.inputs.shape[1]))
-                projections.append(block.grads @ (block.inputs @ matrices.mT).permute(1, 2, 0))
-            else:
-                block = Dense(block.dense())
-                projections.append(block.jacobian @ factor.T)
-            covariances.append(block.covariance(diagonal[None], joint))
-        return total(covariances) + Dense(total(projections)).covariance(None, joint)
+        pairs = zip(self.features(blocks), self.variances(self.diagonal.new_ones(())), strict=True)
+        return total([block.covariance(part[None], joint) for block, part in pairs])
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from sklaplace import (
 )
 from sklaplace._data.fit_data import FitData
 from sklaplace.kernels import DoubleSidedCubicSpline
-from tests.support import frozen_net, make_data, make_net, quick_builtin
+from tests.support import assert_drawn_from, frozen_net, make_data, make_net, quick_builtin
 
 NOISE = 0.3
 X, y = make_data("one_target", 50)
@@ -139,9 +139,10 @@ def test_inducing_points_give_the_formulas_of_titsias():
     own, seen, new = kernel(points), kernel(points, scaled(X)), kernel(points, scaled(NEW))
     inverse = np.linalg.inv(own + seen @ seen.T / NOISE**2)
     mean = new.T @ inverse @ seen @ residuals / NOISE**2
-    variance = kernel.diag(scaled(NEW)) - np.diag(new.T @ (np.linalg.inv(own) - inverse) @ new)
+    covariance = kernel(scaled(NEW)) - new.T @ (np.linalg.inv(own) - inverse) @ new
     assert model.n_inducing_ == 12
-    assert_latent(model, NEW, line.predict(NEW) + mean, variance)
+    assert_latent(model, NEW, line.predict(NEW) + mean, np.diag(covariance))
+    assert_between_rows(model, line.predict(NEW) + mean, covariance)
 
 
 def test_inference_is_exact_up_to_2000_rows():
@@ -256,3 +257,20 @@ def test_intervals_hold_when_joint_training_learns_the_rows_by_heart():
     low, high = model.fit(rows, target).predict_interval(new).T
     assert np.std(target - model.predict(rows)) < np.std(truth - model.predict(new)) / 2
     assert 0.82 < np.mean((low < truth) & (truth < high)) < 0.98
+
+
+def test_the_exact_process_covaries_between_rows_as_scikit_learns_does():
+    kernel, line = RBF(2, "fixed"), LinearRegression().fit(X, y)
+    model = ResidualGPRegressor(FrozenEstimator(line), kernel=kernel, residuals="training")
+    model.set_params(noise=NOISE).fit(X, y)
+    residuals = y - line.predict(X)
+    scale = ConstantKernel(np.mean(residuals**2), "fixed")
+    gp = GaussianProcessRegressor(scale * kernel, alpha=NOISE**2).fit(scaled(X), residuals)
+    mean, covariance = gp.predict(scaled(NEW), return_cov=True)
+    assert_between_rows(model, line.predict(NEW) + mean, covariance)
+
+
+def assert_between_rows(model, mean, covariance):
+    expected = covariance + NOISE**2 * np.eye(len(NEW))
+    assert_allclose(model.predict(NEW, return_cov=True)[1], expected, atol=1e-6)
+    assert_drawn_from(model.sample_latent(NEW, 20_000, 0), mean, covariance)

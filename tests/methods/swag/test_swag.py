@@ -19,6 +19,7 @@ from tests.network.test_networks import MODULES, frozen_as_built, linear, sequen
 from tests.reference import diagonals, jacobians
 from tests.support import (
     ALL,
+    assert_drawn_from,
     everything,
     frozen_net,
     is_regression,
@@ -49,8 +50,8 @@ def stored(monkeypatch):
     return modules
 
 
-def from_iterates(module, stored, rank, rows):
-    """Return the mean and covariance of the outputs, by the paper's formulas."""
+def weights_of_iterates(module, stored, rank, rows):
+    """Return the outputs, their Jacobians and the weights' covariance, by the paper's formulas."""
     names = list(stored[0])
     thetas = np.array([torch.cat([one[n].flatten() for n in names]).numpy() for one in stored])
     deviations = thetas - thetas.mean(0)
@@ -60,7 +61,11 @@ def from_iterates(module, stored, rank, rows):
     module = copy.deepcopy(module)
     for name in names:
         module.get_parameter(name).data = torch.stack([one[name] for one in stored]).mean(0)
-    mean, J = jacobians(module, rows, names)
+    return *jacobians(module, rows, names), covariance
+
+
+def from_iterates(*arguments):
+    mean, J, covariance = weights_of_iterates(*arguments)
     return mean, J @ covariance @ J.transpose(0, 2, 1)
 
 
@@ -252,3 +257,14 @@ def test_the_cached_scale_follows_the_noise():
         cached = clone(model).set_params(noise=noise).fit(X, y)
         fresh = clone(model).set_params(noise=noise, memory=None).fit(X, y)
         assert cached.covariance_scale_ == fresh.covariance_scale_
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_rows_covary_as_the_iterates_say(rank, stored):
+    X, y = make_data("one_target")
+    net, options = frozen_net("one_target", X, y), {**SHORT, "rank": rank}
+    model = SWAGRegressor(net, covariance_scale=3, noise=0.5, **options).fit(X, y)
+    mean, J, covariance = weights_of_iterates(net.module_, stored, rank, NEW)
+    expected = 3 * J[:, 0] @ covariance @ J[:, 0].T
+    assert_allclose(model.predict(NEW, return_cov=True)[1], expected + 0.25 * np.eye(4), rtol=1e-7)
+    assert_drawn_from(model.sample_latent(NEW, 10_000, 0), mean, expected)

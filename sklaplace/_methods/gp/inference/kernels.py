@@ -8,8 +8,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import slices
-from sklaplace._methods.rgpr.spline import spline_kernel, spline_variance
+from sklaplace._methods.rgpr.kernel import spline_kernel, spline_variance
 from sklaplace._saving.tags import saved
 
 Shape = Literal["rbf", "matern", "dscs"]
@@ -57,7 +56,7 @@ class Part:
         """Return the covariances at unit kernel variance."""
         a, b = self.columns(a), self.columns(b)
         if self.shape == "dscs":
-            return spline_matrix(a, b)
+            return spline_kernel(a, b)
         inverse = (-theta[1:]).exp()
         a, b = a * inverse, b * inverse
         squares = torch.addmm(a.square().sum(1)[:, None] + b.square().sum(1), a, b.T, alpha=-2)
@@ -111,14 +110,6 @@ class Sum:
             if part.size > 2:
                 total = total + (t[1:] - t[1:].mean()).square().sum() / (2 * _LENGTH_SPREAD**2)
         return total
-
-
-def spline_matrix(a: Tensor, b: Tensor) -> Tensor:
-    """Return ``spline_kernel(a, b)``, a few rows at a time."""
-    matrix = a.new_empty((len(a), len(b)))
-    for part in slices(len(a), 32 * b.numel()):
-        matrix[part] = spline_kernel(a[part], b)
-    return matrix
 
 
 @saved("gp.sklearn_kernel")

@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from sklaplace._data.rows import all_finite, identity, slices
-from sklaplace._likelihoods.gaussian import Gaussian
+from sklaplace._likelihoods.gaussian import Gaussian, Normals
 from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._progress import bar
 from sklaplace._saving.tags import saved
@@ -76,6 +76,31 @@ class Process:
         reducible = (self.factors @ a).square_().sum(1).T
         return a.T @ self.mean, rest + reducible, reducible
 
+    def covariance(self, z: Tensor) -> Tensor:
+        """Return each function's covariance between the points, ``(k, n, n)``."""
+        a, rest = self._rest(z)
+        if self.factors is None:
+            return rest.expand(self.mean.shape[1], -1, -1)
+        roots = self.factors @ a
+        return rest.baddbmm(roots.mT, roots)
+
+    def deviations(self, z: Tensor, normals: Normals) -> Tensor:
+        """Draw ``(count, n, k)`` values less their means, jointly over the points."""
+        (a, rest), k = self._rest(z), self.mean.shape[1]
+        # Rounding errs in proportion to each point's prior variance, so the jitter must too.
+        sizes = self.prior.kernel.diagonal(self.prior.theta, z).sqrt()
+        safe = sizes.where(sizes > 0, 1)
+        root = cholesky(rest.div_(safe).div_(safe[:, None]), 1e-12).mul_(sizes[:, None])
+        draws = normals(k, len(z)) @ root.T
+        if self.factors is not None:
+            draws += torch.einsum("skp,kpq->skq", normals(k, len(a)), self.factors) @ a
+        return draws.mT
+
+    def _rest(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a, and the ``(n, n)`` covariance of the rest."""
+        a = self.prior.whitened(self.root, z)
+        return a, self.prior.kernel(self.prior.theta, z, z).addmm_(a.T, a, alpha=-1)
+
 
 @saved("gp.processes")
 @dataclass(frozen=True)
@@ -101,6 +126,16 @@ class Processes:
         ]
         mean, variance, reducible = torch.cat(batches, 1)
         return mean * self.unit, variance * self.unit**2, reducible * self.unit**2
+
+    def covariance(self, z: Tensor) -> Tensor:
+        """Return ``Process.covariance`` for all outputs."""
+        parts = [process.covariance(z) for process in self.processes]
+        return torch.cat(parts).mul_(self.unit.reshape(-1, 1, 1) ** 2)
+
+    def deviations(self, z: Tensor, normals: Normals) -> Tensor:
+        """Return ``Process.deviations`` for all outputs."""
+        parts = [process.deviations(z, normals) for process in self.processes]
+        return torch.cat(parts, 2).mul_(self.unit)
 
 
 def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.rows import all_finite, identity
+from sklaplace._likelihoods.gaussian import Normals
 from sklaplace._methods.laplace.head_form import HeadForm
-from sklaplace._network.blocks import Block, OutputBlock
+from sklaplace._network.blocks import Block, OutputBlock, Stored, stored
 from sklaplace._network.jacobians import Layout
 
 #: Keeps 1 − leverage above the rounding error of a row that the network interpolates.
@@ -40,7 +41,8 @@ class Structure(ABC):
 
     It is open at first: call ``add`` for each batch and then ``finish``. After that it never
     changes, so many posteriors, each with its own prior, can share it. One that is not a sum over
-    rows, such as ``Flat``, needs only ``eigenvalues`` and ``covariance``.
+    rows, such as ``Flat``, needs only ``eigenvalues`` and ``covariance``. For results that are
+    joint over rows, ``features`` and ``variances`` give that same covariance in factors.
 
     Attributes
     ----------
@@ -112,6 +114,21 @@ class Structure(ABC):
         """
         return self.covariance(blocks, priors, joint)
 
+    def features(self, blocks: Sequence[Block]) -> list[Stored]:
+        """Return blocks F for which J (H + λI)⁻¹ Jᵀ = Σ F diag(s) Fᵀ, s being ``variances``."""
+        return list(map(stored, blocks))
+
+    def variances(self, prior: Tensor) -> list[Tensor]:
+        """Return s for each block of ``features``: a number for each column, or one for all."""
+        raise NotImplementedError(f"{type(self).__name__} has no covariance between rows.")
+
+    def draw(self, prior: Tensor, normals: Normals) -> list[Tensor]:
+        """Return random ``(m, p)`` steps w for the blocks, so that Σ F w has that covariance.
+
+        ``normals(p)`` gives standard ones. A structure with negative ``variances`` overrides this.
+        """
+        return [normals(len(part)).mul_(part.sqrt()) for part in self.variances(prior)]
+
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
         """For the output layer alone, return a quicker way to ``covariance``'s diagonal, if any.
 
@@ -137,6 +154,20 @@ def prior_covariance(blocks: Sequence[Block], priors: Tensor, joint: bool) -> Te
     """Return ``Structure.covariance`` for H = 0."""
     unit = total([block.covariance(None, joint) for block in blocks])
     return unit / priors.reshape(-1, *[1] * (unit.ndim - 1))
+
+
+def shrunk_draws(
+    structure: Structure, rows: Sequence[Stored], basis: Tensor, prior: Tensor, normals: Normals
+) -> tuple[list[Tensor], Tensor]:
+    """Return draws from the prior, and the steps along Zᵀ ``basis`` that make them the posterior's.
+
+    Z is the Jacobian of ``rows``. The steps are for directions whose squared length is their
+    eigenvalue e. They multiply a draw's part along each by √(λ / (e + λ)).
+    """
+    draws = [normals(size).mul_(prior.rsqrt()) for size in structure.layout.sizes]
+    along = total([block.times(draw) for block, draw in zip(rows, draws, strict=True)])
+    root = (structure.eigenvalues + prior).sqrt()
+    return draws, -(along.flatten(0, 1).T @ basis) / (root * (root + prior.sqrt()))
 
 
 def require_finite(curvature: Tensor) -> Tensor:

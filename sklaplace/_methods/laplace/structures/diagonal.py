@@ -39,6 +39,9 @@ class Diagonal(Structure):
     def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         return diagonal_covariance(blocks, self.eigenvalues, self.layout.sizes, priors, joint)
 
+    def variances(self, prior: Tensor) -> list[Tensor]:
+        return list((1 / (self.eigenvalues + prior)).split(self.layout.sizes))
+
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
         variances = 1 / (self.eigenvalues.reshape(vectors.shape[1], -1) + prior)
         return HeadForm.of(None, (vectors.square() @ variances).T, has_bias)
@@ -54,6 +57,9 @@ class Flat(Structure):
 
     def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         return prior_covariance(blocks, priors, joint)
+
+    def variances(self, prior: Tensor) -> list[Tensor]:
+        return [(1 / prior).expand(size) for size in self.layout.sizes]
 
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
         return HeadForm.of(None, vectors.square().sum(1)[None] / prior, has_bias)

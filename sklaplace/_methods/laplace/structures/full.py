@@ -1,6 +1,6 @@
 """The whole curvature, as a matrix over the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from sklaplace._data.rows import slices
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures.base import Structure, decompose, recompose
-from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
+from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock, Stored, concatenate
 from sklaplace._network.jacobians import Layout
 from sklaplace._saving.tags import saved
 
@@ -63,14 +63,22 @@ class Full(Structure):
 
     def covariance(self, blocks: Sequence[Block], priors: Tensor, joint: bool) -> Tensor:
         variances = 1 / (self.eigenvalues + priors[:, None])
+        return torch.cat([J.covariance(variances, joint) for J in self._rotated(blocks)], 1)
+
+    def features(self, blocks: Sequence[Block]) -> list[Stored]:
+        return [concatenate(list(self._rotated(blocks)))]
+
+    def variances(self, prior: Tensor) -> list[Tensor]:
+        return [1 / (self.eigenvalues + prior)]
+
+    def _rotated(self, blocks: Sequence[Block]) -> Iterator[Dense]:
+        """Yield the Jacobians in the eigenbasis, a few rows at a time."""
         n_rows, n_vectors = blocks[0].shape
         parts = slices(n_rows, n_vectors * self.layout.size)
         if self.layout.output_only and isinstance(blocks[0], Factored):
             inputs, basis = blocks[0].inputs, self._by_output(blocks[0].grads[0])
-            rotated = ((inputs[part] @ basis).transpose(0, 1) for part in parts)
-        else:
-            rotated = (_dense(blocks, part) @ self.basis for part in parts)
-        return torch.cat([Dense(J).covariance(variances, joint) for J in rotated], 1)
+            return (Dense((inputs[part] @ basis).transpose(0, 1)) for part in parts)
+        return (Dense(_dense(blocks, part) @ self.basis) for part in parts)
 
     def head_form(self, vectors: Tensor, prior: float, has_bias: bool) -> HeadForm | None:
         # An output's variance needs only its own block of the covariance: take that one's root.

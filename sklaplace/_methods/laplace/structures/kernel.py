@@ -7,12 +7,24 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.rows import slices
-from sklaplace._methods.laplace.structures.base import Structure, decompose, prior_covariance
-from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
+from sklaplace._likelihoods.gaussian import Normals
+from sklaplace._methods.laplace.structures.base import (
+    Structure,
+    decompose,
+    prior_covariance,
+    shrunk_draws,
+)
+from sklaplace._network.blocks import (
+    Block,
+    Dense,
+    Factored,
+    OutputBlock,
+    Stored,
+    concatenate,
+    stored,
+)
 from sklaplace._network.jacobians import Layout
 from sklaplace._saving.tags import saved
-
-Stored = Dense | Factored
 
 
 @saved("structure.kernel")
@@ -57,7 +69,7 @@ class FunctionSpace(Structure):
         return copy
 
     def finish(self) -> None:
-        self.blocks = [_concatenate(parts) for parts in zip(*self._batches, strict=True)]
+        self.blocks = [concatenate(parts) for parts in zip(*self._batches, strict=True)]
         self._batches, self._weights = [], [torch.cat(self._weights)]
         kernel = torch.cat(
             [self._cross_kernel(self.blocks, part) for part in self._parts(self.blocks)]
@@ -73,6 +85,18 @@ class FunctionSpace(Structure):
         ]
         return prior_covariance(rows, priors, joint) - torch.cat(explained, 1)
 
+    def features(self, blocks: Sequence[Block]) -> list[Stored]:
+        rows = list(map(stored, blocks))
+        kernel = torch.cat([self._cross_kernel(rows, part) for part in self._parts(rows)])
+        return [*rows, Dense(kernel @ self.basis)]
+
+    def variances(self, prior: Tensor) -> list[Tensor]:
+        return [1 / prior] * len(self.blocks) + [-1 / (prior * (self.eigenvalues + prior))]
+
+    def draw(self, prior: Tensor, normals: Normals) -> list[Tensor]:
+        draws, shrinkage = shrunk_draws(self, self.blocks, self.basis, prior, normals)
+        return [*draws, shrinkage]
+
     def _parts(self, blocks: Sequence[Stored]) -> list[slice]:
         (n_rows, n_vectors), (m_rows, m_vectors) = blocks[0].shape, self.blocks[0].shape
         return list(slices(n_rows, 2 * n_vectors * m_rows * m_vectors))
@@ -86,24 +110,10 @@ class FunctionSpace(Structure):
         return kernel
 
 
-def stored(block: Block | OutputBlock) -> Stored:
-    """Return a block in a form that ``inner`` takes."""
-    if isinstance(block, OutputBlock):
-        return Factored(block.inputs, block.curvature.vectors())
-    return block if isinstance(block, Factored) else Dense(block.dense())
-
-
 def _scaled(block: Stored, factors: Tensor) -> Stored:
     if isinstance(block, Factored):
         return Factored(block.inputs, block.grads * factors[:, None, None])
     return Dense(block.jacobian * factors[:, None, None])
-
-
-def _concatenate(parts: Sequence[Stored]) -> Stored:
-    factored = [part for part in parts if isinstance(part, Factored)]
-    if not factored:
-        return Dense(torch.cat([part.dense() for part in parts]))
-    return Factored(torch.cat([p.inputs for p in factored]), torch.cat([p.grads for p in factored]))
 
 
 def inner(new: Stored, old: Stored) -> Tensor:

@@ -18,7 +18,7 @@ from sklaplace._methods.laplace.structures.base import (
     require_finite,
     total,
 )
-from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
+from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock, Stored
 from sklaplace._network.jacobians import Layout
 from sklaplace._saving.tags import saved
 
@@ -99,6 +99,12 @@ class Kronecker(Structure):
                 eigenvalues = self.eigenvalues.split(self.layout.sizes)[i]
                 terms.append(block.covariance(1 / (eigenvalues + priors[:, None]), joint))
         return total(terms)
+
+    def features(self, blocks: Sequence[Block]) -> list[Stored]:
+        return super().features(self._rotated(blocks))
+
+    def variances(self, prior: Tensor) -> list[Tensor]:
+        return list((1 / (self.eigenvalues + prior)).split(self.layout.sizes))
 
     def _rotated(self, blocks: Sequence[Block]) -> list[Block]:
         return [

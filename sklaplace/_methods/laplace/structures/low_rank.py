@@ -7,15 +7,17 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from sklaplace._likelihoods.gaussian import Normals
 from sklaplace._methods.laplace.structures.base import (
     OwnTerms,
     Structure,
     decompose,
     prior_covariance,
+    shrunk_draws,
     total,
 )
-from sklaplace._methods.laplace.structures.kernel import Stored, inner, stored
-from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock
+from sklaplace._methods.laplace.structures.kernel import inner
+from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock, Stored, stored
 from sklaplace._network.jacobians import Layout
 from sklaplace._saving.tags import saved
 
@@ -109,6 +111,17 @@ class LowRank(Structure):
             inside = own.taken_out(inside)
             inside = inside if joint else inside.diagonal(dim1=2, dim2=3)
         return inside + outside / priors.reshape(-1, *[1] * (outside.ndim - 1))
+
+    def features(self, blocks: Sequence[Block]) -> list[Stored]:
+        rows = list(map(stored, blocks))
+        return [*rows, Dense(self._coordinates(rows))]
+
+    def variances(self, prior: Tensor) -> list[Tensor]:
+        return [1 / prior] * len(self.anchors) + [1 / (self.eigenvalues + prior) - 1 / prior]
+
+    def draw(self, prior: Tensor, normals: Normals) -> list[Tensor]:
+        draws, shrinkage = shrunk_draws(self, self.anchors, self.basis, prior, normals)
+        return [*draws, shrinkage * self.eigenvalues]
 
     def _coordinates(self, blocks: Sequence[Block | OutputBlock]) -> Tensor:
         """Return JQ, ``(n, K, rank)``."""
