@@ -21,6 +21,7 @@ from sklaplace._methods.laplace.approximation import choose
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.posterior import LaplacePosterior
 from sklaplace._methods.laplace.structures import STRUCTURES
+from sklaplace._methods.laplace.subsets import check_subset
 from sklaplace._network.layers import last_layers
 from sklaplace._network.output_curvature import CurvatureKind
 from sklaplace._network.recording import INPUT_SUFFIX
@@ -95,7 +96,7 @@ def curvature_spectrum(
     y: Any = None,
     *,
     sample_weight: Any = None,
-    subset_of_weights: str | None = None,
+    subset_of_weights: str | list[str] | None = None,
     hessian_structure: str | None = None,
     curvature: str | None = None,
 ) -> np.ndarray:
@@ -117,7 +118,7 @@ def curvature_spectrum(
         Rows, as ``model.predict`` takes them, and their labels or targets.
     sample_weight : array-like of shape (n_samples,), default=None
         How many rows each row counts as.
-    subset_of_weights, hessian_structure, curvature : str, default=None
+    subset_of_weights, hessian_structure, curvature : default=None
         As for :class:`~sklaplace.LaplaceClassifier`; they need rows. ``None`` is a Laplace
         estimator's own setting, and otherwise ``"last_layer"``, ``"auto"`` and ``"ggn"``, which is
         the Fisher matrix. Under ``"kron"`` and ``"diag"``, the eigenvalues are the approximation's.
@@ -156,12 +157,12 @@ def curvature_spectrum(
     own = astuple(posterior.approximation)[:3] if keeps else ("last_layer", "auto", "ggn")
     given = subset_of_weights, hessian_structure, curvature
     subset, structure, kind = (b if a is None else a for a, b in zip(given, own, strict=True))
-    check_option("subset_of_weights", subset, ("auto", "last_layer", "all"))
+    names = check_subset(subset)
     check_option("hessian_structure", structure, ("auto", *STRUCTURES))
     check_option("curvature", kind, ("ggn", "ef"))
     with estimator._working():
         problem = estimator._problem_for(FitData.checked(estimator, X, y, sample_weight))
-        approximation = choose(problem, subset, structure, cast(CurvatureKind, kind))
+        approximation = choose(problem, names, str(structure), cast(CurvatureKind, kind))
         return _spectrum(approximation.compute(problem, estimator._model.likelihood))
 
 

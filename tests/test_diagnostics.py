@@ -111,3 +111,11 @@ def test_what_cannot_be_measured_is_refused():
             call()
     with pytest.raises(TypeError, match="Pass one of its estimators_"):
         curvature_spectrum(DeepEnsembleClassifier(make_net(), n_estimators=2).fit(X, y))
+
+
+def test_the_spectrum_of_named_submodules_is_computed_again_from_rows():
+    X, y = make_data()
+    model = LaplaceClassifier(frozen_net("multiclass", X, y), subset_of_weights=["second"])
+    kept = curvature_spectrum(model.fit(X, y))
+    assert len(kept) == 30
+    assert_allclose(curvature_spectrum(model, X, y), kept, atol=1e-10)

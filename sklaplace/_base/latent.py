@@ -10,6 +10,7 @@ from sklaplace._base.explanation import explain
 from sklaplace._base.model import Model
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import check_count, make_rng
+from sklaplace._data.containers import require_rows
 from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import count_rows
@@ -54,6 +55,7 @@ class LatentMixin:
             Logits, or targets in their own units, with the moments of ``predict_latent``.
         """
         check_is_fitted(self)
+        require_rows(X, n_features=getattr(self, "n_features_in_", None))
         count, rng, X = check_count("n_samples", n_samples), make_rng(random_state), computed(X)
         n_rows, network = count_rows(X), self._models()[0].posterior.network
         what, size = (

@@ -15,20 +15,15 @@ ClassFactors = list[tuple[Any, float]]
 def class_factors(
     class_weight: Any, y: np.ndarray, weights: np.ndarray | None
 ) -> ClassFactors | None:
-    """Return scikit-learn's weights for the classes, scaled so that the largest is 1.
-
-    A weight counts rows in the curvature, but a class's weight brings no new rows: taken as it is,
-    ``{1: 100}`` would pass ten rows off as a thousand. At this scale no row counts for more than it
-    did, so the curvature Σ wΛ is at least the variance Σ w²Λ of the weighted gradient, and the
-    posterior is no narrower than the spread of the fitted weights from one sample to the next.
-    """
+    """Return scikit-learn's weights for the classes. ``"balanced"`` keeps the rows' total."""
     if class_weight is None:
         return None
     _check(class_weight)
     labels, codes = np.unique(y, return_inverse=True)
     totals = dict(zip(labels.tolist(), np.bincount(codes, weights).tolist(), strict=True))
     if isinstance(class_weight, str):
-        factors = {label: 1 / total for label, total in totals.items() if total}
+        share = sum(totals.values()) / np.count_nonzero(list(totals.values()))
+        factors = {label: float(share / total) for label, total in totals.items() if total}
     else:
         unknown = [label for label in class_weight if label not in totals]
         # As in scikit-learn, a fold may lack a class if the dict leaves none of the others out.
@@ -39,8 +34,7 @@ def class_factors(
                 "give every class a weight."
             )
         factors = {k: float(class_weight.get(k, 1)) for k, total in totals.items() if total}
-    largest = max(factors.values())
-    return [(label, factor / largest) for label, factor in factors.items()]
+    return list(factors.items())
 
 
 def row_factors(factors: ClassFactors, y: np.ndarray) -> np.ndarray:

@@ -93,6 +93,6 @@ def find_readout(forward: Callable[[], Tensor], n_rows: int) -> Readout:
         return Readout()
     raise ValueError(
         f"The module returns {kind}, but they are not the softmax of any tensor in its forward "
-        "pass, so its logits cannot be recovered. Return the logits instead, and train with "
-        "criterion=torch.nn.CrossEntropyLoss."
+        "pass, so its logits cannot be recovered. Have it return the logits; a skorch net then "
+        "needs criterion=torch.nn.CrossEntropyLoss."
     )

@@ -31,7 +31,7 @@ from tests.support import ALL, MLP, everything, make_data, make_net, quick_built
 X, y = make_data(n=40)
 NEW, NEW_Y = make_data(n=20, seed=1)
 WEIGHT = {0: 2, 1: 8}  # Powers of two, so that no rounding differs.
-ROW_WEIGHTS = compute_sample_weight(WEIGHT, y) / 8
+ROW_WEIGHTS = compute_sample_weight(WEIGHT, y)
 CLASSIFIERS = [
     kind
     for name in sklaplace.__all__
@@ -54,7 +54,7 @@ def assert_same(model, other):
 
 
 @pytest.mark.parametrize("kind", CLASSIFIERS)
-def test_it_multiplies_sample_weight_and_the_largest_counts_as_one(kind):
+def test_it_multiplies_sample_weight(kind):
     counts = 1 + np.arange(len(y)) % 3
     model = small(kind, class_weight=WEIGHT).fit(X, y, counts)
     assert_same(model, small(kind).fit(X, y, counts * ROW_WEIGHTS))
@@ -65,9 +65,7 @@ def test_balanced_is_scikit_learns_and_the_posterior_is_the_references():
     model = small(LaplaceClassifier, class_weight="balanced", prior_precision=1.0)
     model.fit(X, labels, counts)
     factors = compute_sample_weight("balanced", y, indices=np.repeat(np.arange(len(y)), counts))
-    dense = DenseLaplace(
-        model.net_.module_, X, y, ALL, 1.0, weights=counts * factors / factors.max()
-    )
+    dense = DenseLaplace(model.net_.module_, X, y, ALL, 1.0, weights=counts * factors)
     assert_allclose(model.predict_latent(NEW).variance, diagonals(dense.latent(NEW)[1]), 1e-7)
 
 
@@ -82,9 +80,9 @@ def linear_net():
     return make_net("one_logit", lambda: nn.Linear(1, 1, dtype=torch.float64), **options)
 
 
-def test_a_large_weight_does_not_pass_for_more_rows():
+def test_weights_of_at_most_one_give_a_cautious_posterior():
     """The variance covers that of scikit-learn's estimate over new samples, and not by far."""
-    weight, (rows, labels) = {1: 15}, rare(600, 0)
+    weight, (rows, labels) = {0: 1 / 15}, rare(600, 0)
     regression = LogisticRegression(C=1e6, class_weight=weight)
     model = LaplaceClassifier(linear_net(), class_weight=weight, prior_precision=1e-6)
     mean, variance = model.fit(rows, labels).predict_latent([[1.0]])
@@ -178,8 +176,8 @@ def test_so_it_is_over_a_frozen_base():
         RGPRClassifier(base, class_weight="balanced").fit(X, y)
 
 
-def test_the_cache_tells_weights_apart_but_not_their_scales(trainings, one_search):
-    for weight, count in ((None, 1), ({1: 4}, 2), ({0: 2, 1: 8, 2: 2}, 2), ({2: 4}, 3), ({}, 3)):
+def test_the_cache_tells_weights_apart(trainings, one_search):
+    for weight, count in ((None, 1), ({1: 4}, 2), ({0: 1, 1: 4}, 2), ({2: 4}, 3), ({}, 3)):
         small(LaplaceClassifier, class_weight=weight, memory="auto").fit(X, y)
         assert len(trainings) == count
 

@@ -140,8 +140,8 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
     class_weight : dict, "balanced" or None, default=None
         Multiplies ``sample_weight`` by class, in training and in all tuning, ``X_val`` included.
         ``"balanced"`` gives each class the same total. The probabilities are then those of a
-        population with that mix of classes, not of yours. Only the ratios count: the largest weight
-        is taken as 1, so that none passes for more rows. Over a frozen net it must be ``None``.
+        population with that mix of classes, not of yours. A weight counts as that many rows, so
+        one above 1 narrows the posterior. Over a frozen net it must be ``None``.
     cv : int, splitter, list of splits or None, default=None
         How ``fit`` holds rows out for all its tuning: ``TimeSeriesSplit()`` for later dates, or
         :class:`~sklaplace.model_selection.ClusterSplit` for unfamiliar rows. An integer means that
