@@ -147,3 +147,15 @@ def test_ridge_serves_only_the_target_that_it_fits_better():
     errors = root_mean_squared_error(truth[300:], net.predict(X[300:]), multioutput="raw_values")
     assert errors[0] < 1.3 * 0.3 * np.sqrt(41 / 258)  # That of least squares.
     assert errors[1] < 0.5 * truth[:, 1].std()  # A line explains none of it.
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_exact_targets_are_covered_next_to_their_own_rows(seed):
+    """The network does not pass through them, though the posterior's variance vanishes there."""
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-1, 1, size=(30, 2))
+    y = (3 * X[:, 1] - 2 * X[:, 0] ** 2 + 2 * X[:, 0]) ** 2 + 2 * np.cos(7 * X[:, 0])
+    model = LaplaceRegressor(distribution="normal", noise="constant").fit(X, y)
+    mean, std = model.predict(X + 1e-3, return_std=True)
+    assert model.noise_[0] >= 0.999 * np.sqrt(np.mean((y - model.predict(X)) ** 2))
+    assert np.mean(((y - mean) / std) ** 2) < 1

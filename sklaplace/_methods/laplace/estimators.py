@@ -14,7 +14,7 @@ from sklaplace._checks import check_option, check_positive_or
 from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
 from sklaplace._methods.laplace.approximation import Approximation, choose
 from sklaplace._methods.laplace.evidence import Hyperparameters, log_evidence, maximize_evidence
-from sklaplace._methods.laplace.noise import evidence_noise
+from sklaplace._methods.laplace.noise import covering_residuals, evidence_noise
 from sklaplace._methods.laplace.posterior import LaplacePosterior, cache_key
 from sklaplace._methods.laplace.structures import STRUCTURES
 from sklaplace._methods.laplace.subsets import check_subset, require_builtin_layers
@@ -83,7 +83,8 @@ class _Laplace(IncrementalEstimator):
             return maximize_evidence(posterior.curvature, prior=prior, fit_noise=fit_noise)
         if self.prior_precision == "auto":
             anchor = maximize_evidence(posterior.curvature, fit_noise=fit_noise).prior
-        return posterior.tune(problem, local, prior=prior, fit_noise=fit_noise, anchor=anchor)
+        at = posterior.tune(problem, local, prior=prior, fit_noise=fit_noise, anchor=anchor)
+        return covering_residuals(at, posterior, problem) if fit_noise else at
 
     def _conclude(
         self, problem: Problem, posterior: LaplacePosterior, at: Hyperparameters

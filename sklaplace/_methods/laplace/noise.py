@@ -1,8 +1,11 @@
-"""The ratios between several targets' noise that maximise the evidence."""
+"""What a Laplace regressor settles about its noise, beside tuning its size."""
+
+from dataclasses import replace
 
 import torch
 
 from sklaplace._base.noise import training_noise
+from sklaplace._data.duplicates import count_independent
 from sklaplace._data.rows import Examples
 from sklaplace._likelihoods.noise import Noise
 from sklaplace._methods.laplace.approximation import Approximation
@@ -13,8 +16,11 @@ from sklaplace._methods.laplace.evidence import (
     log_evidence,
     maximize_evidence,
 )
+from sklaplace._methods.laplace.posterior import LaplacePosterior
 from sklaplace._methods.laplace.variances import covariances
 from sklaplace._training.problem import Problem
+
+_FEW_ROWS = 50
 
 
 def evidence_noise(problem: Problem, approximation: Approximation) -> Noise:
@@ -65,3 +71,22 @@ def _em_step(problem: Problem, curvature: Curvature, noise: Noise, at: Hyperpara
     misfit = shares.new_tensor(curvature.misfit) / at.noise
     factors = (misfit + curvature.power * shares) / curvature.count
     return noise.scaled(at.noise * factors.clamp_min(1e-3))
+
+
+def covering_residuals(
+    at: Hyperparameters, posterior: LaplacePosterior, problem: Problem
+) -> Hyperparameters:
+    """On few rows, raise the noise to the size of a built-in network's training residuals.
+
+    Held-out rows then lie far from all others, so tuning may put their whole error down to doubt
+    about the weights. That doubt vanishes next to the training rows. But the network is smoothed,
+    and still errs there, and only the noise is left to say so.
+    """
+    training, curvature = problem.training, posterior.curvature
+    n_earlier = posterior.n_rows - len(training)
+    if not problem.trained.encoding.raw:
+        return at
+    if n_earlier + count_independent(training, _FEW_ROWS) >= _FEW_ROWS:
+        return at
+    misfit = sum(curvature.misfit) / (len(curvature.misfit) * curvature.count)
+    return replace(at, noise=max(at.noise, misfit))
