@@ -33,7 +33,7 @@ from sklaplace._saving.plain import FORMAT_VERSION
 from sklaplace.diagnostics import curvature_spectrum
 from sklaplace.kernels import DoubleSidedCubicSpline
 from sklaplace.model_selection import ClusterSplit, TailSplit
-from sklaplace.nets import ACET, SAM, FisherPenalty, OutlierExposure, TabularNetClassifier
+from sklaplace.nets import ACET, SAM, FisherPenalty, OutlierExposure, TabularNetClassifier, freeze
 from tests.saved.inputs import (
     Named,
     Unusual,
@@ -98,6 +98,10 @@ def leave(model, case):
 
 def after_fitting(model, X):
     return everything(with_least_kernel(clone(model)).fit(*examples(numbers, "multiclass")), X)
+
+
+def with_explanation(model, X):
+    return np.c_[predictions(model, X), model.explain_uncertainty(X)]
 
 
 def with_requests(model, X):
@@ -372,7 +376,19 @@ CASES = {
     "frozen_builtin": Case(
         lambda: small(frozen_fitted(small_builtin(), raw)), raw, then=ADDING + LAPLACE
     ),
+    "frozen_module": Case(
+        lambda: small(freeze(MLP(1), classes=[1, 0]), subset_of_weights=["first", "last"]),
+        task="one_logit",
+        ask=with_explanation,
+        then=ADDING + LAPLACE,
+    ),
     # Kinds of module, and of input.
+    "class_weights": Case(
+        lambda: sl.RGPRClassifier(small(small_builtin()), class_weight="balanced"),
+        raw,
+        ask=with_explanation,
+        then=(rgpr_over_it,),
+    ),
     "named_inputs": Case(lambda: sl.RGPRClassifier(small(make_net(module=Named))), named),
     "unusual_layers_kron": Case(lambda: over_all_weights(Unusual, "kron"), then=LAPLACE),
     "unusual_layers_full": Case(lambda: over_all_weights(Unusual, "full"), then=LAPLACE),

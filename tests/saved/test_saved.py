@@ -93,3 +93,12 @@ def test_the_present_format_has_every_case_and_estimator():
     assert not set(names) - set(SAVED), "Run python -m tests.saved.make."
     saved = {record(name)["description"].get("model") for name in names}
     assert saved >= {name for name in sklaplace.__all__ if hasattr(getattr(sklaplace, name), "fit")}
+
+
+@pytest.mark.parametrize("name", ["rgpr_regressor_raw", "svgp_regressor_raw", "swag_builtin"])
+def test_a_released_model_gains_joint_results_and_explanations(name):
+    model, X = load(f"format1/{name}"), case_of(f"format1/{name}").examples(seed=1)[0][:4]
+    variance = np.einsum("iik->ik", model.predict(X, return_cov=True)[1])
+    assert_allclose(variance, model.predict(X, return_std=True)[1] ** 2)
+    assert_allclose(model.sample_latent(X, 4000, 0).var(0), model.predict_latent(X)[1], rtol=0.12)
+    assert_allclose(model.explain_uncertainty(X).sum(1), 1)
