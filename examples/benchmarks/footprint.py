@@ -16,7 +16,14 @@ from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNetClassifier
 from torch import nn
 
-from sklaplace import ICLAClassifier, LaplaceClassifier, RGPRClassifier
+from sklaplace import (
+    ICLAClassifier,
+    LaplaceClassifier,
+    LaplaceRegressor,
+    RGPRClassifier,
+    RGPRRegressor,
+    nets,
+)
 
 LAST = partial(LaplaceClassifier, subset_of_weights="last_layer", memory=None)
 MODELS = {
@@ -52,18 +59,32 @@ def measure(model: str, path: Path, widths: tuple[int, ...]) -> dict[str, float]
     return {"seconds": cost["fit_seconds"], "MB": peak - imports - (X.nbytes + y.nbytes) / 1e6}
 
 
-def in_new_process(model: str, n_rows: int, widths: tuple[int, ...]) -> Any:
+def measure_draws(structure: str, path: Path, widths: tuple[int, ...]) -> dict[str, float]:
+    """Draw ten functions over all the rows, under RGPR over all of a regressor's weights."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    imports, X = harness.peak_megabytes(), np.load(path, mmap_mode="r")
+    base = LaplaceRegressor(nets.freeze(perceptron(*widths)), subset_of_weights="all")
+    base.set_params(hessian_structure=structure, prior_precision=1.0, noise=1.0)
+    model = RGPRRegressor(base, kernel_variance=0.01).fit(X[:1000], X[:1000, 0])
+    with harness.stopwatch() as cost:
+        draws = model.sample_latent(X, 10, random_state=0)
+    peak = harness.peak_megabytes() - imports - (X.nbytes + draws.nbytes) / 1e6
+    return {"seconds": cost["fit_seconds"], "MB": peak}
+
+
+def in_new_process(model: str, n_rows: int, widths: tuple[int, ...], work: Any = measure) -> Any:
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
     ):
         path = Path(folder, "rows.npy")
         np.save(path, np.random.default_rng(0).standard_normal((n_rows, widths[0]), np.float32))
-        return pool.submit(measure, model, path, widths).result()
+        return pool.submit(work, model, path, widths).result()
 
 
 def show(quick: bool) -> None:
-    """Print both tables."""
+    """Print the tables."""
     sizes = [2000] if quick else [100_000, 1_000_000]
     rows = {
         f"{model}, {n:,} rows": in_new_process(model, n, (100, 128, 128, 10))
@@ -79,3 +100,10 @@ def show(quick: bool) -> None:
     }
     title = f"1,000 classes, 512 features, {n:,} rows (target: under 1,000 MB)"
     harness.show(title, pd.DataFrame(classes).T, "{:.1f}")
+    draws = {
+        f"{structure}, {n:,} rows": in_new_process(structure, n, (20, 128, 128, 1), measure_draws)
+        for structure in ["kron", "lowrank"][quick:]
+        for n in ([2000] if quick else [10_000, 100_000])
+    }
+    title = "Ten joint draws under RGPR (target: memory at most linear in the rows)"
+    harness.show(title, pd.DataFrame(draws).T, "{:.1f}")
