@@ -37,7 +37,8 @@ def network(X: np.ndarray, y: np.ndarray, candidates: np.ndarray) -> tuple[np.nd
 
 
 def process(X: np.ndarray, y: np.ndarray, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    model = GaussianProcessRegressor(1.0 * Matern([1, 1], nu=2.5), alpha=1e-6, normalize_y=True)
+    kernel = 1.0 * Matern([0.3, 0.3], length_scale_bounds=(0.05, 10), nu=2.5)
+    model = GaussianProcessRegressor(kernel, alpha=1e-6, normalize_y=True)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         return model.fit(X, y).predict(candidates, return_std=True)
 
