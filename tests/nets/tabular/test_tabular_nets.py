@@ -282,5 +282,5 @@ def test_auto_takes_the_gpu(case):
     net, X, y = case
     assert fit(net, X, y).module_.last.weight.is_cuda
     assert net.score(X, y) > 0.7
-    assert not net.__getstate__()["module_"].last.weight.is_cuda
+    assert b"storage" not in pickle.dumps(net)  # Only torch's own tensors would need the GPU.
     assert net.module_.last.weight.is_cuda
