@@ -121,11 +121,16 @@ class GaussianEstimator(Wrapper):
 
     def _store(self, problem: Problem, posterior: Posterior, likelihood: LikelihoodModel) -> None:
         """Keep the model, without the rows, and show its columns and its likelihood."""
-        earlier = self._model.typical if self.__sklearn_is_fitted__() else None
-        typical = earlier or Typical.of(problem.trained.encoding, problem.training)
         trained = replace(problem.trained, folds=None, noise_features=None)
-        self._model = Model(trained, posterior, likelihood, typical=typical)
+        self._model = Model(trained, posterior, likelihood, typical=self._typical(problem))
         self._show(trained.encoding.columns() | likelihood.attributes(trained.targets))
+
+    def _typical(self, problem: Problem) -> Typical | None:
+        """Describe the ordinary rows, those of an earlier ``partial_fit`` among them."""
+        encoding, fitted = problem.trained.encoding, self.__sklearn_is_fitted__()
+        new = problem.memo("typical row", lambda: Typical.of(encoding, problem.training))
+        earlier = self._model.typical if fitted else None
+        return earlier.joined(new, blend=encoding.raw) if earlier and new else new
 
     def _finish(self, problem: Problem, data: FitData) -> None:
         """Complete the stored model with whatever the task can only fit after the posterior."""

@@ -6,11 +6,11 @@ value wherever columns interact at most in pairs. The first finds a value that i
 row's others. The second finds one that is odd by itself, even where the variance has levelled off.
 
 Every row has some variance, and its ordinary values all have parts in that, which say nothing of
-why it is doubtful. So each part is weighted by how odd its value is, from next to 0 up to 1.
+why it is doubtful. So each part is weighted, from next to 0 up to 1, by how far it is unusual.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -22,9 +22,43 @@ from sklaplace._data.targets import Values
 from sklaplace._likelihoods.gaussian import View, directions
 
 #: An ordinary value may multiply a row's variance by this much.
-_ORDINARY_FACTOR = 5
-#: The weight of an ordinary value, which decides only where none is odd.
+_ORDINARY_VALUE = 5
+#: An ordinary row may have this many times the typical row's variance.
+_ORDINARY_ROW = 30
+#: The weight of an ordinary value, which decides only where nothing is unusual.
 _LEAST_WEIGHT = 1e-4
+
+
+class _Doubts(NamedTuple):
+    """Latent variances: ``(rows, 1)`` for a row and for the typical one, and else ``(rows, d)``.
+
+    Attributes
+    ----------
+    without, alone
+        The row's with one column made typical, and the typical row's with that column's value.
+    unseen
+        What a cell adds as an unseen value or an unexpected gap.
+    """
+
+    own: np.ndarray
+    typical: np.ndarray
+    without: np.ndarray
+    alone: np.ndarray
+    unseen: np.ndarray
+
+    def parts(self) -> np.ndarray:
+        """A blanked cell looks more ordinary than it is, which must not cancel its surprise."""
+        return np.maximum((self.own - self.without + self.alone - self.typical) / 2, self.unseen)
+
+    def weights(self, outside: np.ndarray) -> np.ndarray:
+        """Return how much each part counts, given how far its value is ``outside`` its range."""
+        odd = np.maximum(self.unseen > 0, outside)
+        removed = np.maximum(self.own - self.without, self.unseen)
+        # One odd cell must not hide another cause, so those are judged on what it leaves.
+        rest = self.own - (odd * removed).sum(1, keepdims=True)
+        left = np.minimum((rest - removed).clip(0) * _ORDINARY_VALUE, self.typical * _ORDINARY_ROW)
+        excess = 1 - np.divide(left, rest, out=np.ones_like(left), where=rest > self.typical)
+        return np.maximum(odd, excess) + _LEAST_WEIGHT
 
 
 def explain(models: Sequence[Model], X: Any) -> Any:
@@ -34,16 +68,12 @@ def explain(models: Sequence[Model], X: Any) -> Any:
     used, shares = np.any([member.used for member in members], axis=0), np.empty((n_rows, d))
     for part in slices(n_rows, 4 * (d + 1) * k * len(members)):
         means, variances = np.stack([member.probe(part) for member in members], axis=1)
-        doubt = (variances.mean(0) + means.var(0)).sum(-1)
-        own, typical = doubt[:, 0, -1:], doubt[:, 1, -1:]
-        without, alone = doubt[:, 0, :-1], doubt[:, 1, :-1]
+        without, alone = (variances.mean(0) + means.var(0)).sum(-1).swapaxes(0, 1)
         unseen, outside = np.mean([member.oddness(part) for member in members], axis=0)
-        # A blanked cell looks more ordinary than it is, which must not cancel its surprise.
-        parts = np.maximum((own - without + alone - typical) / 2, unseen) * used
-        dominant = 1 - _ORDINARY_FACTOR * without / np.where(own > 0, own, 1)
-        parts *= np.max([unseen > 0, outside, dominant * (own > 0)], axis=0) + _LEAST_WEIGHT
+        doubts = _Doubts(without[:, d:], alone[:, d:], without[:, :d], alone[:, :d], unseen)
+        parts = doubts.parts() * doubts.weights(outside) * used
         # Where no column is worse than typical, what doubt there is belongs to them all.
-        parts = np.where(parts.any(1, keepdims=True), parts, used * own)
+        parts = np.where(parts.any(1, keepdims=True), parts, used * doubts.own)
         totals = parts.sum(1, keepdims=True)
         shares[part] = parts / np.where(totals > 0, totals, 1)
     return models[0].trained.encoding.like_rows(shares)
@@ -66,8 +96,8 @@ class _Prober:
         if model.typical is None and not encoding.raw:
             raise ValueError(
                 "This model was saved before explain_uncertainty existed, and holds no typical row "
-                "to compare with. Fit it again over FrozenEstimator(model.net_), which trains "
-                "nothing."
+                "to compare with. Fit it again; a Laplace or RGPR estimator can do so without "
+                "training, over FrozenEstimator(model.net_)."
             )
         self._typical = model.typical or Typical.standard(width)
         self._origin, cells = encoding.origin(width), encoding.surprises(X)
@@ -117,6 +147,13 @@ class _Prober:
 
     def _latent(self, blends: np.ndarray) -> np.ndarray:
         posterior = self.model.posterior
-        latent = posterior.latent(posterior.network.rows(blends), self._view)
+        try:
+            latent = posterior.latent(posterior.network.rows(blends), self._view)
+        except ValueError as error:
+            raise ValueError(
+                "The module runs on your rows, but fails on blends of them with the training "
+                "rows' median, and so cannot be explained this way. Look for a division by a sum "
+                "of inputs, or use NoveltyDetector's explain."
+            ) from error
         mean = (latent.mean @ directions(self._view, latent.mean)).cpu().numpy()
         return np.stack([mean * self._scale, latent.variance.cpu().numpy() * self._scale**2])

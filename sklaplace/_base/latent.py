@@ -31,7 +31,9 @@ class LatentMixin:
 
     def _sample_latent(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
         """Return the draws of ``sample_latent``."""
-        return self._model.sample(X, count, rng)
+        draws = self._model.deviations(X, count, rng)
+        draws += self._model.means(X)
+        return draws
 
     @available_if(lambda self: self._has_latent())
     def sample_latent(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
@@ -52,7 +54,8 @@ class LatentMixin:
         Returns
         -------
         ndarray of shape (n_samples, n_rows, n_outputs)
-            Logits, or targets in their own units, with the moments of ``predict_latent``.
+            Logits, or targets in their own units. They have the variance of ``predict_latent``. A
+            regressor's are centred on ``predict``, and are not clipped to the target's bounds.
         """
         check_is_fitted(self)
         require_rows(X, n_features=getattr(self, "n_features_in_", None))
@@ -70,10 +73,13 @@ class LatentMixin:
     @available_if(lambda self: self._has_latent())
     @prediction
     def explain_uncertainty(self, X: Any) -> Any:
-        """Return each original column's share in each row's latent variance, in the shape of ``X``.
+        """Return each original column's share in what makes a row doubtful, in the shape of ``X``.
 
-        A column's share is large if the variance falls when its value is replaced by a typical
-        one, or rises when a typical row takes its value. Each row takes two predictions a column.
+        That is its latent variance beyond an ordinary row's. A column's share is large if the
+        variance falls when its value is replaced by a typical one, or rises when a typical row
+        takes its value. In a row that is otherwise ordinary, a value that is unseen, unexpectedly
+        missing or out of range gets nearly all, however little it adds. Each row takes two
+        predictions a column.
 
         A row's shares sum to one, or are all zero if it has no latent variance. They say why a row
         is doubtful, and not whether it is: ``predict_uncertainty`` does that. The result is an

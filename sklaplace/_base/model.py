@@ -89,16 +89,19 @@ class Model:
             result += (root @ root.T).toarray()
         return result
 
-    def sample(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draw those outputs ``count`` times, jointly over the rows: ``(count, n, k)``."""
-        posterior, rows = self.posterior, self.trained.encode(X)
-        means = posterior.means(rows)
-        draws = posterior.deviations(rows, Normals(rng, count, rows.device)).add_(means)
-        rows.require_finite(draws.square().transpose(0, 1).mean(1), slice(None))
+    def means(self, X: Any) -> np.ndarray:
+        """Return those outputs' means alone, which costs less."""
+        return self.posterior.means(self.trained.encode(X)).cpu().numpy()
+
+    def deviations(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw those outputs less their means, jointly over the rows: ``(count, n, k)``."""
+        rows = self.trained.encode(X)
+        draws = self.posterior.deviations(rows, Normals(rng, count, rows.device))
+        rows.require_finite(draws[0].square(), slice(None))
         result = draws.cpu().numpy()
         if (root := self._surprise_root(X, len(rows))).nnz:
             for draw in result:
-                draw += root @ rng.standard_normal((root.shape[1], means.shape[1]))
+                draw += root @ rng.standard_normal((root.shape[1], draw.shape[1]))
         return result
 
     def _surprise_root(self, X: Any, n_rows: int) -> Any:

@@ -312,15 +312,18 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
             return np.concatenate(
                 list(model.predictive(rows, "marginal", lambda each: each.mean()))
             )
-        outputs = model.posterior.means(model.trained.encode(X))
-        return self._targets().decode(outputs.cpu().numpy())
+        return self._targets().decode(model.means(X))
 
     def _latent(self, X: Any) -> Latent:
         (mean, variance), targets = self._model.latent(X), self._targets()
         return Latent(targets.decode(mean), variance * targets.scale**2)
 
     def _sample_latent(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self._targets().decode(super()._sample_latent(X, count, rng))
+        # Under a skewed noise the network's output is not the mean, and would not add up to totals.
+        mean, draws = self.predict(X), self._model.deviations(X, count, rng)
+        draws *= self._targets().scale
+        draws += np.reshape(mean, draws.shape[1:])
+        return draws
 
     def _covariance(self, X: Any, distribution: Distribution) -> np.ndarray:
         # The posterior gives the correlations. Bounds and a flexible noise change only the sizes.

@@ -28,6 +28,7 @@ class Typical:
     row: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    n_rows: int = 0
 
     @classmethod
     def of(cls, encoding: Encoding, training: Examples) -> Self | None:
@@ -38,20 +39,25 @@ class Typical:
         """
         if count_values(encoding, training.rows) > MOST_VALUES:
             return None
-        count = min(_MOST_ROWS, batch_size(math.prod(training.rows.data.shape[1:])))
-        few = training.take(np.sort(np.random.default_rng(0).permutation(len(training))[:count]))
-        x = few.rows.array().reshape(len(few), -1).astype(np.float64)
-        weights = few.weights.cpu().numpy()
-        if encoding.raw:
-            row = np.average(x, axis=0, weights=weights)
-        else:
-            row = np.quantile(x, 0.5, axis=0, weights=weights, method="inverted_cdf")
-        return cls(row, x.min(0), x.max(0))
+        count = min(_MOST_ROWS, batch_size(4 * math.prod(training.rows.data.shape[1:])))
+        picked = np.random.default_rng(0).choice(len(training), min(count, len(training)), False)
+        x = training.rows.take(np.sort(picked)).array().reshape(len(picked), -1)
+        middle = (len(x) - 1) // 2
+        row = x.mean(0) if encoding.raw else np.partition(x.T.copy(), middle)[:, middle]
+        row, low, high = np.array([row, x.min(0), x.max(0)], dtype=np.float64)
+        return cls(row, low, high, len(training))
 
     @classmethod
     def standard(cls, width: int) -> Self:
         """Return what will do for any encoded table, whose numbers are standardised."""
         return cls(np.zeros(width), np.full(width, -3.0), np.full(width, 3.0))
+
+    def joined(self, other: Self, *, blend: bool) -> Self:
+        """Take in further rows. Medians do not ``blend``, so the larger part's stands."""
+        counts, rows = [self.n_rows, other.n_rows], [self.row, other.row]
+        row = np.average(rows, axis=0, weights=counts) if blend else rows[np.argmax(counts)]
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        return type(self)(row, low, high, sum(counts))
 
     def outside(self, x: np.ndarray) -> np.ndarray:
         """Return the square of the share of each number's way from ``row`` that is out of range."""

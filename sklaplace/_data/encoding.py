@@ -63,7 +63,7 @@ class Encoding(ABC):
         return np.arange(width)
 
     def surprises(self, X: Any) -> Surprises:
-        """Return the cells that the two counts are made of, in rows that have been checked."""
+        """Return the cells that the two counts are made of."""
         none = np.empty(0, int)
         return Surprises(none, none, none, np.empty(0), np.empty(0, bool))
 

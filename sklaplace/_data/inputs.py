@@ -13,7 +13,7 @@ from sklearn.utils.validation import validate_data
 
 from sklaplace._data.containers import require_rows
 from sklaplace._data.encoding import Encoding, Surprises
-from sklaplace._data.frames import Table, check_column_order, column_labels
+from sklaplace._data.frames import check_column_order, column_labels
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
 from sklaplace._data.partitions import Partitioned, applied
 from sklaplace._data.rows import slices
@@ -45,7 +45,7 @@ class TableEncoding(Encoding):
         return np.concatenate([np.full(self.n_leading, -1), self.encoder._layout.origin])
 
     def surprises(self, X: Any) -> Surprises:
-        return self.encoder._layout.surprises(Table(X, type(self.encoder).__name__))
+        return self.encoder._layout.surprises(self.encoder._table(X))
 
     def of_training(self, X: Any) -> Any:
         return applied(lambda table: self.encoder._encode(table, training=True)[0], X)

@@ -13,7 +13,7 @@ from sklaplace._predictions import (
     mean_and_std,
     row_scores,
 )
-from sklaplace._unwrap import unwrap
+from sklaplace._unwrap import final_step, unwrap
 from sklaplace.metrics._validation import check_labels, relative_weights, vector
 from sklaplace.plots._canvas import as_percent, draw_guide, draw_line, finish, one_panel
 from sklaplace.plots._inputs import name_of, one_target
@@ -94,9 +94,9 @@ class RejectionDisplay:
             As for :meth:`from_predictions`. The name is the estimator's by default.
         """
         check_option("reject_by", reject_by, ("uncertainty", "score"))
-        raw = deepcopy(X)  # A step with copy=False writes to the rows that it is given.
+        classifier = gives_probabilities(final_step(estimator))
+        raw = deepcopy(X) if classifier else None  # A step with copy=False writes to its rows.
         final, X = unwrap(estimator, X)
-        classifier = gives_probabilities(final)
         fitting = ("error_rate",) if classifier else ("rmse", "mae")
         check_option(f"For {type(final).__name__}, metric", metric, ("auto", *fitting))
         if classifier:

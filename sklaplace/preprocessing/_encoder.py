@@ -235,10 +235,15 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
 
     def _encode(self, X: Any, *, training: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Return what ``Layout.encode`` does: arrays, whatever ``set_output`` says."""
+        table = self._table(X)
+        return self._layout.encode(table, training=training)
+
+    def _table(self, X: Any) -> Table:
+        """Check rows against the columns of ``fit``."""
         check_is_fitted(self)
         if is_blank_row(X, self.n_features_in_):  # Zero is no date, so there it is a gap.
             blank = np.where(np.isin(self._layout.kinds, TIMES), np.nan, X)
-            return self._layout.encode(Table(blank, type(self).__name__), training=training)
+            return Table(blank, type(self).__name__)
         table = Table(X, type(self).__name__)
         if table.labels and self._labels:
             labels = [repr(label) for label in table.labels]
@@ -246,7 +251,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
             if not hasattr(self, "feature_names_in_") or sorted(labels) == sorted(self._labels):
                 check_column_order(labels, self._labels)
         validate_data(self, table.data, reset=False, skip_check_array=True)
-        return self._layout.encode(table, training=training)
+        return table
 
     def _weigh_surprises(self, shares: np.ndarray) -> None:
         """From now on, count a surprise by its column's share in a network's outputs."""

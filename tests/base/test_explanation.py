@@ -37,7 +37,10 @@ def test_the_shares_follow_the_formula_on_the_dense_reference(budget, monkeypatc
     )
     own = doubt(new)[:, None]
     outside = ((new - new.clip(X.min(0), X.max(0))) / (new - typical)) ** 2
-    weights = np.maximum(outside, 1 - 5 * without / own) + 1e-4
+    removed, usual = (own - without).clip(0), doubt(typical)
+    rest = own - (outside * removed).sum(1, keepdims=True)
+    excess = 1 - np.minimum(5 * (rest - removed).clip(0), 30 * usual) / rest
+    weights = np.maximum(outside, excess * (rest > usual)) + 1e-4
     parts = weights * (own - without + alone - doubt(typical)).clip(0)
     monkeypatch.setattr(rows, "BATCH_BUDGET", budget)
     assert_allclose(model.explain_uncertainty(new), parts / parts.sum(1, keepdims=True), atol=1e-9)
@@ -99,6 +102,28 @@ def test_a_value_in_its_range_is_named_if_it_does_not_go_with_the_others():
     assert np.mean(model.explain_uncertainty(new).argmax(1) == 2) >= 0.9
 
 
+def test_an_unseen_value_does_not_hide_a_second_cause():
+    rng = np.random.default_rng(0)
+    a, junk = rng.uniform(-1, 1, 300), rng.choice(["u", "v"], 300)
+    X = pd.DataFrame({"a": a, "b": a + 0.1 * rng.normal(size=300), "junk": junk})
+    model = sl.RGPRRegressor().fit(X, np.sin(3 * a) + X["b"] + 0.1 * rng.normal(size=300))
+    new = pd.DataFrame({"a": 0.5, "b": [0.5, -0.6, -0.6], "junk": ["w", "u", "w"]})
+    variance, shares = model.predict_latent(new).variance[:, 0], model.explain_uncertainty(new)
+    assert shares[0].argmax() == 2
+    assert shares[2, :2].sum() == pytest.approx(variance[1] / variance[2], abs=0.25)
+
+
+def test_a_module_that_fails_on_blends_is_blamed_and_not_the_rows():
+    class Shares(nn.Linear):
+        def forward(self, x):
+            return super().forward(x / x.sum(1, keepdim=True))
+
+    X = np.eye(3)[np.arange(30) % 3]
+    model = sl.LaplaceClassifier(sl.nets.freeze(Shares(3, 3))).fit(X, X.argmax(1))
+    with pytest.raises(ValueError, match="fails on blends"):
+        model.explain_uncertainty(X[:2])
+
+
 def test_two_spoilt_cells_both_get_a_share_even_where_the_variance_levels_off():
     X, y = make_data("one_target", 100)
     model = sl.SVGPRegressor(n_inducing=30, max_iter=5).fit(X, y)
@@ -137,19 +162,20 @@ def test_sparse_and_dask_rows_are_explained_as_arrays_are():
     assert_allclose(model.explain_uncertainty(da.from_array(NEW, chunks=4)).compute(), expected)
 
 
-def test_more_rows_keep_the_typical_row_and_a_new_fit_does_not():
+def test_more_rows_widen_the_range_and_a_new_fit_starts_again():
     net, X, y = trained("multiclass")
-    model = sl.RGPRClassifier(net, prior_precision=1.0, kernel_variance=0.1).partial_fit(X, y)
-    before = model._model.typical
-    assert model.partial_fit(X[:3] + 5, y[:3])._model.typical is before
-    assert_allclose(model.fit(X + 5, y)._model.typical.row, before.row + 5)
+    model = sl.RGPRClassifier(net, prior_precision=1.0, kernel_variance=0.1)
+    parts = model.partial_fit(X[:3] + 9, y[:3]).partial_fit(X, y)._model.typical
+    whole = model.fit(X, y)._model.typical
+    assert_allclose([parts.low, parts.high], [X.min(0), X[:3].max(0) + 9])
+    assert_allclose([parts.row, whole.high], [whole.row, X.max(0)])
 
 
 def test_rows_that_are_too_wide_or_a_model_without_a_typical_row_are_refused(monkeypatch):
     X, y = make_data()
     model = sl.LaplaceClassifier(frozen_net("multiclass", X, y)).fit(X, y)
     model._model = replace(model._model, typical=None)
-    with pytest.raises(ValueError, match="Fit it again over FrozenEstimator"):
+    with pytest.raises(ValueError, match="Fit it again"):
         model.explain_uncertainty(NEW)
     monkeypatch.setattr(explanation, "MOST_VALUES", 3)
     with pytest.raises(ValueError, match="at most 3; these rows have 4"):

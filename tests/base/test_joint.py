@@ -172,6 +172,7 @@ def test_a_flexible_noise_keeps_the_diagonal_and_the_posteriors_correlations(bui
     shared = covariance - np.outer(bias, bias) - np.diag(model.predict_uncertainty(NEW).aleatoric)
     sizes, draws = np.sqrt(np.diag(shared)), model.sample_latent(NEW, N_DRAWS, 0)[..., 0]
     assert_allclose(shared / np.outer(sizes, sizes), np.corrcoef(draws.T), atol=0.04)
+    assert_allclose((draws.mean(0) - model.predict(NEW)) / draws.std(0), 0, atol=0.04)
 
 
 def test_rows_of_one_unseen_category_share_its_error_and_gaps_do_not():

@@ -12,6 +12,7 @@ from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._base.incremental import IncrementalEstimator
 from sklaplace._base.regressor import GaussianRegressor
+from sklaplace._base.typical import Typical
 from sklaplace._checks import broadcast, check_numbers_or
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.partitions import Partitioned, computed, is_dask
@@ -147,6 +148,9 @@ class _RGPR(IncrementalEstimator):
         self._finish_like(base._model)
         self.layers_ = list(features.layer_names)
         self._inherit(base, "net_", "prior_precision_", "log_marginal_likelihood_")
+
+    def _typical(self, problem: Problem) -> Typical | None:
+        return thaw(self.estimator_)._model.typical or super()._typical(problem)
 
     def _fit_features(self, problem: Problem) -> SplineFeatures:
         network, numeric = problem.network, problem.own_columns

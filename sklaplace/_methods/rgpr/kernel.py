@@ -48,15 +48,14 @@ class RandomSplines:
     in the rows, which can come a batch at a time.
     """
 
-    def __init__(self, knots: Tensor, n_units: int, n_outputs: int, normals: Normals) -> None:
-        self._knots, self._shape = knots, (normals.count, n_outputs)
-        width = knots.diff()
-        rise, wobble = normals(n_outputs, n_units, 2, 2, len(width)).mul_(width.sqrt()).unbind(4)
+    def __init__(self, knots: Tensor, n_units: int, normals: Normals) -> None:
+        self._knots, width = knots, knots.diff()
+        rise, wobble = normals(n_units, 2, 2, len(width)).mul_(width.sqrt()).unbind(3)
         slopes = F.pad(rise.cumsum(-1), (1, 0))
         gains = width * (slopes[..., :-1] + rise / 2 + wobble / math.sqrt(12))
         table = torch.stack([F.pad(gains.cumsum(-1), (1, 0)), slopes], -1) / math.sqrt(n_units)
         # A row for each unit, side, knot, and value or slope; a column for each function.
-        self._table = table.flatten(0, 1).flatten(1).T.contiguous()
+        self._table = table.flatten(1).T.contiguous()
 
     @staticmethod
     def memory_cost(knots: Tensor, n_units: int) -> int:
@@ -64,7 +63,7 @@ class RandomSplines:
         return 16 * n_units * len(knots)
 
     def __call__(self, z: Tensor) -> Tensor:
-        """Return the functions' ``(count, n, n_outputs)`` values."""
+        """Return the functions' ``(n, normals.count)`` values."""
         knots, size = self._knots, z.abs()
         cell = (torch.bucketize(size, knots, right=True) - 1).clamp_max(len(knots) - 2)
         width = knots.diff()[cell]
@@ -73,7 +72,6 @@ class RandomSplines:
         hermite = torch.stack([1 - far, bend * (1 - t), far, -bend * t], 2)
         side = 2 * torch.arange(z.shape[1], device=z.device) + (z < 0)
         places = 2 * (side * len(knots) + cell)[..., None] + torch.arange(4, device=z.device)
-        values = F.embedding_bag(
+        return F.embedding_bag(
             places.flatten(1), self._table, per_sample_weights=hermite.flatten(1), mode="sum"
         )
-        return values.unflatten(1, self._shape).transpose(0, 1)

@@ -19,6 +19,8 @@ from sklaplace._training.problem import Problem
 
 _OUTLIER_WEIGHT = 0.5
 _MOST_OUTLIERS = 5000
+#: The numbers that evaluating ``RandomSplines`` holds for each unit of a row.
+_MEMORY_PER_UNIT = 24
 
 
 @saved("posterior.rgpr")
@@ -57,23 +59,28 @@ class RGPRPosterior(Posterior):
         return result
 
     def deviations(self, rows: Rows, normals: Normals) -> Tensor:
-        result, k = self.base.deviations(rows, normals), self.network.n_outputs
-        units = {
-            i: len(m) for i, m in enumerate(self.features.means) if len(m) * self.kernel_variance[i]
-        }
+        result = self.base.deviations(rows, normals)
+        count, n_rows, k = result.shape
+        added = self._draw_splines(rows, replace(normals, count=count * k))
+        return result.add_(added.view(n_rows, count, k).transpose(0, 1))
+
+    def _draw_splines(self, rows: Rows, normals: Normals) -> Tensor:
+        """Return ``(n, normals.count)`` values of functions with the kernels' covariance."""
+        result = self.features.means[0].new_zeros((len(rows), normals.count))
+        sizes = enumerate(map(len, self.features.means))
+        units = {i: size for i, size in sizes if size and self.kernel_variance[i]}
         if not units:
             return result
         batches = self.features.standardized(self.network, rows)
         largest = torch.stack([layers[i].abs().max() for layers in batches for i in units]).max()
         knots = knots_up_to(float(largest), rows.device)
-        for part, some in normals.chunks(k * RandomSplines.memory_cost(knots, sum(units.values()))):
-            splines = {i: RandomSplines(knots, size, k, some) for i, size in units.items()}
-            start = 0
-            for layers in self.features.standardized(self.network, rows, 24):
-                own = result[part, start : start + len(layers[0])]
+        for part, some in normals.chunks(RandomSplines.memory_cost(knots, sum(units.values()))):
+            splines, start = {i: RandomSplines(knots, size, some) for i, size in units.items()}, 0
+            for layers in self.features.standardized(self.network, rows, _MEMORY_PER_UNIT):
+                own = result[start : start + len(layers[0]), part]
                 for i, spline in splines.items():
                     own.add_(spline(layers[i]), alpha=self.kernel_variance[i] ** 0.5)
-                start += len(layers[0])
+                start += len(own)
         return result
 
     def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:

@@ -42,7 +42,6 @@ def test_random_splines_have_the_kernel_to_a_thousandth():
     def unit_vectors(*shape):  # In place of random draws, so that the covariance is exact.
         return torch.eye(size, dtype=torch.float64).reshape(size, *shape)
 
-    unit_vectors.count = size
-    root, kernel = RandomSplines(knots, 2, 1, unit_vectors)(z)[..., 0], spline_kernel(z, z)
+    root, kernel = RandomSplines(knots, 2, unit_vectors)(z).T, spline_kernel(z, z)
     sizes = kernel.diagonal().sqrt()
     assert ((root.T @ root - kernel).abs() < 1e-3 * torch.outer(sizes, sizes) + 2e-7).all()
