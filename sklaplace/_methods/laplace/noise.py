@@ -20,7 +20,8 @@ from sklaplace._methods.laplace.posterior import LaplacePosterior
 from sklaplace._methods.laplace.variances import covariances
 from sklaplace._training.problem import Problem
 
-_FEW_ROWS = 50
+#: Below the first, Student's t has the targets' whole spread already, which covers any residual.
+_FEWEST_ROWS, _FEW_ROWS = 7, 50
 
 
 def evidence_noise(problem: Problem, approximation: Approximation) -> Noise:
@@ -86,7 +87,7 @@ def covering_residuals(
     n_earlier = posterior.n_rows - len(training)
     if not problem.trained.encoding.raw:
         return at
-    if n_earlier + count_independent(training, _FEW_ROWS) >= _FEW_ROWS:
+    if not _FEWEST_ROWS <= n_earlier + count_independent(training, _FEW_ROWS) < _FEW_ROWS:
         return at
     misfit = sum(curvature.misfit) / (len(curvature.misfit) * curvature.count)
     return replace(at, noise=max(at.noise, misfit))

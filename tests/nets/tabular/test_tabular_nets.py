@@ -209,6 +209,8 @@ def test_parameters_survive_fitting_and_copying(case):
         "lr": "auto",
         "n_jobs": None,
     }
+    if isinstance(net, TabularNetClassifier):
+        expected["class_weight"] = None
     fit(net, X, y)
     assert isinstance(net, NeuralNet)
     assert net.get_params() == clone(net).get_params() == expected
