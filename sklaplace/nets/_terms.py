@@ -16,6 +16,9 @@ from torch.nn import functional as F
 
 from sklaplace._data.rows import Rows, slices
 
+#: How many of the outliers' values may be kept on a GPU: 256 MB in single precision.
+_MOST_RESIDENT = 2**26
+
 
 @dataclass(frozen=True)
 class Step:
@@ -43,9 +46,12 @@ class Step:
 
 @dataclass(frozen=True)
 class Outliers:
-    """Outliers, their weights in the loss, and each input's standard deviation in training."""
+    """Outliers, their weights in the loss, and each input's standard deviation in training.
 
-    rows: Rows
+    The rows are a tensor on a GPU, unless they are too many, so that a step need not wait for them.
+    """
+
+    rows: Rows | Tensor
     shares: Tensor
     spread: Tensor
 
@@ -65,10 +71,15 @@ class Outliers:
         if not like.is_floating_point():  # Distances between integer codes mean nothing.
             shares.fill_(1)
         spread = variance**0.5 * torch.tensor(movable, device=like.device)
-        return Outliers(Rows(outliers, like.dtype, like.device), shares, spread.to(like.dtype))
+        rows = Rows(outliers, like.dtype, like.device)
+        resident = like.is_cuda and math.prod(outliers.shape) <= _MOST_RESIDENT
+        return Outliers(rows.tensor() if resident else rows, shares, spread.to(like.dtype))
 
     def draw(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
         """Return random outliers and their shares, with ``shape`` as their first two axes."""
+        if isinstance(self.rows, Tensor):
+            chosen = torch.randint(len(self.rows), shape, device=self.rows.device)
+            return self.rows[chosen], self.shares[chosen]
         chosen = torch.randint(len(self.rows), shape, device="cpu")
         rows = self.rows.take(chosen.flatten().numpy()).tensor()
         return rows.unflatten(0, shape), self.shares[chosen]

@@ -48,8 +48,13 @@ class PiecewiseLinearEncoding(nn.Module):
             self.register_buffer(name, values.contiguous())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        pieces = inputs.index_select(1, self.column).sub_(self.start).div_(self.span).clamp(0, 1)
+        pieces = _columns(inputs, self.column).sub_(self.start).div_(self.span).clamp(0, 1)
         return torch.cat([inputs, pieces.sub_(self.center).mul_(self.height)], dim=1)
+
+
+def _columns(inputs: Tensor, positions: Tensor) -> Tensor:
+    # On a GPU, index_select's backward pass adds in any order, so that fits would not repeat.
+    return inputs[:, positions] if inputs.is_cuda else inputs.index_select(1, positions)
 
 
 class Embedded(NamedTuple):

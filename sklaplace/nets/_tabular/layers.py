@@ -3,6 +3,7 @@
 Values are ``(members, units, rows)``, the order in which a few outputs are quickest. Each layer
 knows its own backward pass, because autograd's bookkeeping would take a third of a step, and its
 ``merged`` form: the plain torch module that does the same for the first few members, side by side.
+On a GPU each operation is a launch that costs more than its arithmetic, so they are kept few.
 """
 
 import torch
@@ -33,7 +34,7 @@ class Dense:
     def backward(self, gradient: Tensor) -> Tensor:
         """Set ``grad`` from the gradient in the last result, and return that in its input."""
         self._set_gradients(gradient)
-        return torch.bmm(self.weight.mT * self.gain, gradient)
+        return torch.baddbmm(self._x, self.weight.mT, gradient, beta=0, alpha=self.gain)
 
     def merged(self, n_members: int) -> nn.Module:
         return nn.ModuleList(map(linear, *self.scaled(n_members)))
@@ -48,7 +49,9 @@ class Dense:
 
     def _set_gradients(self, gradient: Tensor) -> None:
         grad(self.weight).baddbmm_(gradient, self._x.mT, beta=0, alpha=self.gain)
-        torch.sum(gradient, 2, keepdim=True, out=grad(self.bias)).mul_(self.bias_gain)
+        torch.sum(gradient, 2, keepdim=True, out=grad(self.bias))
+        if self.bias_gain != 1:
+            grad(self.bias).mul_(self.bias_gain)
 
 
 class Gated(Dense):
@@ -66,14 +69,16 @@ class Gated(Dense):
         super().__init__(inputs.new_zeros(n_members, width, len(self._kind)), gain, gain)
         self.weight[..., :d].normal_(std=max(self.n_live, 1) ** -0.5).mul_(live)
         self.bias.normal_(std=0.5)
-        self._groups = (embedded.group.unique()[:, None] == embedded.group).float()
-        self.gate = inputs.new_ones(n_members, 1, d + len(self._groups))
+        members = embedded.group.unique()[:, None] == embedded.group
+        self._groups = members.float().T
+        self._gate_of = torch.cat([torch.arange(d, device=inputs.device), d + embedded.group])
+        self.gate = inputs.new_ones(n_members, 1, d + len(members))
 
     def parameters(self) -> list[tuple[Tensor, Tensor | int]]:
         return [(self.weight, self._kind), (self.bias, BIAS), (self.gate, GATE)]
 
     def __call__(self, x: Tensor) -> Tensor:
-        self._x, self._gates = x, self._carried(self.gate, self._groups)
+        self._x, self._gates = x, self._inputs_gates()
         return self._affine(self.weight * self._gates, x)
 
     def of_pieces(self, x: Tensor) -> Tensor:
@@ -84,7 +89,7 @@ class Gated(Dense):
         """Set ``grad``, and return the gradient as it came, since nothing below needs one."""
         self._set_gradients(gradient)
         by_input = (grad(self.weight) * self.weight).sum(1, keepdim=True)
-        grad(self.gate).copy_(self._carried(by_input, self._groups.T))
+        self._carried(by_input, self._groups, out=grad(self.gate))
         grad(self.weight).mul_(self._gates)
         return gradient
 
@@ -93,12 +98,17 @@ class Gated(Dense):
         return linear(weight.flatten(0, 1), bias.flatten())
 
     def _on_pieces(self) -> Tensor:
-        return self._carried(self.weight * self._carried(self.gate, self._groups), self._axes.T)
+        return self._carried(self.weight * self._inputs_gates(), self._axes.T)
 
-    def _carried(self, values: Tensor, matrix: Tensor) -> Tensor:
+    def _inputs_gates(self) -> Tensor:
+        if torch.is_grad_enabled():  # A product's backward pass adds in a fixed order on a GPU too.
+            return self._carried(self.gate, self._groups.T)
+        return self.gate.index_select(2, self._gate_of)
+
+    def _carried(self, values: Tensor, matrix: Tensor, out: Tensor | None = None) -> Tensor:
         """Keep the plain inputs' values, and multiply the others by ``matrix``."""
-        d = self._n_plain
-        return torch.cat([values[..., :d], values[..., d:] @ matrix], dim=2)
+        plain, others = values.split([self._n_plain, len(matrix)], dim=2)
+        return torch.cat([plain, others @ matrix], dim=2, out=out)
 
 
 class Head(Dense):
@@ -124,6 +134,9 @@ class Activation:
 
     mask: Tensor | None = None
 
+    def __init__(self, like: Tensor) -> None:
+        self._one = like.new_ones(())
+
     def parameters(self) -> list[tuple[Tensor, Tensor | int]]:
         return []
 
@@ -133,7 +146,7 @@ class Activation:
         return self._y if self.mask is None else self._y * self.mask
 
     def backward(self, gradient: Tensor) -> Tensor:
-        gradient *= self._y.lerp(gradient.new_ones(()), self._sigmoid)
+        gradient *= self._y.lerp(self._one, self._sigmoid)
         return gradient if self.mask is None else gradient.mul_(self.mask)
 
     def merged(self, n_members: int) -> nn.Module:

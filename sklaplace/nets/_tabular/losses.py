@@ -50,9 +50,15 @@ class GaussianLoss:
     def gradient(self, outputs: Tensor, targets: Tensor, level: Tensor) -> Tensor:
         mean, raw = outputs.chunk(2, dim=1)
         errors, squashed = mean - targets.mT, (raw / BOUND).tanh_()
-        pull = (squashed * (-_SHARPNESS * BOUND)).exp_().div_(level[:, None]).mul_(errors)
-        spread = (squashed * ((1 - _SHARPNESS) * BOUND)).exp_().addcmul_(pull, errors, value=-1)
-        return torch.cat([pull, spread.addcmul_(spread, squashed.square_(), value=-1).div_(2)], 1)
+        both = torch.empty_like(outputs)
+        pull, spread = both.chunk(2, dim=1)
+        torch.mul(squashed, -_SHARPNESS * BOUND, out=pull)
+        torch.mul(squashed, (1 - _SHARPNESS) * BOUND, out=spread)
+        both.exp_()
+        pull.div_(level[:, None]).mul_(errors)
+        spread.addcmul_(pull, errors, value=-1).addcmul_(spread, squashed.square_(), value=-1)
+        spread.div_(2)
+        return both
 
 
 Loss = CrossEntropy | GaussianLoss

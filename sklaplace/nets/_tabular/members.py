@@ -37,9 +37,9 @@ class Members:
         self.last = Head(zeros(n_members, n_outputs, width), 1 / _GAIN, n_predictions)
         self.layers: dict[str, Dense | Activation] = {
             "first": self.first,
-            "hidden1": Activation(),
+            "hidden1": Activation(embedded.inputs),
             "second": Dense(zeros(n_members, width, width).normal_(std=width**-0.5), 1, _GAIN),
-            "hidden2": Activation(),
+            "hidden2": Activation(embedded.inputs),
             "last": self.last,
         }
 

@@ -23,6 +23,7 @@ from sklaplace.nets._terms import Outliers, Step
 _GATE_RATE = 5
 _NOISE_OFFSETS = 2**16
 _ROWS_PER_PASS = 1024
+_STEPS_PER_LOOKUP = 64
 
 
 class EmbeddedTable(NamedTuple):
@@ -32,6 +33,19 @@ class EmbeddedTable(NamedTuple):
     targets: Tensor
     weights: Tensor
     kind: Tensor
+
+
+class Batch(NamedTuple):
+    """Each member's rows for one step, which are looked up for many steps at once.
+
+    ``positions`` are flat, ``weights`` are ``(members, 1, rows)``, and ``shares`` are those over
+    the number of rows.
+    """
+
+    positions: Tensor
+    targets: Tensor
+    weights: Tensor
+    shares: Tensor
 
 
 class Extras(NamedTuple):
@@ -76,16 +90,19 @@ class Trainer:
         self._masks = torch.empty_like(self._noise)
         self._set_level(rows.inputs.new_full((1,), loss.first_level))
 
-    def batches(self, trains: Tensor) -> Iterator[Tensor]:
-        """Yield ``(members, batch size)`` positions for ever, from each one's row of a mask."""
+    def batches(self, trains: Tensor) -> Iterator[Batch]:
+        """Yield batches for ever, from each member's row of a mask."""
         rows = [own.nonzero()[:, 0] for own in trains]
         fewest, size = min(map(len, rows)), self.recipe.batch_size
         size, n_passes = min(size, fewest), math.ceil(16 * size / fewest)
         while True:  # A few rows are shuffled for several passes at once.
             passes = [_shuffled(own, n_passes)[:, :fewest] for own in rows]
-            yield from torch.stack(passes).flatten(1).unfold(1, size, size).contiguous().unbind(1)
+            steps = torch.stack(passes).flatten(1).unfold(1, size, size).transpose(0, 1)
+            for part in steps.contiguous().split(_STEPS_PER_LOOKUP):
+                targets, weights = self._rows.targets[part], self._rows.weights[part][:, :, None]
+                yield from map(Batch, part.flatten(1), targets, weights, weights / size)
 
-    def step(self, batch: Tensor, learning_rate: float) -> None:
+    def step(self, batch: Batch, learning_rate: float) -> None:
         """Move the members' parameters once."""
         gradient = self._sharp_gradient(batch) if self._extras.rho else self._gradient(batch)
         gradient.addcmul_(self.members.parameters, self._decay.strength)
@@ -115,14 +132,15 @@ class Trainer:
         return torch.cat([self.members(self._inputs(part)).mT for part in parts], dim=1)
 
     def _inputs(self, positions: Tensor) -> Tensor:
-        return self._rows.inputs.index_select(0, positions.flatten()).view(*positions.shape, -1)
+        rows = self._rows.inputs.index_select(0, positions.flatten())
+        return rows.view(self.members.n_members, -1, rows.shape[1])
 
     def _shares(self, probe: Probe) -> list[Tensor]:
         """Return the rows' weights in the mean held-out error, and in the mean training error."""
         both = (self._rows.weights[probe.rows] * mask for mask in probe[1:])
         return [(weights / weights.sum().clamp_min(1e-30))[:, None] for weights in both]
 
-    def _sharp_gradient(self, batch: Tensor) -> Tensor:
+    def _sharp_gradient(self, batch: Batch) -> Tensor:
         """Return each member's gradient at the worst point nearby, under the same noise."""
         theta, owner = self.members.parameters, self.members.owner
         start = theta.clone()
@@ -130,23 +148,23 @@ class Trainer:
             gradient = self._gradient(batch)
         length, direction = ascent(start, gradient, self._extras.adaptive)
         parts = length.split([tensor.numel() for tensor in self.members.tensors])
-        lengths = torch.cat([part.view(len(batch), -1) for part in parts], dim=1).norm(dim=1)
+        lengths = torch.cat([part.view(len(batch.weights), -1) for part in parts], 1).norm(dim=1)
         theta += self._extras.rho * direction / lengths.clamp_min(1e-12)[owner]
         gradient = self._gradient(batch)
         theta.copy_(start)
         return gradient
 
-    def _gradient(self, batch: Tensor) -> Tensor:
-        noisy, weights = self._inputs(batch), self._rows.weights[batch]
+    def _gradient(self, batch: Batch) -> Tensor:
+        noisy = self._inputs(batch.positions)
         noisy.addcmul_(_slice(self._noise, noisy.shape), self._input_deviation)
-        hidden = len(batch), self.recipe.width, batch.shape[1]
+        hidden = len(noisy), self.recipe.width, noisy.shape[1]
         masks = partial(_slice, self._masks, hidden) if self.recipe.hidden_noise else None
         with torch.set_grad_enabled(bool(self._extras.penalties)):
             outputs = self.members(noisy, masks)
-        gradient = self._loss.gradient(outputs.detach(), self._rows.targets[batch], self.level)
-        self.members.backward(gradient.mul_(weights[:, None] / batch.shape[1]))
+        gradient = self._loss.gradient(outputs.detach(), batch.targets, self.level)
+        self.members.backward(gradient.mul_(batch.shares))
         if self._extras.penalties:
-            self._add_penalties(outputs, weights)
+            self._add_penalties(outputs, batch.weights[:, 0])
         return self.members.gradient
 
     @torch.enable_grad()
@@ -179,5 +197,6 @@ def _shuffled(values: Tensor, n_times: int) -> Tensor:
 
 
 def _slice(pool: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return a random run of the pool, with three axes."""
     start = int(torch.randint(_NOISE_OFFSETS, (), device="cpu"))
-    return pool[start : start + math.prod(shape)].view(shape)
+    return pool.as_strided(shape, (shape[1] * shape[2], shape[2], 1), start)
