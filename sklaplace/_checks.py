@@ -1,4 +1,4 @@
-"""Checks of scalar arguments and weights, with messages that name the argument and its range."""
+"""Checks of arguments and weights, with messages that name the argument and its range."""
 
 import math
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.utils import check_random_state
 
 
@@ -112,8 +113,16 @@ def check_fraction(name: str, value: Any, *, zero: bool = False, one: bool = Fal
     raise ValueError(message)
 
 
+def on_host(value: Any) -> Any:
+    """Return a tensor, from any device, as an array. Anything else is passed on."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
 def check_weights(sample_weight: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:
     """Return one finite float64 weight a row, none negative and not all zero."""
+    sample_weight = on_host(sample_weight)
     try:
         weights = np.asarray(1 if sample_weight is None else sample_weight, dtype=np.float64)
     except (TypeError, ValueError) as error:

@@ -16,6 +16,7 @@ from skorch import NeuralNet
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._checks import check_option
 from sklaplace._data.fit_data import FitData, check_labels
+from sklaplace._data.sums import sums_by
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.laplace.approximation import choose
 from sklaplace._methods.laplace.curvature import Curvature
@@ -75,15 +76,12 @@ def mean_class_cosine_similarity(model: Any, X: Any, y: Any) -> float:
 
     with estimator._working():
         layer_names = [name + INPUT_SUFFIX for name in last_layers(network, rows.sample())]
-        sums = None
+        sums = torch.zeros((), dtype=torch.float64, device=network.device)
         for part, x in rows.batches(2 * network.memory_per_row):
             embeddings = torch.cat(network.activations(x, layer_names)[1], 1)
             rows.require_finite(embeddings, part)
-            if sums is None:
-                sums = embeddings.new_zeros((len(counts), embeddings.shape[1]))
             index = torch.tensor(codes[part], device=x.device)
-            sums.index_add_(0, index, F.normalize(embeddings, eps=1e-300))
-    assert sums is not None
+            sums = sums + sums_by(index, F.normalize(embeddings, eps=1e-300), len(counts))
     # A mean of inner products is the inner product of the means.
     means = sums.cpu().numpy() / counts[:, None]
     between = np.square(means.sum(0)).sum() - np.square(means).sum()

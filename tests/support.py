@@ -1,6 +1,5 @@
 """Small data sets and networks for the tests."""
 
-import contextlib
 import functools
 
 import numpy as np
@@ -73,18 +72,6 @@ def frozen_net(task, X, y, module=MLP, **options):
 def quick_builtin(classifier):
     kind = TabularNetClassifier if classifier else TabularNetRegressor
     return kind(max_epochs=40, n_members=2, width=8)
-
-
-def no_default_device():
-    """Make a tensor useless if it is made without a device, unless torch's own Adam makes one."""
-    weight = torch.zeros(1, requires_grad=True)
-    weight.sum().backward()
-    try:
-        with torch.device("meta"):
-            torch.optim.Adam([weight]).step()
-    except RuntimeError:  # As in torch 2.6.
-        return contextlib.nullcontext()
-    return torch.device("meta")
 
 
 def ridge_net(X, Y, prior, noise):

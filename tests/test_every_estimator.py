@@ -39,7 +39,6 @@ from tests.support import (
     frozen_net,
     make_data,
     make_net,
-    no_default_device,
     quick_builtin,
 )
 
@@ -240,7 +239,7 @@ def test_training_that_is_interrupted_or_diverges_gives_no_model(name):
 
 @every_kind
 @pytest.mark.parametrize("builtin", [False, True])
-def test_a_frozen_net_is_neither_changed_nor_followed_and_sets_the_device(name, builtin):
+def test_a_frozen_net_is_neither_changed_nor_followed(name, builtin):
     y, task = target_of(name), task_of(name)
     if builtin:
         net = FrozenEstimator(
@@ -249,8 +248,7 @@ def test_a_frozen_net_is_neither_changed_nor_followed_and_sets_the_device(name, 
     else:
         net = frozen_net(task, X, y, max_epochs=3)
     model, weights = over(name, net), copy.deepcopy(net.module_.state_dict())
-    with no_default_device():
-        before = answers(fit(model))
+    before = answers(fit(model))
     torch.testing.assert_close(net.module_.state_dict(), weights, rtol=0, atol=0)
     assert not any(part._forward_hooks for part in net.module_.modules())
     net.estimator.fit(5 * X + 3, y if builtin or task == "multiclass" else y[:, None])

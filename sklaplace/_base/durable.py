@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
-import torch
 from sklearn.base import BaseEstimator
 
 from sklaplace._checks import check_verbose
+from sklaplace._modes import ordinary_mode
 from sklaplace._progress import showing
 from sklaplace._saving.plain import Saved
 from sklaplace._training import search
@@ -61,6 +61,6 @@ class DurableEstimator(Saved, BaseEstimator):
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """Allow gradients, whatever mode the caller is in, and show progress if asked to."""
-        with torch.inference_mode(False), showing(self.verbose):
+        """Leave whatever mode of torch the caller is in, and show progress if asked to."""
+        with ordinary_mode(), showing(self.verbose):
             yield

@@ -10,7 +10,7 @@ from sklearn.base import is_classifier
 from sklearn.utils import assert_all_finite, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from sklaplace._checks import check_weights
+from sklaplace._checks import check_weights, on_host
 from sklaplace._data.class_weights import ClassFactors, row_factors
 from sklaplace._data.containers import require_rows, require_training_rows
 from sklaplace._data.cv import check_groups, find_holdout, group_codes
@@ -81,7 +81,7 @@ class FitData:
         if classes is not None and not classifier:
             raise ValueError(f"classes is for classifiers; {name} takes none.")
         check = check_labels if classifier else check_values
-        y, X_val = check(computed(y), "y"), computed(X_val)
+        X, y, X_val = on_host(X), check(computed(y), "y"), computed(X_val)
         if not is_dask(X) and (n_rows := count_rows(X)) and not is_named(X):
             check_consistent_length(range(n_rows), y)  # Or else the weights would be blamed.
         groups = check_groups(groups, len(y))
@@ -107,7 +107,7 @@ class FitData:
                 if len(rest) < len(y_val):
                     X_val, y_val = take_rows(X_val, rest), y_val[rest]
                     groups_val = None if groups_val is None else groups_val[rest]
-        classes = None if classes is None else check(classes, "classes")
+        classes = None if classes is None else check(on_host(classes), "classes")
         uneven = None if (weights == 1).all() else weights
         return cls(X, y, uneven, X_val, y_val, classes, groups, groups_val)
 

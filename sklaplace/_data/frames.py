@@ -22,6 +22,7 @@ from narwhals.stable.v2.dependencies import (
 from scipy import sparse
 from sklearn.utils import check_array
 
+from sklaplace._checks import on_host
 from sklaplace._data.memory import TooLargeError, total_memory
 
 _MAX_DENSE_CELLS = 20_000_000
@@ -207,7 +208,7 @@ class Table:
 
 def _from_rows(X: Any) -> np.ndarray:
     """Return an array in which NumPy has not turned a list's numbers into text or durations."""
-    array = np.asarray(X)
+    array = np.asarray(on_host(X))
     coerced = array.dtype.kind in "USm" and isinstance(X, list | tuple)
     return np.array(X, dtype=object) if coerced else array
 
@@ -215,6 +216,7 @@ def _from_rows(X: Any) -> np.ndarray:
 def _as_array(X: Any, reader: str) -> np.ndarray:
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind != "c":
         return X
+    X = on_host(X)
     if isinstance(X, list | tuple):
         X = _from_rows(X)
     elif np.ma.is_masked(X):

@@ -6,11 +6,11 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
+from sklaplace._checks import on_host
 from sklaplace._data.containers import require_rows
 from sklaplace._data.encoding import Encoding, Surprises
 from sklaplace._data.frames import check_column_order, column_labels
@@ -140,8 +140,7 @@ def _labels(X: Any) -> list[str]:
 def _numbers(checker: BaseEstimator, X: Any, name: str, *, reset: bool) -> Any:
     """Return finite numbers. A clean array is not copied."""
     require_rows(X, name)
-    if isinstance(X, torch.Tensor):
-        X = X.detach().cpu().numpy()
+    X = on_host(X)
     if np.ma.is_masked(X):  # The conversion below would show what lies under the mask.
         X = np.where(X.mask, np.nan, X.data) if X.dtype.kind in "biuf" else X.tolist()
     columns = column_labels(X) or []

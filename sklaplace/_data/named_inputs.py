@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
+from sklaplace._checks import on_host
 from sklaplace._data.encoding import Encoding
 from sklaplace._data.fields import Fields
 from sklaplace._data.frames import check_column_order, column_labels
@@ -76,7 +76,7 @@ def _arrays(X: Any, name: str) -> dict[str, np.ndarray]:
 
 
 def _array(value: Any, name: str) -> np.ndarray:
-    array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    array = np.asarray(on_host(value))
     if array.dtype.kind not in "fiub" or not (array.ndim and array.size):
         raise ValueError(
             f"{name} must be a dense array of numbers with at least one row; got dtype "

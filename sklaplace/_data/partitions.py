@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 import numpy as np
-import torch
 from scipy import sparse
 
+from sklaplace._checks import on_host
 from sklaplace._data.rows import Examples, Rows
 from sklaplace._data.tables import count_rows
+from sklaplace._modes import ordinary_mode
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -22,8 +23,8 @@ def is_dask(value: Any) -> bool:
 
 
 def computed(value: Any) -> Any:
-    """Bring a Dask collection into this process, and pass anything else on."""
-    return value.compute() if is_dask(value) else value
+    """Bring a Dask collection or a tensor into this process's memory; pass anything else on."""
+    return value.compute() if is_dask(value) else on_host(value)
 
 
 def applied(function: Callable[[Any], Any], X: Any) -> Any:
@@ -161,7 +162,7 @@ def _located(start: int | None, function: Callable[..., T], *args: Any) -> T:
 
 def _on_block(examples: Examples, function: Callable[[Examples], T], block: Any) -> T:
     rows = replace(examples.rows, data=block)
-    with torch.inference_mode(False):
+    with ordinary_mode():
         targets, weights = examples.targets.to(rows.device), examples.weights.to(rows.device)
         return function(Examples(rows, targets, weights))
 

@@ -13,6 +13,7 @@ from scipy import sparse
 from torch import Tensor
 
 from sklaplace._data.holdout import Holdout
+from sklaplace._data.sums import running_sum
 from sklaplace._progress import bar
 
 T = TypeVar("T")
@@ -140,7 +141,7 @@ def is_whole(X: Any) -> bool:
 def weighted_median(values: Tensor, weights: Tensor) -> Tensor:
     """Return the lower median of each column of ``(n, k)`` values."""
     ordered, order = values.sort(0)
-    below = weights[order].cumsum(0) < (0.5 - 1e-9) * weights.sum()
+    below = running_sum(weights[order]) < (0.5 - 1e-9) * weights.sum()
     return ordered.gather(0, below.sum(0, keepdim=True))[0]
 
 

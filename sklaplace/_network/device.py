@@ -1,14 +1,22 @@
 """Which device a network runs on."""
 
+import math
 from typing import Any
 
 import torch
 
+from sklaplace._data.tables import count_rows
 
-def resolve_device(device: Any) -> torch.device:
-    """Return the CPU or a CUDA device that this machine has."""
+#: With fewer rows and fewer cells than these, a training step is too small to repay its launches.
+_LEAST_ROWS, _LEAST_CELLS = 10_000, 1_000_000
+
+
+def resolve_device(device: Any, X: Any = None) -> torch.device:
+    """Return the CPU or a CUDA device that this machine has, for training on any table ``X``."""
     if isinstance(device, str) and device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        cells = math.prod(getattr(X, "shape", ()))
+        worth_it = X is None or count_rows(X) >= _LEAST_ROWS or cells >= _LEAST_CELLS
+        return torch.device("cuda" if worth_it and torch.cuda.is_available() else "cpu")
     try:
         resolved = torch.device(device)
     except (RuntimeError, TypeError):

@@ -86,6 +86,8 @@ class Network:
                 # cuDNN runs these backwards in training mode only, which differs by the dropout.
                 part.train().dropout = 0.0
                 part.flatten_parameters()  # Copying took them out of the one block that it wants.
+            elif isinstance(part, nn.DataParallel):
+                part.device_ids = []  # It then calls its module, where hooks see the whole batch.
         self._lock = threading.RLock()
         self.readout, self.fields = Readout(), fields
         self.dtype, self.device = sample.dtype, sample.device
@@ -164,7 +166,11 @@ class Network:
         args, kwargs = ((x,), {}) if self.fields is None else ((), self.keywords(x))
         if weights is None:
             return self.module(*args, **kwargs)
-        return torch.func.functional_call(self.module, dict(weights), args, kwargs)
+        module = self.module
+        while isinstance(module, nn.DataParallel):  # functional_call refuses it.
+            module = module.module
+            weights = {name.removeprefix("module."): value for name, value in weights.items()}
+        return torch.func.functional_call(module, dict(weights), args, kwargs)
 
     def keywords(self, x: Tensor) -> dict[str, Tensor]:
         """Return packed rows as the module's keyword arguments."""

@@ -2,17 +2,15 @@
 
 Whatever is not plain becomes a dict with its tag under ``"__sklaplace__"``. An object that is held
 twice becomes one dict that is held twice, so it is stored once. Other libraries' objects, and so a
-user's own net, are passed on for the serialiser to handle.
+user's own net, are passed on for the serialiser to handle, once ``foreign`` has them off the GPU.
 """
 
-import copy
 import dataclasses
 import functools
 import hashlib
 import types
 import warnings
 import weakref
-from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -25,8 +23,7 @@ from skorch.exceptions import DeviceWarning
 from skorch.history import History
 from torch import Tensor, nn
 
-from sklaplace._network.network import graph_free_memo
-from sklaplace._saving import format1
+from sklaplace._saving import foreign, format1
 from sklaplace._saving.tags import BY_TAG, TAGS, saved
 
 #: Raise it, and migrate in ``Saved.__setstate__``, when a released tag or attribute changes.
@@ -79,6 +76,7 @@ class _Writer:
     def __init__(self, root: Any) -> None:
         # It holds each object, so that its id stays its own.
         self._seen: dict[int, tuple[Any, Any]] = {id(root): (root, root)}
+        self._packer = foreign.Packer(Saved)
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str | int | float | None):
@@ -128,18 +126,18 @@ class _Writer:
             return self._module(value)
         if kind in TAGS:
             return self._tagged(TAGS[kind], state=_attributes(value))
-        return self._net(value) if isinstance(value, NeuralNet) else value
+        return self._net(value) if isinstance(value, NeuralNet) else self._foreign(value)
 
     def _module(self, module: nn.Module) -> Any:
         if _is_ours(module) or all(type(part) in TAGS for part in module.modules()):
             empty = [k for k, v in vars(module).items() if k in _BLANK and not v]
             state = {name: item for name, item in vars(module).items() if name not in empty}
             return self._tagged(TAGS[type(module)], state=state)
-        first = next(chain(module.parameters(), module.buffers()), None)
-        if first is None or not _gpu_name(first.device):
-            return module
-        on_cpu = copy.deepcopy(module, graph_free_memo(module)).cpu()
-        return {**self._tagged("moved", device=first.device), "module": on_cpu}
+        return self._foreign(module)
+
+    def _foreign(self, value: Any) -> Any:
+        packed = self._packer.pack(value)
+        return value if packed is None else {_TAG: "packed", **packed}
 
     def _net(self, net: NeuralNet) -> Any:
         """Take a user's kind of net apart only if our code builds its module."""
@@ -147,9 +145,11 @@ class _Writer:
         if not (
             _is_ours(getattr(build, "__self__", None)) or build is BY_TAG["ensemble.restarted"]
         ):
-            return net
+            return self._foreign(net)
         if not _is_ours(getattr(net, "module_", None)):
-            return self._tagged("net", kind=type(net), state=net.__getstate__())
+            rest, held = self._packer.split(net, [name for name in vars(net) if name[-1] == "_"])
+            plain = self._tagged("net", kind=type(net), state=rest.__getstate__())
+            return plain | {"held": self._foreign(held)}
         # skorch's own pickle hides the module in bytes, and cuts the optimizer off from it.
         state = {**vars(net), "optimizer_": net.optimizer_.state_dict()}
         if net.iterator_train is BY_TAG["duq.batches"]:  # Our own schedule, which has run out.
@@ -178,7 +178,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self._seen: dict[int, tuple[Any, Any]] = {}
-        self._devices: dict[str, torch.device] = {}
+        self._find = functools.cache(_available)  # It warns once of each device.
 
     def __call__(self, value: Any) -> Any:
         if type(value) not in (dict, list, tuple):
@@ -194,9 +194,9 @@ class _Reader:
 
     def _build(self, tag: str, /, **parts: Any) -> Any:
         if tag == "device":
-            if parts["name"] not in self._devices:
-                self._devices[parts["name"]] = _available(parts["name"])
-            return self._devices[parts["name"]]
+            return self._find(parts["name"])
+        if tag in _PLACING_BUILDERS:
+            return _PLACING_BUILDERS[tag](self._find, **parts)
         return _BUILDERS[tag](**parts) if tag in _BUILDERS else _object(BY_TAG[tag], **parts)
 
 
@@ -229,11 +229,12 @@ def _object(kind: type, state: dict[str, Any]) -> Any:
     return value
 
 
-def _net_around_our_module(kind: type, state: dict[str, Any]) -> NeuralNet:
-    net: NeuralNet = object.__new__(kind)
-    vars(net).update(state)
-    if not torch.cuda.is_available():
-        net.device = "cpu"
+def _net(find: foreign.Finder, kind: type, state: dict[str, Any], held: Any = ()) -> NeuralNet:
+    return foreign.rejoin(find, _object(kind, state), held)
+
+
+def _net_around_our_module(find: foreign.Finder, kind: type, state: dict[str, Any]) -> NeuralNet:
+    net = foreign.rejoin(find, object.__new__(kind), state)
     net.initialize_optimizer().optimizer_.load_state_dict(state["optimizer_"])
     return net.initialize_callbacks() if net.callbacks_ is None else net
 
@@ -246,8 +247,11 @@ _BUILDERS: dict[str, Any] = {
     "partial": lambda function, args, kw: functools.partial(function, *args, **kw),
     "method": lambda owner, name: getattr(owner, name),
     "reference": lambda to: BY_TAG[to],
-    "moved": lambda module, device: module.to(device),
-    "net": _object,
+}
+#: These are first given the function that finds devices.
+_PLACING_BUILDERS: dict[str, Any] = {
+    "packed": foreign.unpack,
+    "net": _net,
     "net_around_our_module": _net_around_our_module,
 }
 

@@ -26,6 +26,12 @@ def adapt(net: NeuralNet, X: Any, *, classifier: bool, fields: Fields | None = N
     weight = next((p for p in net.module_.parameters() if p.is_floating_point()), None)
     if weight is None:
         raise ValueError("The net's module has no weights to put a posterior on.")
+    if weight.device.type == "mps":
+        raise ValueError(
+            "The net is on the device 'mps', which lacks the float64 that uncertainty is computed "
+            "in. Give it device='cpu'; or train it by itself, and pass "
+            "sklaplace.nets.freeze(net.module_), which copies it to the CPU."
+        )
     dtypes = [weight.dtype]
     embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in net.module_.modules())
     head = X.head if isinstance(X, Partitioned) else X

@@ -1,9 +1,19 @@
 """The state of torch that training runs under."""
 
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+
+from sklaplace._modes import ordinary_mode
+
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 @contextmanager
@@ -17,11 +27,31 @@ def steady_arithmetic(n_threads: int = 1) -> Iterator[None]:
     threads_before = torch.get_num_threads()
     # torch has no getter for this mode.
     was_flushing = not torch.tensor(1e-30, dtype=torch.float32, device="cpu").mul(1e-10).item()
-    torch.set_num_threads(n_threads)
+    _set_own_threads(n_threads)
     torch.set_flush_denormal(True)
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with ordinary_mode(), torch.enable_grad():
             yield
     finally:
         torch.set_flush_denormal(was_flushing)
-        torch.set_num_threads(threads_before)
+        _set_own_threads(threads_before)
+
+
+def _set_own_threads(n_threads: int) -> None:
+    """Set this thread's count alone.
+
+    ``torch.set_num_threads`` also sets the count that each new thread starts with and then keeps.
+    Only another thread can read that, or put it back.
+    """
+    with _lock:
+        default: list[int] = []
+        _in_new_thread(lambda: default.append(torch.get_num_threads()))
+        torch.set_num_threads(n_threads)
+        if n_threads != default[0]:
+            _in_new_thread(lambda: torch.set_num_threads(default[0]))
+
+
+def _in_new_thread(work: Callable[[], None]) -> None:
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()

@@ -24,6 +24,7 @@ from sklaplace._data.partitions import Partitioned
 from sklaplace._data.rows import working_on
 from sklaplace._data.tables import as_key
 from sklaplace._likelihoods.noise import NoiseFeatures
+from sklaplace._network.device import resolve_device
 from sklaplace._network.network import ForwardError, Network
 from sklaplace._training.adapter import adapt, as_arrays, match_outputs
 from sklaplace._training.builtin import BuiltinNet
@@ -130,7 +131,7 @@ def _builtin(
         def fit() -> TrainingResult:
             nonlocal encoded
             fresh = clone(net)
-            with seeded(request.seed, net.device), working_on(kept):
+            with seeded(request.seed, resolve_device(net.device, data.X)), working_on(kept):
                 encoded = fresh._fit_and_encode(data.X, data.y, data.weights, data.holdout)
             return TrainingResult(fresh, Split())
 

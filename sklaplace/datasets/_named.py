@@ -8,6 +8,7 @@ import torch
 from scipy import sparse
 from skorch.helper import SliceDict
 
+from sklaplace._checks import on_host
 from sklaplace._data.frames import Table, column_labels
 from sklaplace._data.tables import count_rows, is_named, take_rows
 
@@ -32,7 +33,7 @@ class Input:
         self._device = given.device if isinstance(given, torch.Tensor) else None
         plain = column_labels(given) is None and not sparse.issparse(given)
         self.given = np.asarray(given) if plain and self._device is None else given
-        data = self.given if self._device is None else _to_array(given)
+        data = on_host(self.given)
         self.shape = tuple(data.shape[1:])
         self.table = Table.flattened(data if self.shape else data[:, None])
         self.span = range(start, start + self.table.n_columns)
@@ -145,8 +146,3 @@ class NamedTable:
 
     def _each(self, make: Callable[[Input], Any]) -> dict[str, Any]:
         return self._container(**{name: make(part) for name, part in self.inputs.items()})
-
-
-def _to_array(tensor: torch.Tensor) -> np.ndarray:
-    tensor = tensor.detach().cpu()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()

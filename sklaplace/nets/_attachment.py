@@ -12,6 +12,7 @@ from skorch.utils import data_from_dataset
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sklaplace._checks import on_host
 from sklaplace._network.logits import Readout, find_readout
 from sklaplace._network.recording import first_tensor
 from sklaplace._training.supervision import BATCH_NORMS
@@ -127,7 +128,7 @@ def as_matrix(rows: Any, name: str) -> Any:
     """Return an array or a CSR matrix of numbers."""
     if sparse.issparse(rows):
         return rows.tocsr()
-    values = rows.detach().cpu().numpy() if isinstance(rows, Tensor) else np.asarray(rows)
+    values = np.asarray(on_host(rows))
     if hasattr(rows, "columns") or values.dtype.kind not in "fiub":
         raise ValueError(
             f"Your own net sees no column names, so {name} must be a numeric array, with its "

@@ -30,7 +30,7 @@ def freeze(module: nn.Module, *, device: Any = None, classes: Any = None) -> Fro
         a sigmoid. ``DataParallel`` and ``torch.compile`` around it are taken off.
     device : str, torch.device or None, default=None
         Where the copy runs: ``"cpu"``, a CUDA device, or ``"auto"`` for CUDA if there is one.
-        ``None`` is where the module is.
+        ``None`` is where the module is, or the CPU for one on ``"mps"``, which lacks float64.
     classes : array-like or None, default=None
         The label of each output, in the outputs' order; for a single output, the negative label
         and then the positive one. Without it, the labels must be the outputs' positions: 0, 1, 2
@@ -61,6 +61,8 @@ def freeze(module: nn.Module, *, device: Any = None, classes: Any = None) -> Fro
         )
     if not any(weight.is_floating_point() for weight in module.parameters()):
         raise ValueError("The module has no weights to put a posterior on.")
+    if device is None and any(tensor.device.type == "mps" for tensor in tensors):
+        device = "cpu"
     place = None if device is None else resolve_device(device)
     with torch.inference_mode(False):
         module = copy.deepcopy(module, graph_free_memo(module)).eval().to(device=place)

@@ -12,6 +12,7 @@ from sklaplace._base.durable import DurableEstimator
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._data.inputs import encode_for_own_net
 from sklaplace._data.rows import Rows
+from sklaplace._modes import ordinary_mode
 from sklaplace._network.layers import NoLastLayerError, last_layers
 from sklaplace._network.network import Network
 from sklaplace._network.recording import INPUT_SUFFIX
@@ -22,7 +23,7 @@ from sklaplace._unwrap import unwrap
 
 def features(estimator: Any, X: Any, layer: str | None) -> np.ndarray:
     """Return the ``(n, units)`` activations at a layer: by default, the last layer's input."""
-    with torch.inference_mode(False):
+    with ordinary_mode():
         network, rows = _network(estimator, X)
         layer_names = _layer_names(network, rows, layer)
         batches = []

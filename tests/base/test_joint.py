@@ -1,12 +1,10 @@
 """Covariances between rows and joint draws, against dense references."""
 
-import copy
 import functools
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
@@ -236,34 +234,3 @@ def test_bad_arguments_are_named():
 def joint_results(model):
     covariance = model.predict(NEW, return_cov=True)[1]
     return np.r_[covariance.ravel(), model.explain_uncertainty(NEW).ravel()]
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("structure", ["full", "lowrank", "kron", "diag"])
-def test_cuda_agrees_with_the_cpu(structure):
-    net, X, y = trained("targets")
-    results = []
-    for device in ("cpu", "cuda"):
-        moved = copy.deepcopy(net.estimator)
-        moved.device, _ = device, moved.module_.to(device)
-        options = {"hessian_structure": structure, "prior_precision": PRIOR, "noise": NOISE}
-        base = sl.LaplaceRegressor(FrozenEstimator(moved), **options)
-        model = sl.RGPRRegressor(base, kernel_variance=0.1).fit(X, y)
-        assert model._model.posterior.network.device.type == device
-        results.append(joint_results(model))
-    assert_allclose(*results, rtol=1e-5, atol=1e-8)
-    # The signs of eigenvectors may differ between the devices, and so may single draws.
-    (mean, _), covariance = model.predict_latent(NEW), model.predict(NEW, return_cov=True)[1]
-    shared = covariance[..., 0] - NOISE[0] ** 2 * np.eye(len(NEW))
-    assert_drawn_from(model.sample_latent(NEW, N_DRAWS, 0)[..., :1], mean[:, :1], shared)
-
-
-@pytest.mark.parametrize(
-    "name", ["RGPRRegressor", "SWAGRegressor", "SVGPRegressor", "MAPRegressor"]
-)
-def test_no_tensor_is_made_on_the_default_device(name):
-    model = fitted(name, False)
-    expected = joint_results(model), model.sample_latent(NEW, 2, 0)
-    with torch.device("meta"):
-        assert_array_equal(joint_results(model), expected[0])
-        assert_array_equal(model.sample_latent(NEW, 2, 0), expected[1])

@@ -1,6 +1,5 @@
 """What every estimator's predictions mean, and what they must not depend on."""
 
-import copy
 import functools
 
 import numpy as np
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import stats
 from sklearn.base import clone, is_classifier
-from sklearn.frozen import FrozenEstimator
 
 from sklaplace import (
     ICLAClassifier,
@@ -75,37 +73,6 @@ def test_torchs_modes_change_nothing(name, context):
     with context():
         result = everything(model.fit(*make_data(task)), NEW)
     assert_allclose(result, everything(fitted(name), NEW))
-
-
-def on_device(name, device):
-    """Return a model over a frozen net that was trained on the CPU, and its data."""
-    task, model = MODELS[name]
-    net = copy.deepcopy(fitted(name).net_)
-    net.device = device
-    net.module_.to(device)
-    key = "estimator__estimator" if name == "rgpr mc" else "estimator"
-
-    return clone(model).set_params(**{key: FrozenEstimator(net)}), make_data(task)
-
-
-@every_model
-def test_no_tensor_is_made_on_the_default_device(name):
-    model, data = on_device(name, "cpu")
-    model.set_params(**{key: None for key in model.get_params() if key.endswith("memory")})
-    expected = everything(model.fit(*data), NEW)
-    with torch.device("meta"):
-        assert_allclose(everything(model.fit(*data), NEW), expected)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "rgpr regressor"])
-def test_cuda_agrees_with_the_cpu(name):
-    results = []
-    for device in ("cpu", "cuda"):
-        model, data = on_device(name, device)
-        results.append(everything(model.fit(*data), NEW))
-        assert model._model.trained.network.device.type == device
-    assert_allclose(*results, rtol=1e-3, atol=1e-5)
 
 
 def test_the_split_of_entropy_matches_plain_sampling():

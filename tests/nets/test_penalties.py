@@ -289,8 +289,7 @@ def test_the_built_in_net_takes_raw_outliers(kind):
     frame = pd.DataFrame({"size": np.where(X[:, 1] > 1, np.nan, X[:, 0]), "colour": colours})
     strange = frame.assign(colour="new")
     net = quick_builtin(True).set_params(callbacks=[kind(strange), kind(far_away, weight=0.1)])
-    with torch.device("meta"):
-        fit(net.set_params(optimizer=SAM, width=32), frame)
+    fit(net.set_params(optimizer=SAM, width=32), frame)
     assert net.score(frame, y) > 0.9
     assert net.predict_proba(strange).max(1).mean() < 0.45
     with pytest.raises(ValueError, match="outliers must be raw rows with the columns of X"):

@@ -42,7 +42,7 @@ def hidden(model, X, depth=2):
 def test_the_points_are_the_last_layer_s_input_by_class(ax, fitted):
     model, X, y = fitted
     names = np.array(["c", "a", "b"])[y]
-    with torch.inference_mode(), torch.device("meta"):
+    with torch.inference_mode():
         display = EmbeddingDisplay.from_estimator(model, X, names, outliers=X[:9] + 1, ax=ax)
     assert_principal(display.points, hidden(model, X))
     *classes, outliers = ax.collections

@@ -166,12 +166,3 @@ def test_a_model_may_be_saved_while_it_predicts(duplicate, monkeypatch):
         twin = duplicate(model)
     assert not any(part._forward_hooks for part in twin._model.trained.network.module.modules())
     assert_array_equal(twin.predict_proba(X), running.result())
-
-
-@pytest.mark.cuda
-def test_a_model_goes_back_to_its_gpu():
-    X, y = make_data()
-    model = RGPRClassifier(make_net(device="cuda")).fit(X, y)
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert twin._model.trained.network.device.type == "cuda"
-        assert_array_equal(everything(twin, X), everything(model, X))

@@ -213,7 +213,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
             encoder = fit_for_model(
                 given.encoder, data.X, data.y, data.weights, data.holdout, classes=True
             )
-            return make_table_net(given, head, n_rows, len(encoder._layout.origin)), encoder
+            return make_table_net(given, head, data.X, n_rows, len(encoder._layout.origin)), encoder
         if isinstance(given, NeuralNetBinaryClassifier):
             raise ValueError(
                 "DUQ has one output for each class, which NeuralNetBinaryClassifier cannot train. "

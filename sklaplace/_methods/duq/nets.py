@@ -104,7 +104,9 @@ def wrap_frozen_net(net: NeuralNet, head: KernelHead, n_rows: int) -> NeuralNet:
     return _net(partial(head.on, module, True), head, n_rows, None, device)
 
 
-def make_table_net(net: TabularNet, head: KernelHead, n_rows: int, n_inputs: int) -> NeuralNet:
+def make_table_net(
+    net: TabularNet, head: KernelHead, X: Any, n_rows: int, n_inputs: int
+) -> NeuralNet:
     """Return a net for encoded rows, with the width, epochs and device that ``net`` asks for."""
     defaults = type(net)().get_params()
     used = ("width", "max_epochs", "class_weight", "device", "verbose")
@@ -117,7 +119,7 @@ def make_table_net(net: TabularNet, head: KernelHead, n_rows: int, n_inputs: int
     width = check_count_or("width", net.width, "auto") or _WIDTH
     max_epochs = check_count_or("max_epochs", net.max_epochs, "auto")
     module = partial(head.on, partial(TableFeatures, n_inputs, width, noise))
-    return _net(module, head, n_rows, max_epochs, str(resolve_device(net.device)))
+    return _net(module, head, n_rows, max_epochs, str(resolve_device(net.device, X)))
 
 
 def _net(

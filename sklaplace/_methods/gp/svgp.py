@@ -38,10 +38,9 @@ class _SVGP(VariationalEstimator):
             n_outputs = 1 if len(targets.classes) == 2 else len(targets.classes)
         else:
             targets, n_outputs = targets.standardized(), data.y.shape[1]
+        device = resolve_device(self.device, data.X)
         data = data.with_rows(encoding.of_training(data.X))
-        network = prior_mean_network(
-            data.X.shape[1], n_outputs, resolve_device(self.device), given=False
-        )
+        network = prior_mean_network(data.X.shape[1], n_outputs, device, given=False)
         problem = Problem.of(TrainedNetwork(encoding, network, targets), data)
         self._inspect(problem)
         memo = Memo(request.training_cache, [problem.training, problem.validation])

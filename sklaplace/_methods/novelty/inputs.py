@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import torch
 from scipy import sparse
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -32,8 +31,6 @@ _RARE = 0.02
 def as_rows(X: Any, name: str) -> Any:
     """Return a frame, a CSR matrix or an array of at least two axes, with no needless copy."""
     require_rows(X, name)
-    if isinstance(X, torch.Tensor):
-        X = X.detach().cpu().numpy()
     X = computed(X)
     if sparse.issparse(X) and len(X.shape) == 2 and 0 not in X.shape:
         return X.tocsr()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sklaplace._data.sums import running_sum
 from sklaplace._methods.novelty.features import Features
 from sklaplace._methods.novelty.neighbors import Neighborhood, nearest
 from sklaplace._methods.novelty.reference import Reference
@@ -54,7 +55,7 @@ class Neco:
         rows, _, weights = reference.deepest()
         mean = weights @ rows / weights.sum()
         variances, axes = principal_axes(rows - mean, weights)
-        count = 1 + int((variances.cumsum(0) < _NECO_SHARE * variances.sum()).sum())
+        count = 1 + int((running_sum(variances) < _NECO_SHARE * variances.sum()).sum())
         # With every axis along which the rows vary, they would all score one.
         rank = int((variances > 1e-9 * variances[0]).sum())
         return cls(mean, axes[:, : max(min(count, rank - 1), 1)].clone())

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sklaplace._data.sums import sums_by
+
 #: Features are folded to at most this many, which bounds their covariance.
 MAX_WIDTH = 1024
 
@@ -26,9 +28,8 @@ def folded(features: Tensor) -> Tensor:
 
 def class_means(features: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
     """Return the weighted mean of each class. ``classes`` has every code from zero up."""
-    totals = classes.bincount(weights)
-    sums = features.new_zeros(len(totals), features.shape[1])
-    return sums.index_add_(0, classes, features * weights[:, None]) / totals[:, None]
+    count, shares = int(classes.max()) + 1, weights[:, None]
+    return sums_by(classes, features * shares, count) / sums_by(classes, shares, count)
 
 
 def principal_axes(centered: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

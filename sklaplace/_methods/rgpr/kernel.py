@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sklaplace._data.rows import slices
+from sklaplace._data.sums import running_sum
 from sklaplace._likelihoods.gaussian import Normals
 
 #: Knots lie at 0, and then from ``_FIRST_KNOT`` on, each ``_RATIO`` times the last.
@@ -51,9 +52,10 @@ class RandomSplines:
     def __init__(self, knots: Tensor, n_units: int, normals: Normals) -> None:
         self._knots, width = knots, knots.diff()
         rise, wobble = normals(n_units, 2, 2, len(width)).mul_(width.sqrt()).unbind(3)
-        slopes = F.pad(rise.cumsum(-1), (1, 0))
+        slopes = F.pad(running_sum(rise, -1), (1, 0))
         gains = width * (slopes[..., :-1] + rise / 2 + wobble / math.sqrt(12))
-        table = torch.stack([F.pad(gains.cumsum(-1), (1, 0)), slopes], -1) / math.sqrt(n_units)
+        table = torch.stack([F.pad(running_sum(gains, -1), (1, 0)), slopes], -1)
+        table /= math.sqrt(n_units)
         # A row for each unit, side, knot, and value or slope; a column for each function.
         self._table = table.flatten(1).T.contiguous()
 

@@ -101,7 +101,7 @@ class Descent:
         self._weights = [module.get_parameter(name).requires_grad_() for name in names]
         self._examples, self._likelihood, self._schedule = examples, likelihood, schedule
         self._size = schedule.batch_size
-        self._cumulative = examples.weights.cumsum(0).cpu().numpy()
+        self._cumulative = examples.weights.cpu().numpy().cumsum()
         self._rng = np.random.default_rng(seed)
         self._start = torch.cat([weight.detach().flatten().double() for weight in self._weights])
 
@@ -231,7 +231,7 @@ def refresh_norms(network: Network, names: list[str], examples: Examples) -> Non
     norms = [network.module.get_submodule(name).train() for name in names]
     momenta = [norm.momentum for norm in norms]
     for index, batch in enumerate(
-        _weighted_batches(network, examples.weights.cumsum(0).cpu().numpy())
+        _weighted_batches(network, examples.weights.cpu().numpy().cumsum())
     ):
         for norm in norms:
             vars(norm)["momentum"] = 1 / (index + 1)

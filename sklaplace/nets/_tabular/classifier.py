@@ -9,7 +9,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from sklaplace._checks import check_weights
+from sklaplace._checks import check_weights, on_host
 from sklaplace._data.class_weights import class_factors, row_factors
 from sklaplace._data.containers import require_training_rows
 from sklaplace._data.gaps import require_complete
@@ -147,6 +147,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         self
         """
         require_training_rows("fit", X, y)
+        X, y = on_host(X), on_host(y)
         require_complete(y, "y")
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")

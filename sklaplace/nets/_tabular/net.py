@@ -101,7 +101,7 @@ class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
         check_positive_or("lr", self.lr, ("auto",))
         if self.n_jobs is not None and not (is_integer(self.n_jobs) and self.n_jobs):
             raise ValueError(f"n_jobs must be None, or an integer but 0; got {self.n_jobs!r}.")
-        device = resolve_device(self.device)
+        device = resolve_device(self.device, X)
         check_consistent_length(X, targets)
         holdout = self._find_holdout(X, targets, weights, groups)
         self.encoder_ = encoder = fit_for_model(

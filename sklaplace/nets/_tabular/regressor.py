@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 
-from sklaplace._checks import check_weights
+from sklaplace._checks import check_weights, on_host
 from sklaplace._data.containers import require_training_rows
 from sklaplace._data.gaps import require_complete
 from sklaplace._data.moments import Moments
@@ -105,6 +105,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         self
         """
         require_training_rows("fit", X, y)
+        X, y = on_host(X), on_host(y)
         require_complete(y, "y")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         targets = y.reshape(len(y), -1)

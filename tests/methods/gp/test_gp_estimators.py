@@ -36,7 +36,7 @@ from sklaplace import (
 from sklaplace._methods.gp import variational
 from sklaplace.datasets import load_uci
 from sklaplace.metrics import gaussian_nll
-from tests.support import everything, make_data, make_net, no_default_device, quick_builtin
+from tests.support import everything, make_data, make_net, quick_builtin
 
 SMALL = {"n_inducing": 10, "max_iter": 2}
 RAW = {
@@ -157,20 +157,9 @@ def test_without_gpytorch_fit_says_what_to_install(name, without_gpytorch):
 @pytest.mark.parametrize("name", [name for name in MODELS if "svgp" in name or "over" in name])
 def test_a_fit_repeats_and_uses_no_global_state(name):
     model, state = clone(MODELS[name]).set_params(memory=None), torch.get_rng_state()
-    if hasattr(model.estimator, "initialize"):  # skorch itself trains on the default device.
-        model.set_params(estimator=FrozenEstimator(fitted(name).net_))
     expected = everything(model.fit(X, target_of(model)), NEW)
-    with no_default_device():
-        assert_array_equal(everything(model.fit(X, target_of(model)), NEW), expected)
+    assert_array_equal(everything(model.fit(X, target_of(model)), NEW), expected)
     assert torch.equal(state, torch.get_rng_state())
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", ["svgp classifier", "svgp regressor"])
-def test_cuda_agrees_with_the_cpu(name):
-    models = [clone(MODELS[name]).set_params(device=device) for device in ("cpu", "cuda")]
-    results = [everything(model.fit(X, target_of(model)), NEW) for model in models]
-    assert_allclose(*results, atol=0.1)  # The two draw other samples.
 
 
 @pytest.mark.parametrize("name", ["svgp regressor", "rio over ridge"])

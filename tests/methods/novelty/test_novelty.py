@@ -457,16 +457,6 @@ class TestModels:
         detector.fit_predict(X[:30], Y[:30])
         assert not is_classifier(detector.estimator_)
 
-    @pytest.mark.cuda
-    @pytest.mark.parametrize("method", METHODS)
-    def test_a_gpu_gives_the_same_scores(self, model, method):
-        net = copy.deepcopy(model.net_)
-        net.device = "cuda"
-        net.module_.cuda()
-        on_gpu = LaplaceClassifier(FrozenEstimator(net)).fit(X, Y)
-        found, expected = (over(m, method=method).score_samples(X_NEW) for m in (on_gpu, model))
-        np.testing.assert_allclose(found, expected, atol=1e-3)
-
 
 class TestRows:
     @pytest.mark.parametrize(

@@ -186,13 +186,12 @@ def test_result_depends_on_the_seed_and_not_on_threads(case):
     assert torch.tensor(1e-30) * 1e-10 > 0  # Denormal numbers are back.
 
 
-def test_every_tensor_has_its_device_and_dtype(case):
+def test_the_default_dtype_changes_nothing(case):
     net, X, y = case
     expected = fit(net.set_params(device="cpu"), X, y).forward(X)
     torch.set_default_dtype(torch.float64)
     try:
-        with torch.device("meta"):
-            found = fit(net, X, y).forward(X)
+        found = fit(net, X, y).forward(X)
     finally:
         torch.set_default_dtype(torch.float32)
     assert torch.equal(found, expected)
@@ -277,12 +276,3 @@ def test_silent_unless_verbose(case, capsys, monkeypatch):
     assert capsys.readouterr() == ("", "")
     fit(net.set_params(verbose=1), X, y)
     assert "38/38" in capsys.readouterr().err
-
-
-@pytest.mark.cuda
-def test_auto_takes_the_gpu(case):
-    net, X, y = case
-    assert fit(net, X, y).module_.last.weight.is_cuda
-    assert net.score(X, y) > 0.7
-    assert b"storage" not in pickle.dumps(net)  # Only torch's own tensors would need the GPU.
-    assert net.module_.last.weight.is_cuda

@@ -191,7 +191,7 @@ def pick_points(kernel: Kernel, theta: Tensor, z: Tensor, count: int, seed: int)
         last = chosen[-1]
         cross = kernel(theta, z, z[last : last + 1])[:, 0]
         gaps = gaps.minimum(variance + variance[last] - 2 * cross)
-        mass = gaps.where(gaps > 1e-12 * variance, 0).cumsum(0)
+        mass = gaps.where(gaps > 1e-12 * variance, 0).cpu().cumsum(0)
         if not mass[-1] > 0:
             break
         chosen.append(int((mass <= draw * mass[-1]).sum()))

@@ -35,7 +35,7 @@ class Schedule:
         Rows are drawn by weight, and weighted so that they stand for all the rows.
         """
         size, generator = self.batch_size, np.random.default_rng(self.seed)
-        mass = weights.cumsum(0).cpu().numpy()
+        mass = weights.cpu().numpy().cumsum()
         even = weights.new_full((min(size, len(mass)),), mass[-1] / size)
         with bar(self.n_steps, "Training the GP", "step") as done:
             for step in range(self.n_steps):
