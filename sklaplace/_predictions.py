@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_regressor
 from sklearn.compose import TransformedTargetRegressor
+from torch import Tensor
 
 from sklaplace._data.tables import count_rows
 
@@ -177,8 +178,12 @@ def outlier_rows(outliers: Any, X: Any, asker: str) -> Any:
     """Return the given outliers, or those that a generator makes from ``X``."""
     # Copies, because a generator or a step with copy=False may write to the rows it is given.
     if not callable(outliers):
-        return deepcopy(outliers)
-    rows = outliers(deepcopy(X))
+        return _copied(outliers)
+    rows = outliers(_copied(X))
     if not count_rows(rows):
         raise ValueError(f"The generator of {asker} returned no rows.")
     return rows
+
+
+def _copied(rows: Any) -> Any:
+    return deepcopy(rows.detach() if isinstance(rows, Tensor) else rows)

@@ -109,7 +109,9 @@ def expected(name, builtin=False):
 @every_case
 def test_copies_predict_the_same(name, builtin):
     model = fitted(name, builtin)
-    for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+    with torch.inference_mode():
+        served = pickle.loads(pickle.dumps(model))
+    for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model), served):
         assert_array_equal(answers(twin), expected(name, builtin))
 
 

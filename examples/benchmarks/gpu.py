@@ -117,7 +117,11 @@ def hardware() -> str:
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     cpu = f"{next(names, platform.machine())}, {torch.get_num_threads()} thread(s)"
     found = torch.cuda.is_available()
-    gpu = torch.cuda.get_device_name() if found else "none, so the CPU is timed alone"
+    gpu = "none, so the CPU is timed alone"
+    if found:
+        gpu = getattr(
+            torch.cuda.get_device_properties(), "name", "emulated, so the times say nothing"
+        )
     return f"torch {torch.__version__}\nCPU: {cpu}\nGPU: {gpu}\n"
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from sklearn.base import ClassifierMixin
 from torch import Tensor
 
 from sklaplace._base.estimator import GaussianEstimator, Latent, Uncertainty
@@ -14,6 +13,7 @@ from sklaplace._data.partitions import by_partition
 from sklaplace._likelihoods.base import LikelihoodEstimate
 from sklaplace._likelihoods.categorical import Categorical, ClassDistribution, Link
 from sklaplace._likelihoods.links import entropy, normal_draws
+from sklaplace._scoring import ClassifierMixin
 from sklaplace._training.problem import Problem
 from sklaplace.nets import TabularNetClassifier
 

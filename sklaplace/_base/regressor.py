@@ -5,7 +5,6 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
-from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -41,6 +40,7 @@ from sklaplace._likelihoods.flexible.shape import Shape
 from sklaplace._likelihoods.noise import Noise
 from sklaplace._likelihoods.student import Student
 from sklaplace._likelihoods.support import Support
+from sklaplace._scoring import RegressorMixin
 from sklaplace._training.problem import Problem
 from sklaplace.nets import TabularNetRegressor
 

@@ -134,6 +134,9 @@ class Network:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+        if any(weight.is_inference() for weight in self.module.parameters()):
+            with torch.inference_mode(False):  # Or else no Jacobian could be taken.
+                self.module = copy.deepcopy(self.module)
 
     def rows(self, numbers: Any) -> Rows:
         """Wrap a numeric array or a CSR matrix, to be moved to the device in batches."""

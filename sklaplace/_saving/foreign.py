@@ -117,11 +117,11 @@ def unpack(
     nets: list[tuple[NeuralNet, dict[str, Any]]],
 ) -> Any:
     """Return the value, with its parts back on whichever of their devices are here."""
-    with torch.inference_mode(False):
-        for tensor, name in tensors:
+    for tensor, name in tensors:
+        with torch.inference_mode(tensor.is_inference()):
             tensor.data = tensor.data.to(find(name))
-        for module in modules:
-            _settle(module, find)
+    for module in modules:
+        _settle(module, find)
     for net, held in nets:
         rejoin(find, net, held)
     return value

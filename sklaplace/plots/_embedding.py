@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import clone, is_regressor
 from sklearn.decomposition import PCA
 
-from sklaplace._checks import check_option
+from sklaplace._checks import check_option, on_host
 from sklaplace._predictions import row_scores
 from sklaplace._unwrap import unwrap
 from sklaplace.metrics._validation import as_floats, check_labels, vector
@@ -206,7 +206,7 @@ class EmbeddingDisplay:
 
 
 def _is_continuous(y: Any) -> bool:
-    values = np.asarray(y)
+    values = np.asarray(on_host(y))
     return values.dtype.kind == "f" and bool((values != values.round()).any())
 
 

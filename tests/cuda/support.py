@@ -16,7 +16,7 @@ import sklaplace as sl
 from sklaplace import diagnostics, nets
 from sklaplace.datasets import far_away
 from tests.support import everything, make_data, make_net, quick_builtin
-from tests.test_every_estimator import CASES, KINDS, make
+from tests.test_every_estimator import CASES, make
 
 #: The last one, since a tensor that is put on plain "cuda" then lands on the wrong one.
 DEVICE = f"cuda:{max(torch.cuda.device_count() - 1, 0)}"
@@ -71,7 +71,6 @@ VARIANTS = {
 MODELS = {f"{name}{' builtin' * ours}": make(name, ours) for name, ours in CASES} | VARIANTS
 every_model = pytest.mark.parametrize("name", MODELS)
 every_kind = pytest.mark.parametrize("name", [f"{n}{' builtin' * ours}" for n, ours in CASES])
-assert KINDS.keys() <= MODELS.keys()
 
 
 def placed(name, device):
@@ -91,7 +90,7 @@ class HostDraws(TorchFunctionMode):
     """Leaves to the CPU what devices do differently: random numbers, and eigenvectors' signs."""
 
     MAKERS = frozenset({"rand", "randn", "randint", "randperm"})
-    FILLERS = frozenset({"normal_", "exponential_"})
+    FILLERS = frozenset({"normal_", "exponential_", "kaiming_uniform_"})
     MAPS = frozenset({"randn_like", "multinomial", "linalg_eigh", "linalg_svd", "linalg_qr"})
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -99,8 +98,9 @@ class HostDraws(TorchFunctionMode):
         if name in self.MAKERS and kwargs.get("device") is not None:
             return func(*args, **kwargs | {"device": "cpu"}).to(kwargs["device"])
         if name in self.FILLERS:
-            blank = torch.empty(args[0].shape, dtype=args[0].dtype, device="cpu")
-            return args[0].copy_(func(blank, *args[1:], **kwargs))
+            tensor = args[0] if args else kwargs.pop("tensor")
+            blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            return tensor.detach().copy_(func(blank, *args[1:], **kwargs))
         if name in self.MAPS:
             found, device = func(args[0].cpu(), *args[1:], **kwargs), args[0].device
             many = isinstance(found, tuple)

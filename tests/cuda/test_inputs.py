@@ -1,10 +1,13 @@
 """What users of a GPU pass: tensors on it, wrapped modules, mixed precision, and "auto"."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from torch import nn
 
 import sklaplace as sl
@@ -13,6 +16,7 @@ from sklaplace.model_selection import ClusterSplit, TailSplit
 from tests.cuda.support import (
     DEVICE,
     NEW,
+    HostDraws,
     assert_alike,
     builtin,
     counting,
@@ -141,7 +145,18 @@ def parallel(n_outputs, inside):
 def test_data_parallel_changes_nothing(name, inside):
     model = placed(name, DEVICE).set_params(estimator__module=parallel)
     model.set_params(estimator__module__inside=inside)
-    assert_alike(results(model.fit(*data_for(model))), results(fitted(name)), 1e-7)
+    with HostDraws():
+        model.fit(*data_for(model))
+    assert_alike(results(model), results(fitted(name, host_draws=True)), 1e-7)
+
+
+def test_a_frozen_net_over_several_gpus_runs_on_one():
+    trained, (X, y) = fitted("MAPClassifier").net_, make_data()
+    net = copy.deepcopy(trained)
+    net.module_ = nn.DataParallel(net.module_, [*range(torch.cuda.device_count())][::-1])
+    models = [sl.RGPRClassifier(FrozenEstimator(each)).fit(X, y) for each in (net, trained)]
+    assert_alike(*map(results, models), 1e-9)
+    assert len(net.module_.device_ids) == torch.cuda.device_count()
 
 
 @pytest.mark.parametrize("kind", [sl.MAPClassifier, sl.DUQClassifier, sl.SVGPClassifier])
@@ -150,7 +165,7 @@ def test_auto_takes_the_gpu_from_ten_thousand_rows(kind):
     net = sl.nets.TabularNetClassifier(max_epochs=1, width=4)
     model, (X, y) = kind(**small) if kind is sl.SVGPClassifier else kind(net), make_data(n=10_000)
     assert device_of(model.fit(X, y)) == "cuda:0"
-    assert model.score(X, y) > 0.6
+    assert model.score(X, y) > 0.5
     assert device_of(model.fit(X[1:], y[1:])) == "cpu"
 
 

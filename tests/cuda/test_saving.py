@@ -66,7 +66,7 @@ def layers():
 #: Settings of a net that put tensors where skorch does not look for them.
 NETS = {
     "instance": lambda: {"module": layers()},
-    "scheduler": lambda: {"callbacks": [LRScheduler("StepLR", step_size=1)]},
+    "scheduler": lambda: {"callbacks": [LRScheduler("StepLR", step_size=4)]},
     "loss weights": lambda: {"criterion__weight": torch.ones(3, device=DEVICE).double()},
     "attributes": lambda: {"module": Remembering},
     "recurrent": lambda: {"module": Recurrent},
@@ -88,7 +88,7 @@ def awkward_models():
     for kind in (sl.SWAGClassifier, sl.DUQClassifier):
         models[f"frozen, {kind.__name__}"] = kind(FrozenEstimator(trained))
         models[f"freeze, {kind.__name__}"] = kind(freeze(Remembering().to(DEVICE)))
-    inner = own("one_target", device=DEVICE, callbacks=[LRScheduler("StepLR", step_size=1)])
+    inner = own("one_target", device=DEVICE, callbacks=[LRScheduler("StepLR", step_size=4)])
     inside = TransformedTargetRegressor(sl.MAPRegressor(inner))
     models["inside another library's"] = sl.ResidualGPRegressor(inside)
     return {name: model.fit(*data_for(model)) for name, model in models.items()}

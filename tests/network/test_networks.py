@@ -12,7 +12,13 @@ from skorch import NeuralNet, NeuralNetClassifier
 from skorch.dataset import Dataset
 from torch import nn
 
-from sklaplace import ICLAClassifier, LaplaceClassifier, LaplaceRegressor, RGPRClassifier
+from sklaplace import (
+    ICLAClassifier,
+    LaplaceClassifier,
+    LaplaceRegressor,
+    RGPRClassifier,
+    SWAGClassifier,
+)
 from tests.reference import DenseLaplace, diagonals, spline_variance
 from tests.support import ALL, MLP, QUICK, frozen_net, make_data, make_net
 
@@ -367,3 +373,29 @@ def test_a_frozen_nets_outputs_map_to_labels(classes, labels, expected):
         predicted = model.fit(X, np.array(labels)[y]).predict(X)
         assert_array_equal(predicted, np.array(expected)[net.predict(X)])
         assert_array_equal(model.classes_, sorted(expected))
+
+
+class OnMetal(nn.Parameter):
+    device = torch.device("mps")
+
+
+def test_mps_is_refused_before_training_with_a_remedy(trainings):
+    def module():
+        layer = nn.Linear(4, 3)
+        layer.weight = OnMetal(layer.weight.data)
+        return layer
+
+    X, y = make_data()
+    with pytest.raises(ValueError, match=r"'mps', which lacks the float64.*nets\.freeze"):
+        LaplaceClassifier(make_net(module=module)).fit(X, y)
+    assert not trainings
+
+
+@pytest.mark.parametrize("kind", [LaplaceClassifier, SWAGClassifier])
+def test_data_parallel_is_its_module(kind):
+    X, y = make_data()
+    nets = make_net(module=lambda: nn.DataParallel(MLP())), make_net()
+    if torch.cuda.is_available():
+        pytest.skip("DataParallel would move the module. tests/cuda has this case.")
+    found, expected = (kind(net).fit(X, y).predict_latent(X) for net in nets)
+    np.testing.assert_allclose(found, expected)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.special import expit, log_expit, log_softmax
-from sklearn.base import ClassifierMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from skorch import NeuralNet, NeuralNetBinaryClassifier
@@ -27,6 +26,7 @@ from sklaplace._data.fit_data import FitData
 from sklaplace._data.inputs import TableEncoding
 from sklaplace._methods.duq.nets import KernelHead, make_table_net, wrap_frozen_net, wrap_own_net
 from sklaplace._methods.map import MAPClassifier
+from sklaplace._scoring import ClassifierMixin
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.class_weights import weigh_classes
 from sklaplace._training.fitting import warn_if_instance, warn_if_trained, without_splits

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from scipy.special import entr
-from sklearn.base import ClassifierMixin, clone
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.metaestimators import available_if
 
@@ -24,6 +24,7 @@ from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.base import DeepEnsemble
 from sklaplace._methods.map import MAPClassifier, MAPRegressor
 from sklaplace._saving.tags import TAGS
+from sklaplace._scoring import ClassifierMixin
 
 _SCORES = (*SCORES, "members")
 

@@ -18,6 +18,7 @@ from sklaplace._progress import bar
 
 _MOMENTUM = 0.9
 _N_PROBES = 16  # Batches that the curvature and the weight decay are estimated from.
+_STEPS_PER_FETCH = 64
 _MONITORED_ROWS = 256
 _MOST_NORM_ROWS = 20_000
 #: The automatic rate aims at iterates whose loss is this far above the minimum, in nats a row.
@@ -102,7 +103,7 @@ class Descent:
         self._examples, self._likelihood, self._schedule = examples, likelihood, schedule
         self._size = schedule.batch_size
         self._cumulative = examples.weights.cpu().numpy().cumsum()
-        self._rng = np.random.default_rng(seed)
+        self._batches = self._fetch(np.random.default_rng(seed))
         self._start = torch.cat([weight.detach().flatten().double() for weight in self._weights])
 
     @property
@@ -174,11 +175,20 @@ class Descent:
                 yield position.clone()
                 done.update()
 
+    def _fetch(self, rng: np.random.Generator) -> Iterator[tuple[Tensor, ...]]:
+        """Yield batches' rows, targets and positions. Many go to the device at once."""
+        width = math.prod(self._examples.rows.data.shape[1:])
+        n_rows = self._size * min(_STEPS_PER_FETCH, batch_size(self._size * width))
+        while True:
+            positions = _rows_at(self._cumulative, rng.random(n_rows))
+            some = self._examples.take(positions)
+            x = some.rows.tensor()
+            parts = x, some.targets, torch.tensor(positions, device=x.device)
+            yield from zip(*(part.split(self._size) for part in parts), strict=True)
+
     def _draw(self) -> _Batch:
-        positions = _rows_at(self._cumulative, self._rng.random(self._size))
-        examples = self._examples.take(positions)
-        x, targets = examples.rows.tensor(), examples.targets
-        likelihood = self._likelihood[torch.tensor(positions, device=x.device)]
+        x, targets, positions = next(self._batches)
+        likelihood = self._likelihood[positions]
         if self._schedule.redraw:
             targets = likelihood.draw_targets(self._trained(x.clone()).double())
         x = x.float() if self._widened and x.is_floating_point() else x

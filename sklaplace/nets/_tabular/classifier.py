@@ -5,7 +5,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from scipy.special import softmax
-from sklearn.base import ClassifierMixin
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -13,6 +12,7 @@ from sklaplace._checks import check_weights, on_host
 from sklaplace._data.class_weights import class_factors, row_factors
 from sklaplace._data.containers import require_training_rows
 from sklaplace._data.gaps import require_complete
+from sklaplace._scoring import ClassifierMixin
 from sklaplace._training.class_weights import remember_factors
 from sklaplace.nets._tabular.calibration import sharpen
 from sklaplace.nets._tabular.losses import CrossEntropy

@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_array
 
 from sklaplace._checks import check_weights, on_host
@@ -11,6 +10,7 @@ from sklaplace._data.containers import require_training_rows
 from sklaplace._data.gaps import require_complete
 from sklaplace._data.moments import Moments
 from sklaplace._data.wild_targets import tame_weights
+from sklaplace._scoring import RegressorMixin
 from sklaplace.nets._tabular.calibration import calibrate
 from sklaplace.nets._tabular.losses import GaussianLoss
 from sklaplace.nets._tabular.net import TabularNet
