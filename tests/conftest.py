@@ -12,6 +12,7 @@ from sklaplace._training.search import Search, belonging_to
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Deterministic cuBLAS may ask for it.
 
 
 @pytest.fixture(scope="session")

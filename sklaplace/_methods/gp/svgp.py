@@ -86,7 +86,8 @@ class SVGPClassifier(_SVGP, GaussianClassifier):
     link, n_mc_samples, ood_score, class_weight, cv, random_state, verbose
         As for :class:`LaplaceClassifier`. Only RGPR on top tunes on what ``cv`` holds out.
     device : str or torch.device, default="auto"
-        ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA when there is one.
+        ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA, if there is one, for a table of at
+        least 10,000 rows or a million cells.
     memory : "auto", path, joblib.Memory or None, default="auto"
         Where fitted processes are cached: in this process, on disk, or nowhere.
 

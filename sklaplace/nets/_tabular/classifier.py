@@ -61,7 +61,8 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
     verbose : int, default=0
         Whether ``fit`` shows a progress bar.
     device : str or torch.device, default="auto"
-        ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA when there is one.
+        ``"cpu"`` or a CUDA device. ``"auto"`` takes CUDA, if there is one, for a table of at
+        least 10,000 rows or a million cells.
 
     Attributes
     ----------
