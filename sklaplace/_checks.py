@@ -114,7 +114,9 @@ def check_fraction(name: str, value: Any, *, zero: bool = False, one: bool = Fal
 
 
 def on_host(value: Any) -> Any:
-    """Return a tensor, from any device, as an array. Anything else is passed on."""
+    """Return a tensor from any device, or each in a list, as an array. Pass anything else on."""
+    if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
+        return [np.asarray(on_host(item))[()] for item in value]
     if not isinstance(value, torch.Tensor):
         return value
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sklaplace._checks import check_count, check_fraction, make_rng
+from sklaplace._checks import check_count, check_fraction, make_rng, on_host
 from sklaplace._likelihoods.distributions import Distribution, NormalDistribution, Rescaled
 from sklaplace._likelihoods.support import Support
 
@@ -110,7 +110,7 @@ class PredictiveDistribution:
         return self._in(y)
 
     def _in(self, values: Any) -> np.ndarray:
-        values = np.asarray(values, dtype=np.float64)
+        values = np.asarray(on_host(values), dtype=np.float64)
         return values[..., None] if self._flat else values
 
     def _out(self, values: np.ndarray) -> np.ndarray:

@@ -28,6 +28,7 @@ from sklaplace._checks import (
     check_fraction,
     check_numbers_or,
     check_option,
+    on_host,
 )
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.memory import require_memory, total_memory
@@ -174,7 +175,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
 
         The result is ``(n_samples, n_levels)``, or ``(n_samples, n_targets, n_levels)``.
         """
-        levels = np.atleast_1d(quantiles)
+        levels = np.atleast_1d(on_host(quantiles))
         valid = levels.ndim == 1 and levels.size and levels.dtype.kind in "fiu"
         if not (valid and ((levels > 0) & (levels < 1)).all()):
             raise ValueError(

@@ -9,6 +9,7 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from sklaplace._base.durable import DurableEstimator
+from sklaplace._checks import on_host
 from sklaplace._data.containers import require_rows
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.partitions import by_partition
@@ -28,7 +29,7 @@ def prediction(method: Method) -> Method:
             check_is_fitted(self)
         require_rows(X, n_features=vars(self).get("n_features_in_"))
         with self._working():
-            return method(self, X, *args, **kwargs)
+            return method(self, on_host(X), *args, **kwargs)
 
     return cast(Method, by_partition(checked))
 

@@ -108,7 +108,7 @@ def _ask(cv: Any, X: Any, y: Any, groups: np.ndarray | None, n_rows: int) -> Fol
 
 
 def _index(part: Any) -> np.ndarray:
-    return np.asarray(part) if len(part) else np.empty(0, int)
+    return np.asarray(computed(part)) if len(part) else np.empty(0, int)
 
 
 def _chosen(splits: Folds) -> Folds:

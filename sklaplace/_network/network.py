@@ -137,6 +137,9 @@ class Network:
         if any(weight.is_inference() for weight in self.module.parameters()):
             with torch.inference_mode(False):  # Or else no Jacobian could be taken.
                 self.module = copy.deepcopy(self.module)
+                for part in self.module.modules():
+                    if isinstance(part, nn.RNNBase):
+                        part.flatten_parameters()
 
     def rows(self, numbers: Any) -> Rows:
         """Wrap a numeric array or a CSR matrix, to be moved to the device in batches."""

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import io
 import pickle
+import re
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -49,6 +50,7 @@ class Packer:
         self._saves_itself = saves_itself
         self._memo: dict[int, Any] = {}
         self._originals: list[Any] = []  # So that their ids stay their own.
+        self._move = _Mover()
 
     def pack(self, value: Any) -> dict[str, Any] | None:
         """Return the arguments of ``unpack``, or ``None`` if the value has nothing on a GPU."""
@@ -60,7 +62,7 @@ class Packer:
     def needs_gpu(self, value: Any) -> bool:
         """Tell whether a value holds a tensor on a GPU, or a net that runs on one."""
         return torch.cuda.is_initialized() and any(
-            _is_gpu(item.device)
+            _gpu_named(item.device)
             for item in _Survey(value, self._saves_itself).found.values()
             if isinstance(item, Tensor | NeuralNet) and not isinstance(item, self._saves_itself)
         )
@@ -79,8 +81,11 @@ class Packer:
         found, memo = _Survey(value, self._saves_itself).found, self._memo
         self._originals.append(found)
         for key, item in found.items():
-            if isinstance(item, Tensor) and item.is_cuda:
-                memo[key] = memo[key] if key in memo else _twin(item)
+            if isinstance(item, Tensor) and item.is_cuda and not nn.parameter.is_lazy(item):
+                if key not in memo:
+                    with torch.inference_mode(item.is_inference()):
+                        memo[key] = copy.copy(item)
+                    self._move(memo[key], torch.device("cpu"))
                 parts["tensors"].append((memo[key], str(item.device)))
             elif key in memo or isinstance(item, nn.Module):
                 continue
@@ -96,17 +101,35 @@ class Packer:
         return copied
 
 
-def _is_gpu(device: Any) -> bool:
-    return str(device).startswith("cuda")
+class _Mover:
+    """Moves tensors in place. Views of one block of memory stay so."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, tensor: Tensor, device: torch.device) -> None:
+        with torch.inference_mode(tensor.is_inference()):
+            data = tensor.data
+            if data.layout != torch.strided or not data.numel() or data.device == device:
+                tensor.data = data.to(device)
+                return
+            memory = data.untyped_storage()
+            if (key := (memory.data_ptr(), data.device, data.dtype, device)) not in self._blocks:
+                whole = data.as_strided([memory.nbytes() // data.itemsize], [1], 0)
+                self._blocks[key] = whole, whole.to(device)
+            block = self._blocks[key][1]
+            tensor.data = block.as_strided(data.shape, data.stride(), data.storage_offset())
 
 
-def _twin(tensor: Tensor) -> Tensor:
-    with torch.inference_mode(False):
-        if not isinstance(tensor, nn.Parameter):
-            return tensor.detach().cpu().requires_grad_(tensor.requires_grad and tensor.is_leaf)
-        twin = copy.deepcopy(tensor)
-        twin.data = twin.data.cpu()
-        return twin
+def _gpu_named(device: Any) -> str | None:
+    """Return the name of the GPU that a device, a string or skorch's integer stands for."""
+    name = f"cuda:{device}" if isinstance(device, int) else str(device)
+    return name if re.fullmatch(r"cuda(:\d+)?", name) else None
+
+
+def _is_gone(device: Any, find: Finder) -> bool:
+    name = _gpu_named(device)
+    return name is not None and find(name).type == "cpu"
 
 
 def unpack(
@@ -117,9 +140,9 @@ def unpack(
     nets: list[tuple[NeuralNet, dict[str, Any]]],
 ) -> Any:
     """Return the value, with its parts back on whichever of their devices are here."""
+    move = _Mover()
     for tensor, name in tensors:
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data = tensor.data.to(find(name))
+        move(tensor, find(name))
     for module in modules:
         _settle(module, find)
     for net, held in nets:
@@ -130,7 +153,7 @@ def unpack(
 def rejoin(find: Finder, net: NeuralNet, held: dict[str, Any]) -> NeuralNet:
     """Undo ``Packer.split``."""
     vars(net).update(held)
-    if _is_gpu(net.device) and not _is_gpu(find(str(net.device))):
+    if _is_gone(net.device, find):
         net.device = "cpu"
     return net
 
@@ -138,8 +161,8 @@ def rejoin(find: Finder, net: NeuralNet, held: dict[str, Any]) -> NeuralNet:
 def _settle(module: nn.Module, find: Finder) -> None:
     """Put right what a module remembers of its devices."""
     for name, item in vars(module).items():
-        if isinstance(item, torch.device):
-            vars(module)[name] = find(str(item))
+        if isinstance(item, torch.device | str) and _is_gone(item, find):
+            vars(module)[name] = type(item)("cpu")
     if isinstance(module, nn.RNNBase):
         module.flatten_parameters()
     elif isinstance(module, nn.DataParallel):

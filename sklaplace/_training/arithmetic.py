@@ -41,7 +41,8 @@ def _set_own_threads(n_threads: int) -> None:
     """Set this thread's count alone.
 
     ``torch.set_num_threads`` also sets the count that each new thread starts with and then keeps.
-    Only another thread can read that, or put it back.
+    Only another thread can read that, or put it back. A thread whose first use of torch falls in
+    the moment between the two calls still takes ours.
     """
     with _lock:
         default: list[int] = []

@@ -10,6 +10,7 @@ from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 from skorch import NeuralNet
 
+from sklaplace._checks import on_host
 from sklaplace._data.holdout import Folds
 from sklaplace._data.rows import name_rows, working_on
 from sklaplace._data.tables import as_key, take_rows
@@ -86,7 +87,7 @@ def _weight_keyword(model: Any) -> str | None:
 
 def predictions(model: Any, X: Any, n_targets: int) -> np.ndarray:
     """Return a model's finite float64 predictions, ``(n, n_targets)``."""
-    values = np.asarray(model.predict(X), dtype=np.float64)
+    values = np.asarray(model.predict(on_host(X)), dtype=np.float64)
     values = values.reshape(len(values), -1)
     if values.shape[1] != n_targets:
         raise ValueError(

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 from sklearn.base import clone, is_classifier
+from sklearn.model_selection import KFold
+from skorch.callbacks import EpochScoring
 from torch.overrides import TorchFunctionMode
 
 import sklaplace as sl
@@ -48,6 +50,9 @@ VARIANTS = {
             ("last_layer", "kron"),
         )
     },
+    "wide kron": sl.LaplaceClassifier(
+        own("multiclass", module__width=150), hessian_structure="kron"
+    ),
     "named weights": sl.LaplaceClassifier(own("multiclass"), subset_of_weights=["second"]),
     "mc link": sl.RGPRClassifier(sl.LaplaceClassifier(own("multiclass"), link="mc")),
     "evidence": sl.LaplaceRegressor(own("one_target"), prior_precision="marglik"),
@@ -55,6 +60,9 @@ VARIANTS = {
     "tuned on outliers": sl.RGPRRegressor(builtin(False), outliers=far_away),
     "varying noise": sl.LaplaceRegressor(own("one_target"), noise="heteroscedastic"),
     "flexible noise": sl.LaplaceRegressor(builtin(False), distribution="flexible"),
+    "student": sl.LaplaceRegressor(builtin(False), noise="heteroscedastic", distribution="auto"),
+    "scored epochs": sl.MAPClassifier(builtin(True, callbacks=[EpochScoring("accuracy")])),
+    "deep kernel with cv": sl.DeepKernelRegressor(builtin(False), cv=KFold(3), **FEW),
     "bounds": sl.MAPRegressor(own("one_target"), target_bounds=(-9, 9)),
     "dscs": sl.ResidualGPClassifier(own("multiclass"), kernel="dscs", **FEW),
     "minibatches": sl.SVGPClassifier(batch_size=16, **FEW),

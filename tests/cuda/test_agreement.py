@@ -1,12 +1,17 @@
 """A GPU gives the CPU's results, and the same ones each time."""
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from sklearn.base import is_classifier
+from torch import nn
 
 import sklaplace as sl
 from tests.cuda.support import (
     DEVICE,
+    MODELS,
     NEW,
     HostDraws,
     assert_alike,
@@ -21,6 +26,7 @@ from tests.cuda.support import (
     results,
 )
 from tests.support import everything, make_data
+from tests.test_every_estimator import WRAPPERS
 
 pytestmark = pytest.mark.cuda
 
@@ -35,6 +41,55 @@ def test_every_method_agrees_with_the_cpu(name):
     with HostDraws():
         found, expected = (results(model) | later_results(model) for model in models)
     assert_alike(found, expected, 1e-3)
+
+
+def raw_table(n_rows, seed):
+    """Return text, gaps and dates, with each of the first ten rows twice."""
+    X = make_data(n=n_rows, seed=seed)[0]
+    X[-10:] = X[:10]
+    table = pd.DataFrame({"size": np.where(X[:, 2] > 1, np.nan, X[:, 0]), "age": X[:, 1]})
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta((99 * X[:, 3]).round(), "D")
+    return table.assign(town=np.where(X[:, 2] > 0, "Ayr", "Bath"), day=days)
+
+
+def assert_fits_agree(name, X, y, new, settings=(), **more):
+    found = []
+    for device in (DEVICE, "cpu"):
+        with HostDraws():
+            model = placed(name, device).set_params(**dict(settings)).fit(X, y, **more)
+            found.append({"rows": everything(model, new)})
+        assert device_of(model) == device
+    assert_alike(*found, 1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if "builtin" in name or "SVGP" in name])
+def test_a_raw_table_agrees_with_the_cpu(name):
+    table = raw_table(150, 0)
+    y = (table["age"] > 0) if is_classifier(MODELS[name]) else np.exp(table["age"])
+    assert_fits_agree(name, table, y, raw_table(20, 1).assign(town=["Ayr", "Oz"] * 10))
+
+
+class Pictures(nn.Module):
+    """It takes two inputs, and has a convolution, batch norm and an embedding."""
+
+    def __init__(self, n_outputs):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv1d(1, 3, 2), nn.BatchNorm1d(3), nn.Tanh(), nn.Flatten())
+        self.kinds, self.last = nn.Embedding(3, 9), nn.Linear(9, n_outputs)
+        self.double()
+
+    def forward(self, picture, kind):
+        return self.last(self.body(picture) + self.kinds(kind))
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_dict_of_inputs_with_weights_agrees_with_the_cpu(name):
+    X, y = data_for(MODELS[name])
+    rows, new = ({"picture": x[:, None], "kind": np.arange(len(x)) % 3} for x in (X, NEW))
+    settings = {"estimator__module": Pictures}
+    if is_classifier(MODELS[name]):
+        settings["estimator__criterion__weight"] = torch.tensor([1.0, 2, 1]).double()
+    assert_fits_agree(name, rows, y, new, settings, sample_weight=1 + np.arange(len(y)) % 2)
 
 
 @every_model

@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import Ridge
 from torch import nn
 
 import sklaplace as sl
@@ -65,6 +66,17 @@ def test_a_builtin_net_takes_tensors(classifier):
     assert_array_equal(*found)
 
 
+def test_levels_targets_and_splits_can_be_tensors():
+    model, found = placed("LaplaceRegressor", DEVICE), []
+    (X, y), levels = data_for(model), np.linspace(0.1, 0.9, 60)
+    for form in (np.asarray, on_gpu):
+        model.set_params(cv=[(form(np.arange(40)), form(np.arange(40, 60)))]).fit(X, y)
+        each = model.predict_distribution(form(X))
+        quantiles = model.predict_quantiles(X[:1], form(levels))[0]
+        found.append([each.logpdf(form(y)), each.cdf(form(y)), each.ppf(form(levels)), quantiles])
+    assert_array_equal(*found)
+
+
 def first_split(splitter, *arrays):
     return next(splitter.split(*arrays))[1]
 
@@ -81,6 +93,10 @@ TOOLS = {
     "metric": lambda model, X, y: metrics.gaussian_nll(y, X[:, 0], X[:, 1] ** 2),
     "clusters": lambda model, X, y: first_split(ClusterSplit(2, random_state=0), X, y),
     "tails": lambda model, X, y: first_split(TailSplit(), X, y),
+    "lists": lambda model, X, y: everything(clone(model).fit(list(X), list(y)), list(X)),
+    "ridge": lambda model, X, y: everything(
+        sl.ResidualGPRegressor(Ridge()).fit(X, X[:, 0] ** 2), X
+    ),
     "spectrum": lambda model, X, y: diagnostics.curvature_spectrum(model.estimator_, X, y),
 }
 
@@ -172,6 +188,7 @@ def test_auto_takes_the_gpu_from_ten_thousand_rows(kind):
 def test_auto_takes_the_gpu_from_a_million_cells():
     X, net = np.random.default_rng(0).integers(2, size=(2000, 500)), builtin(True)
     assert net.fit(X, X[:, 0]).module_.last.weight.is_cuda
+    assert net.fit(X.tolist(), X[:, 0]).module_.last.weight.is_cuda
     assert not net.fit(X[:, 1:], X[:, 1]).module_.last.weight.is_cuda
 
 

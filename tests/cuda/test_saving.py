@@ -38,11 +38,13 @@ class Remembering(MLP):
 
     def __init__(self):
         super().__init__()
-        self.place = torch.device(DEVICE)
+        self.place, self.name = torch.device(DEVICE), DEVICE
         self.scales = {"inputs": torch.full((4,), 0.5, device=DEVICE)}
+        self.scales["inputs"].power = 2
 
     def forward(self, x):
-        self.latest = super().forward(x.to(self.place) * self.scales["inputs"])
+        scales = self.scales["inputs"]
+        self.latest = super().forward(x.to(self.place).to(self.name) * scales**scales.power)
         return self.latest
 
 
@@ -71,11 +73,12 @@ NETS = {
     "attributes": lambda: {"module": Remembering},
     "recurrent": lambda: {"module": Recurrent},
     "parallel": lambda: {"module": parallel},
+    "integer": lambda: {"device": torch.device(DEVICE).index},
 }
 
 
 def net_with(what):
-    return own("multiclass", device=DEVICE, **NETS[what]())
+    return own("multiclass", **{"device": DEVICE} | NETS[what]())
 
 
 def awkward_models():
@@ -144,6 +147,19 @@ def test_all_go_back_to_their_gpu_and_saving_leaves_them_there(models, tmp_path)
         for twin in (model, *twins):
             assert "inside" in name or device_of(twin) == DEVICE, name
             assert_alike({name: everything(twin, NEW)}, expected, 0)
+
+
+def test_views_stay_views_and_lazy_weights_stay_lazy():
+    module = nn.Sequential(nn.LazyLinear(3)).to(DEVICE)
+    module.whole = torch.zeros(8, device=DEVICE)
+    module.part = module.whole[2:6:2]
+    model = sl.MAPClassifier(own("multiclass", module=module, device=DEVICE))
+    assert pickle.loads(pickle.dumps(model)).estimator.module[0].has_uninitialized_params()
+    twin = copy.deepcopy(model).estimator.module
+    twin.part += 1
+    assert twin.whole.tolist() == [0, 0, 1, 0, 1, 0, 0, 0]
+    assert str(twin.whole.device) == DEVICE
+    assert not module.whole.any()
 
 
 @every_model

@@ -100,10 +100,9 @@ class Descent:
         if self._widened:  # Half precision would round most steps away.
             module.float()
         self._weights = [module.get_parameter(name).requires_grad_() for name in names]
-        self._examples, self._likelihood, self._schedule = examples, likelihood, schedule
+        self._likelihood, self._schedule = likelihood, schedule
         self._size = schedule.batch_size
-        self._cumulative = examples.weights.cpu().numpy().cumsum()
-        self._batches = self._fetch(np.random.default_rng(seed))
+        self._batches = _fetch(examples, self._size, np.random.default_rng(seed))
         self._start = torch.cat([weight.detach().flatten().double() for weight in self._weights])
 
     @property
@@ -175,17 +174,6 @@ class Descent:
                 yield position.clone()
                 done.update()
 
-    def _fetch(self, rng: np.random.Generator) -> Iterator[tuple[Tensor, ...]]:
-        """Yield batches' rows, targets and positions. Many go to the device at once."""
-        width = math.prod(self._examples.rows.data.shape[1:])
-        n_rows = self._size * min(_STEPS_PER_FETCH, batch_size(self._size * width))
-        while True:
-            positions = _rows_at(self._cumulative, rng.random(n_rows))
-            some = self._examples.take(positions)
-            x = some.rows.tensor()
-            parts = x, some.targets, torch.tensor(positions, device=x.device)
-            yield from zip(*(part.split(self._size) for part in parts), strict=True)
-
     def _draw(self) -> _Batch:
         x, targets, positions = next(self._batches)
         likelihood = self._likelihood[positions]
@@ -211,6 +199,18 @@ class Descent:
             outputs, targets, likelihood = self._forward(batch)
             total += float(likelihood.excess_loss(outputs, targets).mean())
         return total / len(batches)
+
+
+def _fetch(examples: Examples, size: int, rng: np.random.Generator) -> Iterator[tuple[Tensor, ...]]:
+    """Yield batches' rows, targets and positions for ever. Many go to the device at once."""
+    cumulative, width = examples.weights.cpu().numpy().cumsum(), examples.rows.data.shape[1:]
+    n_rows = size * min(_STEPS_PER_FETCH, batch_size(size * math.prod(width)))
+    while True:
+        positions = _rows_at(cumulative, rng.random(n_rows))
+        some = examples.take(positions)
+        x = some.rows.tensor()
+        parts = x, some.targets, torch.tensor(positions, device=x.device)
+        yield from zip(*(part.split(size) for part in parts), strict=True)
 
 
 def _rows_at(cumulative: np.ndarray, shares: np.ndarray) -> np.ndarray:

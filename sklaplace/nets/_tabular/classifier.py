@@ -8,10 +8,11 @@ from scipy.special import softmax
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from sklaplace._checks import check_weights, on_host
+from sklaplace._checks import check_weights
 from sklaplace._data.class_weights import class_factors, row_factors
 from sklaplace._data.containers import require_training_rows
 from sklaplace._data.gaps import require_complete
+from sklaplace._data.partitions import computed
 from sklaplace._scoring import ClassifierMixin
 from sklaplace._training.class_weights import remember_factors
 from sklaplace.nets._tabular.calibration import sharpen
@@ -148,7 +149,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         self
         """
         require_training_rows("fit", X, y)
-        X, y = on_host(X), on_host(y)
+        X, y = computed(X), computed(y)
         require_complete(y, "y")
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")

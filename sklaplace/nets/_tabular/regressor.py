@@ -5,10 +5,11 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import Tags, check_array
 
-from sklaplace._checks import check_weights, on_host
+from sklaplace._checks import check_weights
 from sklaplace._data.containers import require_training_rows
 from sklaplace._data.gaps import require_complete
 from sklaplace._data.moments import Moments
+from sklaplace._data.partitions import computed
 from sklaplace._data.wild_targets import tame_weights
 from sklaplace._scoring import RegressorMixin
 from sklaplace.nets._tabular.calibration import calibrate
@@ -106,7 +107,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         self
         """
         require_training_rows("fit", X, y)
-        X, y = on_host(X), on_host(y)
+        X, y = computed(X), computed(y)
         require_complete(y, "y")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         targets = y.reshape(len(y), -1)

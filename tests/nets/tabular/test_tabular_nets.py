@@ -276,3 +276,9 @@ def test_silent_unless_verbose(case, capsys, monkeypatch):
     assert capsys.readouterr() == ("", "")
     fit(net.set_params(verbose=1), X, y)
     assert "38/38" in capsys.readouterr().err
+
+
+def test_a_dask_frame_is_the_same_as_an_array(case):
+    net, X, y = case
+    frame = pytest.importorskip("dask.dataframe").from_array(X, chunksize=50)
+    assert torch.equal(fit(clone(net), frame, y).forward(X), fit(net, X, y).forward(X))
