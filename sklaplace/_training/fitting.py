@@ -127,15 +127,16 @@ def _builtin(
     result, encoded = TrainingResult(net, Split()), None
     if not frozen:
         kept, data = data.kept, data.positive()
+        device = resolve_device(net.device, data.X)
 
         def fit() -> TrainingResult:
             nonlocal encoded
             fresh = clone(net)
-            with seeded(request.seed, resolve_device(net.device, data.X)), working_on(kept):
+            with seeded(request.seed, device), working_on(kept):
                 encoded = fresh._fit_and_encode(data.X, data.y, data.weights, data.holdout)
             return TrainingResult(fresh, Split())
 
-        key = [as_key(data.X), data.y, data.weights, data.holdout, request.seed]
+        key = [as_key(data.X), data.y, data.weights, data.holdout, request.seed, device]
         cache = request.training_cache
         result = fit() if cache is None else fit_once(net, key, cache, fit)
 

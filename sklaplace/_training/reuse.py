@@ -78,7 +78,7 @@ def _environment() -> list[Any]:
     except RuntimeError:  # It was set by backend, which torch's older function refuses to report.
         backends: Any = torch.backends
         precision = backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
-    settings = [torch.get_default_dtype(), precision, torch.cuda.is_available()]
+    settings = [torch.get_default_dtype(), precision]
     return [*settings, sys, np, torch, clone, NeuralNet, fit_once]
 
 

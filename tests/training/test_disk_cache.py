@@ -10,6 +10,7 @@ from pathlib import Path
 
 import joblib
 import pytest
+import torch
 from numpy.testing import assert_array_equal
 from skorch import NeuralNet
 
@@ -20,7 +21,10 @@ from tests.support import make_data, make_net
 X, y = make_data()
 
 # A forked process starts at once. Other tests may have left threads, which it does not use.
-forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+forks = pytest.mark.skipif(
+    not hasattr(os, "fork") or torch.cuda.is_available(),
+    reason="needs fork, which torch's autograd refuses once it has threads for a GPU",
+)
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
 
 
