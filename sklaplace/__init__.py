@@ -3,6 +3,7 @@
 from sklaplace import (
     datasets,
     diagnostics,
+    experiments,
     kernels,
     metrics,
     model_selection,
@@ -51,6 +52,7 @@ __all__ = [
     "TabularEncoder",
     "datasets",
     "diagnostics",
+    "experiments",
     "kernels",
     "metrics",
     "model_selection",
@@ -60,6 +62,6 @@ __all__ = [
     "unwrap",
 ]
 
-for _module in (datasets, metrics, model_selection, nets, plots, preprocessing):
+for _module in (datasets, experiments, metrics, model_selection, nets, plots, preprocessing):
     _publish(_module.__name__)
 _publish(__name__)

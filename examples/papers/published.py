@@ -1,49 +1,5 @@
 """The figures of the RGPR paper's appendix (arXiv 2010.02709) for the data sets used here."""
 
-#: Table 11: the mean error bar on inliers and on far-away points. Its "housing" is boston.
-ERROR_BARS = {
-    "boston": {
-        "LLL": (0.405, 823.215),
-        "LLL-RGPR": (0.407, 2504.325),
-        "KFL": (1.171, 2996.606),
-        "KFL-RGPR": (1.165, 3909.140),
-        "SWAG": (0.181, 440.085),
-        "SWAG-RGPR": (0.186, 2403.366),
-        "SVGP": (0.641, 2.547),
-        "SVGP-RGPR": (0.641, 1973.506),
-    },
-    "concrete": {
-        "LLL": (0.324, 580.616),
-        "LLL-RGPR": (0.329, 3394.466),
-        "KFL": (1.281, 2518.338),
-        "KFL-RGPR": (1.264, 4258.177),
-        "SWAG": (1.192, 2770.455),
-        "SWAG-RGPR": (1.146, 4693.273),
-        "SVGP": (0.845, 3.100),
-        "SVGP-RGPR": (0.845, 1932.061),
-    },
-    "energy": {
-        "LLL": (0.252, 319.890),
-        "LLL-RGPR": (0.253, 2138.909),
-        "KFL": (0.651, 1486.748),
-        "KFL-RGPR": (0.656, 2681.780),
-        "SWAG": (0.418, 1066.044),
-        "SWAG-RGPR": (0.428, 2647.922),
-        "SVGP": (0.367, 2.237),
-        "SVGP-RGPR": (0.367, 1931.299),
-    },
-    "wine": {
-        "LLL": (0.126, 24.176),
-        "LLL-RGPR": (0.129, 1948.813),
-        "KFL": (0.291, 475.141),
-        "KFL-RGPR": (0.292, 2031.481),
-        "SWAG": (0.181, 77.357),
-        "SWAG-RGPR": (0.187, 1947.677),
-        "SVGP": (0.092, 0.983),
-        "SVGP-RGPR": (0.095, 1956.027),
-    },
-}
-
 _METHODS = "MAP", "Temperature", "Ensemble", "GP-DSCS", "LLL", "LLL-RGPR-LL", "LLL-RGPR-OOD"
 _MNIST = {
     ("test", "accuracy"): (99.4, 99.4, 99.6, 99.3, 99.4, 99.2, 99.1),

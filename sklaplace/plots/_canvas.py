@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from sklaplace._extras import import_extra
+
 #: Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P", "*", "<", ">", "p")
@@ -15,18 +17,12 @@ _SECOND_PANEL = "_sklaplace_second_panel"
 
 def one_panel(ax: Any, size: tuple[float, float] = (5.6, 4.2)) -> Any:
     """Return the given axes, or those of a new figure."""
-    try:
-        from matplotlib.axes import Axes
-    except ImportError as error:
-        raise ImportError(
-            "Plots need matplotlib. Install it with `pip install matplotlib`, or install "
-            "sklaplace with its extra, `sklaplace[plot]`."
-        ) from error
+    axes = import_extra("matplotlib.axes", "plot", "Plots")
     if ax is None:
         from matplotlib import pyplot
 
         return pyplot.subplots(figsize=size, layout="constrained")[1]
-    if not isinstance(ax, Axes):
+    if not isinstance(ax, axes.Axes):
         raise TypeError(f"ax must be one matplotlib Axes, or None; got {type(ax).__name__}.")
     return ax
 

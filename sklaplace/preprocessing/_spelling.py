@@ -168,6 +168,25 @@ def learn_spelling(column: Column, asked: str | None) -> tuple[Spelling, np.ndar
     return replace(spelling, strays=tuple(strays)), cells.by_row(both[spelling.way])
 
 
+def decimal_marks(column: Column) -> dict[str, str]:
+    """Return the conventions that read most of a column of numbers, each with a telling value.
+
+    There are two if the column is ambiguous, and none if no value depends on the convention.
+    """
+    cells = Cells(column)
+    if cells.seem_words() or (spelling := _likeliest(cells, None)).kind != NUMBER:
+        return {}
+    both = spelling.both_ways(cells)
+    best = _best_way(both, cells)
+    if cells.rows[~np.isnan(both[best or 0])].sum() < _MOSTLY * cells.rows[cells.filled].sum():
+        return {}
+    if best is not None:
+        telling = np.isnan(both[1 - best]) & ~np.isnan(both[best])
+        return {NUMBER_STYLES[best]: str(cells.keys[telling.argmax()])}
+    differ = _differ(both)
+    return dict.fromkeys(NUMBER_STYLES, str(cells.keys[differ.argmax()])) if differ.any() else {}
+
+
 def _likeliest(cells: Cells, asked: str | None) -> Spelling:
     """Return the kind and the unit that most rows have."""
     kinds = [kind for kind, _ in cells.tally("kind").most_common() if kind != CATEGORY]

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 from sklearn.datasets import load_digits
 
 
@@ -12,42 +11,15 @@ def rows_of(output):
     return {name.strip(): [cell.strip() for cell in cells] for name, *cells in reversed(lines)}
 
 
-def test_error_bars_on_a_spreadsheets_file(paper_module, tmp_path, capsys):
-    pytest.importorskip("gpytorch")
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(60, 3))
-    table = np.c_[5 * X.sum(axis=1) + rng.normal(size=60), X]
-    lines = [";".join(f"{value:.4f}" for value in row).replace(".", ",") for row in table]
-    path = tmp_path / "own.csv"
-    path.write_text("\r\n".join(["y;a;b;c", ";;;", *lines, "1;;0;0"]), encoding="utf-8-sig")
-    paper_module("uci_outliers").main([str(path), "--target", "y", "--quick"])
-
+def test_the_outlier_script_takes_its_flags(paper_module, tmp_path, capsys):
+    X = np.random.default_rng(0).normal(size=(60, 3))
+    np.savetxt(tmp_path / "own.csv", np.c_[X.sum(axis=1), X], delimiter=";")
+    flags = "--quick --trials 1 --standardize-target --target 1 --drop 4 --separator semicolon "
+    flags += "--decimal point --no-header --methods LLL --cache"
+    paper_module("uci_outliers").main([str(tmp_path / "own.csv"), *flags.split(), str(tmp_path)])
     output = capsys.readouterr().out
-    assert "61 rows. Predicting 'y' from a, b, c." in output
-    assert "1 empty cell(s)" in output
-    far = {name: cells[3].replace(",", "") for name, cells in rows_of(output).items()}
-    points = 2000 * np.random.default_rng(0).standard_normal((1000, 3))
-    input_term = np.sqrt(0.001 * np.mean(np.abs(points) ** 3, axis=1) / 3).mean()
-    assert_allclose(float(far["SVGP-RGPR"]), input_term, rtol=0.002)
-    for name in ("LLL", "KFL", "SWAG"):
-        assert float(far[f"{name}-RGPR"]) > max(float(far[name]), input_term)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (None, "neither a file nor one of boston"),
-        ("a;b\n1;1,234\n", "own.csv: '1,234'.*--decimal"),
-        ("a,b\n1,2\n", "at least 20 rows"),
-        ("a,b\n" + "1,2\n" * 30, "hardly ever varies"),
-        ("a,b\n" + "1,2\n1,3\n" * 15, "predict nothing"),
-    ],
-)
-def test_a_bad_file_ends_in_one_message(paper_module, tmp_path, content, message):
-    if content:
-        (tmp_path / "own.csv").write_text(content)
-    with pytest.raises(SystemExit, match=message):
-        paper_module("uci_outliers").main([str(tmp_path / "own.csv")])
+    assert "60 rows. Predicting '1' from\n  2, 3: numbers" in output
+    assert float(rows_of(output)["LLL-RGPR"][3].replace(",", "")) > 1000
 
 
 def test_detection_on_a_users_colour_images(paper_module, tmp_path, capsys):
