@@ -1,6 +1,8 @@
 """ICLA against three last-layer curvatures (the ICLA supplement's Tables 1 to 3), and class
 separability under the Fisher penalty and SAM.
 
+The comparison is made on a LeNet, and on a net with batch norm and global pooling.
+
     python examples/papers/icla.py --cache lenets
 
 The paper's tables are for CIFAR and ImageNet, so its figures are not printed.
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from experiment import Results, show
-from images import Task, add_outliers, image_parser, make_net, prepare
+from images import Task, add_outliers, image_parser, make_net, pooled_net, prepare
 from measures import CALIBRATION, calibration, detection
 from sklearn.frozen import FrozenEstimator
 from tqdm import tqdm
@@ -39,9 +41,10 @@ PRIOR_PRECISIONS = (0.01, 1, 3, 5, 7, 100)
 def make_nets(task: Task, options: Any) -> dict[str, Any]:
     sam = {"optimizer": SAM, "optimizer__base": torch.optim.Adam, "optimizer__adaptive": True}
     return {
-        "plain": make_net(task, options),
-        "Fisher penalty": make_net(task, options, FisherPenalty()),
-        "SAM": make_net(task, options, **sam),
+        "LeNet": make_net(task, options),
+        "LeNet, Fisher penalty": make_net(task, options, FisherPenalty()),
+        "LeNet, SAM": make_net(task, options, **sam),
+        "Pooled net": make_net(task, options, module=pooled_net),
     }
 
 
@@ -90,6 +93,20 @@ def separability(plain: Any, task: Task) -> dict[str, float]:
     return figures
 
 
+def feature_norms(plain: Any, task: Task) -> dict[str, float]:
+    """Return each set's mean feature norm over the test images'. ICLA doubts the larger ones."""
+    features, device = plain.net_.module_[:-1].eval(), plain.net_.device
+
+    @torch.no_grad()
+    def mean_norm(X: np.ndarray) -> float:
+        batches = torch.as_tensor(X).split(256)
+        return (
+            torch.cat([features(batch.to(device)).norm(dim=1) for batch in batches]).mean().item()
+        )
+
+    return {name: mean_norm(X) / mean_norm(task.test.X) for name, X in task.outliers.items()}
+
+
 def table(title: str, first: str, results: Results, columns: dict[str, str], error: bool) -> None:
     cell = partial(results.cell, error=error)
     rows = ([row, *(cell(row, *column) for column in columns.items())] for row in results.rows)
@@ -100,20 +117,26 @@ def main(arguments: list[str] | None = None) -> None:
     parser = image_parser(__doc__)
     add_outliers(parser)
     options, task = prepare(parser, arguments)
-    nets, methods, priors, trainings = make_nets(task, options), Results(), Results(), Results()
+    nets, trainings, norms = make_nets(task, options), Results(), Results()
+    compared = {name: (Results(), Results()) for name in ("LeNet", "Pooled net")}
     jobs = [(seed, name) for seed in range(options.trials) for name in nets]
     for seed, name in tqdm(jobs, unit="network", leave=False):
         plain = MAPClassifier(nets[name], random_state=seed, memory=options.cache).fit(*task.train)
-        if name == "plain":
-            compare(FrozenEstimator(plain.net_), task, options, methods, priors)
+        if name in compared:
+            compare(FrozenEstimator(plain.net_), task, options, *compared[name])
         trainings.add(name, separability(plain, task))
+        norms.add(name, feature_norms(plain, task))
 
-    cost = "Seconds to fit over the trained net, and to predict 1,000 batches of 64 (Table 1)"
-    table(cost, "Method", methods, {"fit": ".3f", "predict": ".2f"}, False)
     outliers = dict.fromkeys(task.outliers, ".1f")
-    table("AUROC, with λ from the evidence", "Method", methods, {"λ": ".1f", **outliers}, True)
-    table("ICLA's AUROC at each λ (Table 2)", "λ", priors, outliers, True)
-    table("Calibration (Table 3)", "Method", methods, CALIBRATION, False)
+    for name, (methods, priors) in compared.items():
+        cost = "seconds to fit over the trained net, and to predict 1,000 batches of 64 (Table 1)"
+        table(f"{name}: {cost}", "Method", methods, {"fit": ".3f", "predict": ".2f"}, False)
+        columns = {"λ": ".1f", **outliers}
+        table(f"{name}: AUROC, with λ from the evidence", "Method", methods, columns, True)
+        table(f"{name}: ICLA's AUROC at each λ (Table 2)", "λ", priors, outliers, True)
+        table(f"{name}: calibration (Table 3)", "Method", methods, CALIBRATION, False)
+    title = "The outliers' feature norm, over the test images'"
+    table(title, "Training", norms, dict.fromkeys(task.outliers, ".2f"), True)
     shape = {"accuracy": ".1f", "MCCS": ".3f", "Fisher trace": ".1f", "top ten's share": ".2f"}
     table("Separability, and the last layer's curvature", "Training", trainings, shape, True)
     scores = dict.fromkeys(list(METHODS)[:-1], ".1f")

@@ -1,4 +1,4 @@
-"""What the image experiments share: their options, the images, and the LeNet."""
+"""What the image experiments share: their options, the images, and the networks."""
 
 import argparse
 import os
@@ -176,14 +176,32 @@ def lenet(shape: tuple[int, ...], n_classes: int | None) -> nn.Module:
     )
 
 
+def pooled_net(shape: tuple[int, ...], n_classes: int) -> nn.Module:
+    """Return three convolutions with batch norm, and global pooling, as a ResNet has."""
+
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        return [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    return nn.Sequential(
+        *(*block(shape[0], 16), nn.MaxPool2d(2), *block(16, 32), nn.MaxPool2d(2), *block(32, 64)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, n_classes)),
+    )
+
+
 def make_net(
-    task: Task, options: Any, *penalties: Any, head: bool = True, **settings: Any
+    task: Task,
+    options: Any,
+    *penalties: Any,
+    module: Any = lenet,
+    head: bool = True,
+    **settings: Any,
 ) -> NeuralNetClassifier:
-    """Return the LeNet, untrained, with the RGPR paper's recipe in fewer epochs."""
+    """Return a net, untrained, with the RGPR paper's recipe in fewer epochs."""
     milestones = [max(1, round(share * options.epochs)) for share in (0.5, 0.75, 0.9)]
     schedule = [] if options.quick else [LRScheduler("MultiStepLR", milestones=milestones)]
     return NeuralNetClassifier(
-        partial(lenet, task.train.X.shape[1:], task.n_classes if head else None),
+        partial(module, task.train.X.shape[1:], task.n_classes if head else None),
         criterion=nn.CrossEntropyLoss,
         optimizer__weight_decay=5e-4,
         lr=3e-3 if options.quick else 1e-3,
