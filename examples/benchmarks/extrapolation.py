@@ -5,7 +5,7 @@ random 15%; the top 15% of the column most correlated with the target, and the b
 second; and the second and the third largest of six k-means clusters. The NLL is that of the
 density: no bounds are taken, and a standardised target has no whole numbers. "map" is the same
 network with Gaussian noise and no posterior. CatBoost predicts a Gaussian, with up to 600 trees,
-stopped early on a sixth of the rows.
+stopped early on a sixth of the rows. The defaults were not developed on the last nine tables.
 
     python examples/benchmarks/extrapolation.py --quick
 """
@@ -19,10 +19,11 @@ from scipy.stats import norm
 from sklearn.cluster import KMeans
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import scale
+from unseen_tables import REGRESSION as UNSEEN
 
 UCI = ["boston", "concrete", "energy", "kin8nm", "power", "protein", "yacht"]
 FIELD = ["diamonds", "ames", "insurance"]
-SETS = [*UCI, "airfoil", "auto_mpg", *FIELD]
+SETS = [*UCI, "airfoil", "auto_mpg", *FIELD, *UNSEEN]
 QUICK_SETS = ["yacht"]
 KINDS = ["at random", "a tail", "a tail", "a cluster", "a cluster"]
 ROWS = ["map", "normal", "auto"]
@@ -36,7 +37,8 @@ def load(name: str) -> tuple[pd.DataFrame, np.ndarray]:
         uci = load_uci(name)
         table = pd.DataFrame(uci.data).add_prefix("x").assign(target=uci.target)
     else:
-        table = harness.load_table(name, "field" if name in FIELD else "tables")
+        folder = "more" if name in UNSEEN else "field" if name in FIELD else "tables"
+        table = harness.load_table(name, folder)
     table = table.sample(min(len(table), 1500), random_state=0)
     return table.drop(columns="target"), scale(table["target"].to_numpy(float))
 
@@ -101,7 +103,9 @@ def main() -> None:
         ("coverage", "Coverage of 90% intervals (target: 88% to 94%)", "{:.0%}"),
     ]:
         table = results.pivot_table(measure, "set", ["kind", "model"], observed=True)
-        table.loc["mean"] = table.mean()
+        unseen = table.index.isin(UNSEEN)
+        means = {"mean: development": table[~unseen].mean(), "mean: unseen": table[unseen].mean()}
+        table = pd.concat([table, pd.DataFrame(means).T.dropna(how="all")])
         harness.show(title, table.set_axis(table.columns.map(": ".join), axis=1), form)
 
 
