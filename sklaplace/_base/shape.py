@@ -37,7 +37,7 @@ _LEAST_GAIN = 5.0
 _MOST_OUTSIDE, _FEW_STEPS = 0.005, 10
 
 
-class HeldOut(NamedTuple):
+class HeldOutGaussians(NamedTuple):
     """Held-out rows, with the Gaussians that a model gives them, in the targets' units.
 
     Attributes
@@ -86,7 +86,7 @@ def fit_shape(
     return Shape(support, noises, held_out.columns, held_out.noise_ratio)
 
 
-def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOut:
+def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOutGaussians:
     """Gather what a mixture may learn from, without letting a row's own target leak in.
 
     An estimate that leaves one row out differs from the network's output by that row's error,
@@ -118,11 +118,16 @@ def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOut:
         columns = Columns.of(rows)
         table = columns(rows)
     normal, source = in_units(normal, trained.targets), None if ratio is None else source
-    return HeldOut(examples, normal, shrinkage, columns, table, source, ratio)
+    return HeldOutGaussians(examples, normal, shrinkage, columns, table, source, ratio)
 
 
 def _fit_noise(
-    held_out: HeldOut, problem: Problem, support: Support, j: int, force: bool, varying: bool
+    held_out: HeldOutGaussians,
+    problem: Problem,
+    support: Support,
+    j: int,
+    force: bool,
+    varying: bool,
 ) -> FlexibleNoise | None:
     """Return target ``j``'s mixture, or ``None`` to keep its Gaussian."""
     examples, units, own = held_out.examples, problem.trained.targets, support[j]

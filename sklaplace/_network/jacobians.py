@@ -31,7 +31,7 @@ class Layer:
 
 @saved("layout")
 @dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     """The weights under a posterior: a block for each layer, then one for all the ``others``."""
 
     layers: tuple[Layer, ...]
@@ -102,7 +102,7 @@ class Linearization:
         The network's ``(n, k)`` outputs, in float64.
     """
 
-    def __init__(self, network: Network, layout: Layout, x: Tensor) -> None:
+    def __init__(self, network: Network, layout: WeightLayout, x: Tensor) -> None:
         self._network, self._layout = network, layout
         self._x = x.clone() if layout.others else x
         self._modules = {

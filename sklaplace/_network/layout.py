@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from sklaplace._network.jacobians import Layer, Layout, Linearization, looped_gradients
+from sklaplace._network.jacobians import Layer, Linearization, WeightLayout, looped_gradients
 from sklaplace._network.layers import (
     NoLastLayerError,
     last_layers,
@@ -28,8 +28,8 @@ _MOST_ROW_WORK = 5e6
 def affordable_subset(
     network: Network,
     n_vectors: int,
-    layout_of: Callable[[Subset], Layout],
-    fits: Callable[[Layout], bool] = lambda layout: True,
+    layout_of: Callable[[Subset], WeightLayout],
+    fits: Callable[[WeightLayout], bool] = lambda layout: True,
 ) -> Subset:
     """Choose all the weights if so many backward passes are cheap, and otherwise the last layer.
 
@@ -51,7 +51,7 @@ def affordable_subset(
     return "last_layer"
 
 
-def find_layout(network: Network, subset: Subset, sample: Tensor) -> Layout:
+def find_layout(network: Network, subset: Subset, sample: Tensor) -> WeightLayout:
     """Lay out the weights of the last layer or of named submodules, or all the trainable ones.
 
     A layer is kept in factors only if they reproduce plain autograd's gradient on the sample.
@@ -86,7 +86,7 @@ def find_layout(network: Network, subset: Subset, sample: Tensor) -> Layout:
     factored = _verified(network, _described(network, plain, sample), owned, sample)
     taken = {name for layer in factored for name in owned(layer.name)}
     others = tuple(name for name in chosen if name not in taken)
-    return Layout(
+    return WeightLayout(
         factored,
         others,
         sum(weights[name].numel() for name in others),
@@ -155,7 +155,7 @@ def _verified(
     """Keep the layers whose factors give the gradient that autograd gives."""
     if not layers:
         return ()
-    linearization = Linearization(network, Layout(layers), sample.clone())
+    linearization = Linearization(network, WeightLayout(layers), sample.clone())
     outputs = linearization.outputs
     # Any fixed vectors without a pattern will do.
     vectors = torch.arange(1, outputs.numel() + 1, device=outputs.device).double().sin()

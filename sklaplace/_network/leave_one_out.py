@@ -23,7 +23,7 @@ from torch import Tensor
 
 from sklaplace._data.rows import Examples, Rows, all_finite
 from sklaplace._network.blocks import Factored
-from sklaplace._network.jacobians import Layout, Linearization
+from sklaplace._network.jacobians import Linearization, WeightLayout
 from sklaplace._network.network import Network
 
 #: The kernel is summed over at most this many combinations of the outputs.
@@ -32,7 +32,7 @@ MOST_DIRECTIONS = 4
 
 def left_out_outputs(
     network: Network,
-    layout: Layout,
+    layout: WeightLayout,
     examples: Examples,
     left_out: Tensor,
     *,
@@ -90,7 +90,9 @@ def _directions(outputs: Tensor, classifier: bool) -> Tensor:
     return outputs.new_tensor(np.linalg.qr(draws - contrasts * draws.mean(0)).Q.T)
 
 
-def _tangent_kernel(network: Network, layout: Layout, rows: Rows, directions: Tensor) -> Tensor:
+def _tangent_kernel(
+    network: Network, layout: WeightLayout, rows: Rows, directions: Tensor
+) -> Tensor:
     """Return the ``(n, n)`` sum, over the directions v, of (vᵀJ)(vᵀJ)ᵀ."""
     batches = []  # For each batch and block, factors whose Gram matrices multiply to its kernel.
     for _, x in rows.batches(layout.memory_per_row(network, len(directions))):

@@ -146,7 +146,7 @@ class DiskCache:
 PROCESS_CACHE = ProcessCache(max_bytes=512 * 2**20)
 
 
-class Key(NamedTuple):
+class CacheKey(NamedTuple):
     """A cache key. A trained model's also has the user's classes and functions, by stable names."""
 
     digest: str
@@ -164,7 +164,7 @@ class Cache:
     folder: Path | None
     search: Search | None
 
-    def key(self, value: Any) -> Key | None:
+    def key(self, value: Any) -> CacheKey | None:
         """Return the key of what is computed from ``value``, or ``None`` if it cannot be reused."""
         code: dict[str, Any] = {}
 
@@ -177,56 +177,56 @@ class Cache:
             whole = Fingerprint(value, identify)
         except TypeError:
             return None
-        return Key(whole.digest, code | whole.code)
+        return CacheKey(whole.digest, code | whole.code)
 
-    def _identify(self, item: Any) -> Key:
+    def _identify(self, item: Any) -> CacheKey:
         """Return what stands for a class, function or module of the user's in a key."""
         if self.search is None:
             if self.folder is None:
                 raise TypeError("A user's code may have changed since the last fit.")
             found = Fingerprint(item)
-            return Key(found.digest, found.code)
+            return CacheKey(found.digest, found.code)
         if self.folder is not None:
             return self.search.once(_by_value, item)
         key = self.search.once(_across_workers if self.search.in_worker else _by_identity, item)
-        return Key(self.search.name + key.digest, key.code)
+        return CacheKey(self.search.name + key.digest, key.code)
 
-    def _disk(self, key: Key) -> DiskCache | None:
+    def _disk(self, key: CacheKey) -> DiskCache | None:
         """Return the user's folder or, for a trained model, the one that workers share."""
         if self.folder is not None:
             return DiskCache(self.folder)
         shared = self.search.shared_folder() if self.search and key.code is not None else None
         return None if shared is None else DiskCache(shared, create=False)
 
-    def get(self, key: Key) -> Any | None:
+    def get(self, key: CacheKey) -> Any | None:
         found = PROCESS_CACHE.get(key.digest) if self.folder is None else None
         return disk.get(*key) if found is None and (disk := self._disk(key)) else found
 
-    def put(self, key: Key, value: Any) -> None:
+    def put(self, key: CacheKey, value: Any) -> None:
         if self.folder is None:
             PROCESS_CACHE.put(key.digest, value, key.code)
         if disk := self._disk(key):
             disk.put(key.digest, value, key.code)
 
-    def lock(self, key: Key) -> AbstractContextManager[None]:
+    def lock(self, key: CacheKey) -> AbstractContextManager[None]:
         """Wait while another process makes this value, and then keep the others waiting."""
         return disk.lock(key.digest) if (disk := self._disk(key)) else contextlib.nullcontext()
 
 
-def _by_identity(item: Any) -> Key:
+def _by_identity(item: Any) -> CacheKey:
     name = uuid.uuid4().hex
-    return Key(name, {name: item})
+    return CacheKey(name, {name: item})
 
 
-def _by_value(item: Any, identify: Callable[[Any], str | None] | None = None) -> Key:
+def _by_value(item: Any, identify: Callable[[Any], str | None] | None = None) -> CacheKey:
     try:
         found = Fingerprint(item, identify)
     except TypeError:
         return _by_identity(item)
-    return Key(found.digest, found.code)
+    return CacheKey(found.digest, found.code)
 
 
-def _across_workers(item: Any) -> Key:
+def _across_workers(item: Any) -> CacheKey:
     """Count code by name where workers import it, and by value where they are sent a copy."""
 
     def imported(code: Any) -> str | None:
@@ -260,7 +260,7 @@ class Memo:
         self._results: dict[str, Any] = {}
 
     @cached_property
-    def _prefix(self) -> Key | None:
+    def _prefix(self) -> CacheKey | None:
         return self._cache.key([Memo, torch.Tensor, self._scope]) if self._cache else None
 
     def __call__(self, key: Any, compute: Callable[[], T]) -> T:
@@ -275,10 +275,10 @@ class Memo:
             entry: Any
             if not (cache and shared):
                 entry = (compute(),)
-            elif (entry := cache.get(Key(name))) is None:
+            elif (entry := cache.get(CacheKey(name))) is None:
                 with recording() as notices:
                     entry = compute(), notices
-                cache.put(Key(name), entry)
+                cache.put(CacheKey(name), entry)
             else:
                 replay(entry[1])
             self._results[name] = entry[0]

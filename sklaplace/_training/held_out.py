@@ -8,7 +8,7 @@ import numpy as np
 from sklaplace._data.duplicates import Duplicates
 from sklaplace._data.rows import Examples, HeldOutOutputs
 from sklaplace._data.splits import subsample
-from sklaplace._network.layout import Layout, Subset, affordable_subset, find_layout
+from sklaplace._network.layout import Subset, WeightLayout, affordable_subset, find_layout
 from sklaplace._network.leave_one_out import MOST_DIRECTIONS, left_out_outputs
 from sklaplace._network.network import Network
 from sklaplace._training.cache import Memo
@@ -44,7 +44,7 @@ def leave_one_out(network: Network, training: Examples, memo: Memo) -> HeldOutOu
     weights, left_out = copies.weights(training.weights.cpu().numpy())
     n_directions = min(k, MOST_DIRECTIONS)
 
-    def layout_of(subset: Subset) -> Layout:
+    def layout_of(subset: Subset) -> WeightLayout:
         return cached_layout(network, subset, training, memo)
 
     n_vectors = min(len(weights), _MOST_SMOOTHED) * n_directions
@@ -62,6 +62,6 @@ def leave_one_out(network: Network, training: Examples, memo: Memo) -> HeldOutOu
     return HeldOutOutputs(examples, estimates, trained_on=True, left_out=own)
 
 
-def cached_layout(network: Network, subset: Subset, training: Examples, memo: Memo) -> Layout:
+def cached_layout(network: Network, subset: Subset, training: Examples, memo: Memo) -> WeightLayout:
     """Return ``find_layout``, from an earlier fit if there was one."""
     return memo(("layout", subset), lambda: find_layout(network, subset, training.rows.sample()))

@@ -11,7 +11,7 @@ from torch import Tensor
 from sklaplace._data.duplicates import Duplicates
 from sklaplace._data.rows import Examples, HeldOutOutputs
 from sklaplace._data.validation_scale import warn_if_rescaled
-from sklaplace._network.layout import Layout, Subset
+from sklaplace._network.layout import Subset, WeightLayout
 from sklaplace._network.network import Network
 from sklaplace._training.cache import Memo
 from sklaplace._training.held_out import cached_layout
@@ -88,7 +88,7 @@ class Problem:
             return None
         return torch.arange(rows.data.shape[1], device=rows.device) >= n_leading
 
-    def layout(self, subset: Subset) -> Layout:
+    def layout(self, subset: Subset) -> WeightLayout:
         """Return the layout of a subset of the weights."""
         return cached_layout(self.network, subset, self.training, self.memo)
 

@@ -42,20 +42,20 @@ def fit_supervised(
     if weights is not None:
         methods += ["get_dataset", "infer", "get_loss"]
     with ExitStack() as changes, torch.enable_grad():
-        supervisor = _Supervisor(net, X, weights, given, changes)
-        changes.enter_context(_overriding(net, {m: getattr(supervisor, m) for m in methods}))
+        overrides = _FitOverrides(net, X, weights, given, changes)
+        changes.enter_context(_overriding(net, {m: getattr(overrides, m) for m in methods}))
         try:
             net.fit(X, y)
         except KeyboardInterrupt as stop:  # From a hook before the first epoch or after the last.
             if not is_early_stop(net, stop):
                 raise
-    if supervisor.interrupted:
+    if overrides.interrupted:
         raise KeyboardInterrupt
     _check_converged(net)
-    return supervisor.split
+    return overrides.split
 
 
-class _Supervisor:
+class _FitOverrides:
     """Overrides a few of a net's public methods for one ``fit``. Each calls the original."""
 
     def __init__(

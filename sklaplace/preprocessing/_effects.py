@@ -100,7 +100,7 @@ class Candidate(NamedTuple):
     marks_new: bool
 
 
-class _Term(NamedTuple):
+class _RidgeTerm(NamedTuple):
     design: Any
     words: bool
     penalty: float
@@ -182,18 +182,18 @@ def learn_effects(
 
 def _tuned(
     design: Any, words: bool, rest: np.ndarray, weights: np.ndarray, splits: list[Any]
-) -> _Term | None:
+) -> _RidgeTerm | None:
     """Choose a column's penalty on held-out rows, or return ``None`` if it does not help there."""
     splits = splits[: _ENOUGH_ROWS * len(splits) // len(rest) + 1]
 
-    def gains(term: _Term) -> np.ndarray:
+    def gains(term: _RidgeTerm) -> np.ndarray:
         found = []
         for train, test in splits:
             left = rest[test] - design[test] @ term.solve(train, rest[train], weights[train])
             found.append(weights[test] * (rest[test] ** 2 - left**2).sum(1))
         return np.concatenate(found)
 
-    terms = [_Term(design, words, penalty) for penalty in _PENALTIES[words]]
+    terms = [_RidgeTerm(design, words, penalty) for penalty in _PENALTIES[words]]
     term, gain = max(((term, gains(term)) for term in terms), key=lambda pair: pair[1].sum())
     return term if gain.mean() > _LEAST_EVIDENCE * gain.std() / np.sqrt(len(gain)) else None
 
@@ -201,7 +201,7 @@ def _tuned(
 def _backfit(
     ridge: Ridge,
     plain: np.ndarray,
-    terms: dict[int, _Term],
+    terms: dict[int, _RidgeTerm],
     rows: np.ndarray,
     targets: np.ndarray,
     weights: np.ndarray,

@@ -16,7 +16,7 @@ from sklaplace._data.holdout import Holdout
 from sklaplace._data.tables import is_blank_row
 from sklaplace._saving.plain import Saved
 from sklaplace.preprocessing._layout import Layout
-from sklaplace.preprocessing._learning import Learner, Options
+from sklaplace.preprocessing._learning import EncoderOptions, Learner
 from sklaplace.preprocessing._spelling import DATE_STYLES, NUMBER_STYLES
 from sklaplace.preprocessing._targets import target_columns
 from sklaplace.preprocessing._time_order import warn_if_unsorted
@@ -212,7 +212,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         self._labels = table.labels and [repr(label) for label in table.labels]
         return self
 
-    def _options(self, table: Table) -> Options:
+    def _options(self, table: Table) -> EncoderOptions:
         check_count("max_categories", self.max_categories)
         switches = {name: getattr(self, name) for name in _SWITCHES}
         for name, value in switches.items():
@@ -231,7 +231,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
                 )
             read_as |= dict.fromkeys(table.positions([column], "read_as"), reading)
         on = {name: bool(value) for name, value in switches.items()}
-        return Options(self.max_categories, **on, read_as=read_as)
+        return EncoderOptions(self.max_categories, **on, read_as=read_as)
 
     def _encode(self, X: Any, *, training: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Return what ``Layout.encode`` does: arrays, whatever ``set_output`` says."""

@@ -26,7 +26,7 @@ _CODE_ROWS = 10
 
 
 @dataclass(frozen=True)
-class Options:
+class EncoderOptions:
     """The encoder's parameters, checked, with ``read_as`` by position."""
 
     max_categories: int
@@ -45,7 +45,7 @@ class Learner:
         table: Table,
         targets: np.ndarray | None,
         weights: np.ndarray,
-        options: Options,
+        options: EncoderOptions,
         holdout: Holdout | None,
     ) -> None:
         self._table, self._options = table, options

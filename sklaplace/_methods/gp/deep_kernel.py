@@ -19,7 +19,7 @@ from sklaplace._methods.gp.estimator import FittedGP
 from sklaplace._methods.gp.fitting import ProcessData, gathered
 from sklaplace._methods.gp.inference.points import FeaturePoints, locate
 from sklaplace._methods.gp.inference.processes import Processes
-from sklaplace._methods.gp.posterior import LeaveOneOut, Sample, tuning_size
+from sklaplace._methods.gp.posterior import HeldOutLatent, Sample, tuning_size
 from sklaplace._methods.gp.variational import VariationalEstimator, condition_on_all_rows
 from sklaplace._network.layers import last_layers_if_any
 from sklaplace._network.network import Network
@@ -76,7 +76,7 @@ class _DeepKernel(VariationalEstimator):
         data: ProcessData,
         noise: Tensor | None,
         held_out: Sample,
-    ) -> tuple[LeaveOneOut, Sample]:
+    ) -> tuple[HeldOutLatent, Sample]:
         """Predict each split's test rows from a joint training on its training rows alone."""
         whole, tested = (cast(Holdout, it.examples.holdout) for it in (data.sample, held_out))
         tests, parts = [], []
@@ -145,7 +145,7 @@ def _folds(n_held_out: int, n_rows: int) -> list[slice]:
 
 def _left_out(
     problem: Problem, points: FeaturePoints, joint: _JointFit, held_out: Sample
-) -> LeaveOneOut:
+) -> HeldOutLatent:
     """Predict each row as if neither the process nor the net had trained on it.
 
     For the net, the row's features are shifted to match its held-out outputs.

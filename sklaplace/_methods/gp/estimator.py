@@ -16,7 +16,7 @@ from sklaplace._likelihoods.normal import Normal
 from sklaplace._likelihoods.varying_noise import fit_varying_noise
 from sklaplace._methods.gp.inference.points import Points
 from sklaplace._methods.gp.inference.processes import Processes
-from sklaplace._methods.gp.posterior import LeaveOneOut, ProcessPosterior, Sample, tuning_size
+from sklaplace._methods.gp.posterior import HeldOutLatent, ProcessPosterior, Sample, tuning_size
 from sklaplace._training.cache import Memo
 from sklaplace._training.problem import Problem
 
@@ -31,7 +31,7 @@ class FittedGP:
 
     points: Points
     processes: Processes
-    left_out: LeaveOneOut
+    left_out: HeldOutLatent
     weights: dict[str, Tensor] | None = None
 
     def as_posterior(self, problem: Problem) -> tuple[Problem, ProcessPosterior]:

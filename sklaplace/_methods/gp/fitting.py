@@ -33,7 +33,7 @@ from sklaplace._methods.gp.inference.stochastic import (
     learn_kernel,
     refine_posterior,
 )
-from sklaplace._methods.gp.posterior import LeaveOneOut, Sample, tuning_size
+from sklaplace._methods.gp.posterior import HeldOutLatent, Sample, tuning_size
 from sklaplace._training.problem import Problem
 
 _MOST_EVIDENCE_ROWS = 800  # Each step of the search inverts a matrix of this side.
@@ -83,7 +83,7 @@ class ProcessData:
 
     def left_out(
         self, posterior: Processes, noise: Tensor | None, seed: int
-    ) -> tuple[LeaveOneOut, Sample]:
+    ) -> tuple[HeldOutLatent, Sample]:
         """Return leave-one-out predictions for some rows. ``noise`` is None for a classifier."""
         sample = self.sample.head(tuning_size(len(self.unit)))
         count, targets = len(sample.examples), sample.examples.targets
@@ -102,7 +102,7 @@ class ProcessData:
             precision = row_precision(noise, weights) / self.unit**2
             gradient = precision * (targets - mean)
         latent = leave_one_out(Gaussian(mean, variance), reducible, gradient, precision)
-        return LeaveOneOut(sample.checksums, latent), sample
+        return HeldOutLatent(sample.checksums, latent), sample
 
     def splits(self) -> Folds:
         """Return the splits that ``cv`` and ``groups`` come to on these rows; none without them."""
@@ -111,7 +111,9 @@ class ProcessData:
             return []
         return holdout.splits() or complements(holdout.blocks(_N_FOLDS))
 
-    def out_of_fold(self, fit: Callable[["ProcessData"], Processes]) -> tuple[LeaveOneOut, Sample]:
+    def out_of_fold(
+        self, fit: Callable[["ProcessData"], Processes]
+    ) -> tuple[HeldOutLatent, Sample]:
         """Predict some rows by processes that were ``fit`` without their groups or their times."""
         splits, parts = self.splits(), []
         for train, test in splits:
@@ -123,12 +125,12 @@ class ProcessData:
 
 def gathered(
     sample: Sample, tests: list[np.ndarray], parts: list[Gaussian]
-) -> tuple[LeaveOneOut, Sample]:
+) -> tuple[HeldOutLatent, Sample]:
     """Join the folds' predictions in the sample's order, and keep as many as tuning takes."""
     positions, latent = np.concatenate(tests), concatenate(parts)
     order = positions.argsort()[: tuning_size(latent.mean.shape[1])]
     sample, index = sample.take(positions[order]), torch.tensor(order, device=latent.mean.device)
-    return LeaveOneOut(
+    return HeldOutLatent(
         sample.checksums, Gaussian(latent.mean[index], latent.variance[index])
     ), sample
 

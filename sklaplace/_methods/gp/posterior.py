@@ -1,4 +1,4 @@
-"""A Gaussian process's posterior, with its distinct rows and their leave-one-out predictions."""
+"""A Gaussian process's posterior, with its distinct rows and their held-out predictions."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
@@ -79,8 +79,11 @@ def _pick(values: Tensor | None, positions: np.ndarray) -> Tensor | None:
 
 @saved("gp.leave_one_out")
 @dataclass(frozen=True)
-class LeaveOneOut:
-    """A process's leave-one-out predictions for some of its training rows, by checksum."""
+class HeldOutLatent:
+    """What a process predicts for some of its training rows without them, by their checksums.
+
+    Each row is left out alone or, under ``cv`` or ``groups``, with its fold.
+    """
 
     checksums: np.ndarray
     latent: Gaussian
@@ -101,11 +104,11 @@ class LeaveOneOut:
 @saved("posterior.gp")
 @dataclass(frozen=True, eq=False)
 class ProcessPosterior(Posterior):
-    """``left_out`` has its leave-one-out predictions for some of its training rows."""
+    """``left_out`` has its held-out predictions for some of its training rows."""
 
     points: Points
     processes: Processes
-    left_out: LeaveOneOut
+    left_out: HeldOutLatent
     surprise: Surprise = field(default=Surprise())
 
     @property

@@ -12,7 +12,7 @@ from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._methods.laplace.curvature import Curvature, fit_curvature, vectors_per_row
 from sklaplace._methods.laplace.structures import STRUCTURES, cheapest
 from sklaplace._network.blocks import Block
-from sklaplace._network.jacobians import Layout, Linearization
+from sklaplace._network.jacobians import Linearization, WeightLayout
 from sklaplace._network.layout import MOST_WORK, Subset, affordable_subset
 from sklaplace._network.output_curvature import CurvatureKind
 from sklaplace._saving.tags import saved
@@ -114,7 +114,7 @@ def _n_vectors(problem: Problem, kind: CurvatureKind, n_rows: int | None = None)
     return (n_rows or len(problem.training)) * per_row
 
 
-def _sample_blocks(problem: Problem, layout: Layout, count: int) -> list[Block]:
+def _sample_blocks(problem: Problem, layout: WeightLayout, count: int) -> list[Block]:
     """Return the Jacobians of every output on some random training rows, the same each time."""
     rows = problem.training.rows
     chosen = rows.take(np.random.default_rng(0).permutation(len(rows))[:count])
@@ -123,7 +123,7 @@ def _sample_blocks(problem: Problem, layout: Layout, count: int) -> list[Block]:
     return linearization.blocks(identity(outputs.shape[1], outputs).expand(len(chosen), -1, -1))
 
 
-def _choose_structure(problem: Problem, layout: Layout, n_vectors: int, growing: bool) -> str:
+def _choose_structure(problem: Problem, layout: WeightLayout, n_vectors: int, growing: bool) -> str:
     k = problem.network.n_outputs
     suits = {
         "full": k <= _MOST_FULL_OUTPUTS,
@@ -136,11 +136,11 @@ def _choose_structure(problem: Problem, layout: Layout, n_vectors: int, growing:
     return next((name for name in names if _is_cheap(name, layout, n_vectors)), "diag")
 
 
-def _memory_cost(structure: str, layout: Layout, n_vectors: int) -> int:
+def _memory_cost(structure: str, layout: WeightLayout, n_vectors: int) -> int:
     return cheapest(structure, layout, n_vectors).memory_cost(layout, n_vectors)
 
 
-def _is_cheap(structure: str, layout: Layout, n_vectors: int, named: bool = False) -> bool:
+def _is_cheap(structure: str, layout: WeightLayout, n_vectors: int, named: bool = False) -> bool:
     if structure == "full":
         side = min(layout.size, n_vectors) if named else layout.size
         largest = _LARGEST_NAMED_FULL if named else _LARGEST_FULL
@@ -150,7 +150,7 @@ def _is_cheap(structure: str, layout: Layout, n_vectors: int, named: bool = Fals
 
 
 def _check_size(
-    problem: Problem, subset: str | Subset, structure: str, layout: Layout, n_vectors: int
+    problem: Problem, subset: str | Subset, structure: str, layout: WeightLayout, n_vectors: int
 ) -> None:
     def needed(name: str) -> int:
         return 4 * 8 * _memory_cost(name, layout, n_vectors)  # A decomposition holds four copies.

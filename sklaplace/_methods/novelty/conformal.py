@@ -11,9 +11,9 @@ import torch
 from sklaplace._data.rows import Rows
 from sklaplace._data.splits import hold_out
 from sklaplace._data.validation_scale import warn_if_rescaled
-from sklaplace._methods.novelty.features import Reader
+from sklaplace._methods.novelty.features import FeatureReader
 from sklaplace._methods.novelty.inputs import row_keys
-from sklaplace._methods.novelty.scorer import Scorer
+from sklaplace._methods.novelty.scorer import NoveltyScorer
 from sklaplace._saving.tags import saved
 
 _MOST_ROWS = 9_999
@@ -157,9 +157,9 @@ def warn_if_copied(keys: np.ndarray, held_back: Any, distinct: np.ndarray) -> No
         )
 
 
-def warn_if_other_scale(scorer: Scorer, X_val: Any) -> None:
+def warn_if_other_scale(scorer: NoveltyScorer, X_val: Any) -> None:
     """Warn if ``X_val`` seems to have missed, or had, a step of preprocessing."""
-    _, features, _ = next(Reader(scorer.reader.space)(X_val, "X_val"))
+    _, features, _ = next(FeatureReader(scorer.reader.space)(X_val, "X_val"))
     both = (scorer.inputs, features.inputs)
     warn_if_rescaled(*(Rows(x.numpy(), torch.float64, x.device) for x in both))
 

@@ -23,7 +23,7 @@ from sklaplace._data.validation_rows import warn_if_not_new_groups, warn_if_unsc
 from sklaplace._methods.novelty import conformal, models
 from sklaplace._methods.novelty.inputs import as_rows, by_name
 from sklaplace._methods.novelty.methods import METHODS
-from sklaplace._methods.novelty.scorer import Scorer
+from sklaplace._methods.novelty.scorer import NoveltyScorer
 from sklaplace._methods.novelty.training import Training
 from sklaplace._saving.tags import saved
 from sklaplace._training.builtin import BuiltinNet
@@ -36,7 +36,7 @@ class FittedDetector:
     """What scores rows, and the calibration rows' scores. ``named`` packs a dict of inputs."""
 
     named: NamedEncoding | None
-    scorer: Scorer
+    scorer: NoveltyScorer
     calibration: conformal.Calibration
 
 
@@ -300,7 +300,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
 
     def _calibrate_on(
         self, X_val: Any, training: Training, rng: np.random.Generator
-    ) -> tuple[Scorer, np.ndarray]:
+    ) -> tuple[NoveltyScorer, np.ndarray]:
         """Learn from all the rows, and score those that were given for that."""
         scorer, pool = training.fit(self.estimator_, np.flatnonzero(training.weights), rng)
         scores = scorer(X_val, "X_val")
@@ -311,7 +311,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
 
     def _calibrate_at_random(
         self, training: Training, rng: np.random.Generator
-    ) -> tuple[Scorer, np.ndarray]:
+    ) -> tuple[NoveltyScorer, np.ndarray]:
         """Learn from most of the rows, and score the others."""
         kept = np.flatnonzero(training.weights)
         rows, held_back, n_returned = conformal.split(kept, training.labels, rng)
@@ -323,7 +323,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
 
     def _calibrate_by_splits(
         self, training: Training, holdout: Holdout, rng: np.random.Generator
-    ) -> tuple[Scorer, np.ndarray]:
+    ) -> tuple[NoveltyScorer, np.ndarray]:
         """Score each split's test rows without them, and then learn from all the rows.
 
         One split has too few groups for a threshold. And a detector that lacked the latest rows

@@ -128,7 +128,7 @@ class Features:
 
 @saved("novelty.reader")
 @dataclass(frozen=True)
-class Reader:
+class FeatureReader:
     """The input space, and whatever ``model`` has to add: a hidden layer, or else its logits."""
 
     space: InputSpace

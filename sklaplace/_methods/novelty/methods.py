@@ -84,8 +84,8 @@ class NearestNeighbors:
 
 @saved("novelty.view")
 @dataclass(frozen=True)
-class View:
-    """A few coordinates for a layer's values, and the reference rows in those coordinates.
+class LayerDistance:
+    """How far a layer's values lie from the reference rows', in a few projected coordinates.
 
     With ``softening``, only a row's direction counts, unless its length is below about that.
     """
@@ -96,7 +96,7 @@ class View:
     neighborhood: Neighborhood
 
     @classmethod
-    def of_hidden(cls, reference: Reference) -> "View":
+    def of_hidden(cls, reference: Reference) -> "LayerDistance":
         """Take the leading axes, half whitened within the classes.
 
         A classifier's activations grow with its confidence, so it is their direction that is kept.
@@ -115,7 +115,7 @@ class View:
         return cls(mean, projection, softening, neighborhood)
 
     @classmethod
-    def of_logits(cls, reference: Reference, logits: Tensor) -> "View":
+    def of_logits(cls, reference: Reference, logits: Tensor) -> "LayerDistance":
         """Take the logits' leading axes, without the common shift that the softmax ignores."""
         weights = reference.weights
         mean = weights @ logits / weights.sum()
@@ -155,8 +155,8 @@ class Combination:
     low: Tensor
     high: Tensor
     inputs: Neighborhood
-    hidden: View | None
-    logits: View | None
+    hidden: LayerDistance | None
+    logits: LayerDistance | None
     broad: Neighborhood | None = None
     weights: Tensor | None = None
     handicap: float = 0.0
@@ -169,8 +169,10 @@ class Combination:
         low[reference.pixels], high[reference.pixels] = -math.inf, math.inf
         n_classes = 0 if logits is None else logits.shape[1]
         views = (
-            None if reference.features.hidden is None else View.of_hidden(reference),
-            View.of_logits(reference, logits) if logits is not None and n_classes > 1 else None,
+            None if reference.features.hidden is None else LayerDistance.of_hidden(reference),
+            LayerDistance.of_logits(reference, logits)
+            if logits is not None and n_classes > 1
+            else None,
         )
         n_views = sum(view is not None for view in views)
         share = (_MODEL_SHARE if n_classes > 2 else _MODEL_SHARE_OF_ONE_OUTPUT) * bool(n_views)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sklaplace._data.rows import slices
 from sklaplace._data.tables import take_rows
-from sklaplace._methods.novelty.features import Features, Reader
+from sklaplace._methods.novelty.features import FeatureReader, Features
 from sklaplace._methods.novelty.inputs import row_keys
 from sklaplace._methods.novelty.models import predicted_classes
 from sklaplace._methods.novelty.neighbors import Neighborhood
@@ -79,7 +79,7 @@ class Reference:
     pixels: Tensor
 
     @classmethod
-    def of(cls, reader: Reader, pool: Pool, most: int, model: Any) -> "Reference":
+    def of(cls, reader: FeatureReader, pool: Pool, most: int, model: Any) -> "Reference":
         """Draw up to ``most`` rows of the pool. Without labels, ``model`` predicts the classes."""
         positions, weights, common = pool.draw(most)
         if pool.labels is None:

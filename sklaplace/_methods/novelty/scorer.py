@@ -12,7 +12,7 @@ from sklaplace._data.memory import TooLargeError, total_memory
 from sklaplace._data.rows import working_on
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty import models
-from sklaplace._methods.novelty.features import Reader, find_hidden_layer
+from sklaplace._methods.novelty.features import FeatureReader, find_hidden_layer
 from sklaplace._methods.novelty.inputs import InputSpace, by_name, spans, taking_matrix, width_of
 from sklaplace._methods.novelty.methods import METHODS, Method
 from sklaplace._methods.novelty.neighbors import nearest
@@ -25,7 +25,7 @@ _N_EXPLAINING = 3
 
 @saved("novelty.scorer")
 @dataclass(frozen=True)
-class Scorer:
+class NoveltyScorer:
     """Scores rows by ``method``, or without one by ``model``, and explains them by ``inputs``.
 
     Attributes
@@ -37,18 +37,20 @@ class Scorer:
     """
 
     model: Any
-    reader: Reader
+    reader: FeatureReader
     method: Method | None
     inputs: Tensor
     n_rows: int
 
     @classmethod
-    def of(cls, method: str, model: Any, pool: Pool, most: int, fields: Fields | None) -> "Scorer":
+    def of(
+        cls, method: str, model: Any, pool: Pool, most: int, fields: Fields | None
+    ) -> "NoveltyScorer":
         """Fit the named method to at most ``most`` rows of the pool, over a fitted model."""
         reader = _fit_reader(models.detached(model), pool, fields)
         model = reader.model
         if method == "model" or (reader.layer is None and method != "auto"):
-            reader = Reader(reader.space)
+            reader = FeatureReader(reader.space)
         rows = Reference.of(reader, pool, most, model)
         fitted = None if method == "model" else METHODS[method].of(rows)
         return cls(model, reader, fitted, rows.features.inputs, len(rows.weights))
@@ -71,7 +73,7 @@ class Scorer:
                 f"{needed / 1e9:,.0f} GB. Pass fewer rows, such as the flagged ones."
             )
         parts = np.empty(shape)
-        for part, features, surprising in Reader(space)(X):
+        for part, features, surprising in FeatureReader(space)(X):
             points = features.inputs
             positions = nearest(points, self.inputs, _N_EXPLAINING)[1]
             squares = [(self.inputs[p] - points).square() for p in positions.T]
@@ -80,7 +82,7 @@ class Scorer:
         return np.divide(parts, totals, out=parts, where=totals > 0)
 
 
-def _fit_reader(model: Any, pool: Pool, fields: Fields | None) -> Reader:
+def _fit_reader(model: Any, pool: Pool, fields: Fields | None) -> FeatureReader:
     """Find the model's hidden layer, and learn the input space."""
     width = width_of(pool.X)
     positions = pool.positions[: rows_that_fit(width)]
@@ -98,4 +100,4 @@ def _fit_reader(model: Any, pool: Pool, fields: Fields | None) -> Reader:
         images = [span for field, span in pairs if len(field.shape) > 1]
     with working_on(positions):
         space = InputSpace.of(sample, pool.weights[positions], codes, images, encoder)
-    return Reader(space, model, layer)
+    return FeatureReader(space, model, layer)

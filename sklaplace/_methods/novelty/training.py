@@ -16,7 +16,7 @@ from sklaplace._data.holdout import Folds, Holdout
 from sklaplace._data.rows import working_on
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty.reference import POOL_SIZE, Pool
-from sklaplace._methods.novelty.scorer import Scorer
+from sklaplace._methods.novelty.scorer import NoveltyScorer
 from sklaplace._unwrap import fit_keyword, walk
 
 
@@ -44,12 +44,14 @@ class Training:
     method: str
     most_rows: int
 
-    def fit(self, model: Any, rows: np.ndarray, rng: np.random.Generator) -> tuple[Scorer, Pool]:
+    def fit(
+        self, model: Any, rows: np.ndarray, rng: np.random.Generator
+    ) -> tuple[NoveltyScorer, Pool]:
         """Fit the model, unless it is frozen, and then the scores, to some of the rows."""
         if not (model is None or isinstance(model, FrozenEstimator)):
             self._fit_model(model, rows)
         pool = Pool(self.X, self.labels, self.weights, rng.permutation(rows)[:POOL_SIZE])
-        return Scorer.of(self.method, model, pool, self.most_rows, self.fields), pool
+        return NoveltyScorer.of(self.method, model, pool, self.most_rows, self.fields), pool
 
     def score_out_of_fold(self, model: Any, splits: Folds, rng: np.random.Generator) -> np.ndarray:
         """Score each split's test rows by a detector that was fitted to its training rows."""

@@ -12,7 +12,7 @@ from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
 from sklaplace._methods.rgpr.kernel import RandomSplines, knots_up_to, spline_kernel
 from sklaplace._methods.rgpr.spline import SplineFeatures
-from sklaplace._methods.rgpr.tuning import Term, enlarged, tune_kernel_variance
+from sklaplace._methods.rgpr.tuning import LossTerm, enlarged, tune_kernel_variance
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
 from sklaplace._training.problem import Problem
@@ -111,7 +111,7 @@ def best_kernel_variance(
     network, near = base.network, base.held_out(problem, likelihood)
     examples, view = near.examples, near.latent.view
     terms = [
-        Term(
+        LossTerm(
             near.latent,
             features.variances(network, examples.rows),
             examples.weights / examples.weights.sum(),
@@ -123,7 +123,7 @@ def best_kernel_variance(
         model = likelihood if likelihood.view == view else likelihood.without_sampling()
         far = model.at(network, rows)
         terms.append(
-            Term(
+            LossTerm(
                 base.latent(rows, view),
                 features.variances(network, rows),
                 examples.weights.new_full((len(rows),), _OUTLIER_WEIGHT / len(rows)),

@@ -21,7 +21,7 @@ _ALLOWANCE, _OF_GAIN, _OF_LOSS = 0.01, 0.02, 0.15
 
 
 @dataclass(frozen=True)
-class Term:
+class LossTerm:
     """One part of the objective: ``weights @ loss(latent, widened by variances @ σ²)``."""
 
     latent: Gaussian
@@ -42,7 +42,7 @@ class Term:
         return 1 / typical.where(typical > 0, 1 / 3)
 
 
-def tune_kernel_variance(terms: Sequence[Term], unit: float) -> np.ndarray:
+def tune_kernel_variance(terms: Sequence[LossTerm], unit: float) -> np.ndarray:
     """Return the σ² that minimise the sum of the terms, of which the first is the inliers'.
 
     ``unit`` is an added variance that would change a typical prediction markedly.
@@ -75,7 +75,7 @@ def tune_kernel_variance(terms: Sequence[Term], unit: float) -> np.ndarray:
     return kernel_variance(result.x).cpu().numpy()
 
 
-def enlarged(best: np.ndarray, inliers: Term, examples: Examples, unit: float) -> np.ndarray:
+def enlarged(best: np.ndarray, inliers: LossTerm, examples: Examples, unit: float) -> np.ndarray:
     """Raise a classifier's σ² alike, from their ``best`` on the inliers, as far as those allow.
 
     The inliers' loss is nearly flat in σ², so its minimum leaves RGPR nearly off. A little past

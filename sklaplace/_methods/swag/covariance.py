@@ -14,7 +14,7 @@ from sklaplace._likelihoods.base import Likelihood
 from sklaplace._methods.laplace.structures.base import Structure, total
 from sklaplace._methods.swag.iterates import Descent, SGDSchedule, refresh_norms, set_weights
 from sklaplace._network.blocks import Block, Dense, Stored
-from sklaplace._network.jacobians import Layout
+from sklaplace._network.jacobians import WeightLayout
 from sklaplace._network.network import Network, graph_free_memo
 from sklaplace._saving.tags import saved
 from sklaplace._training.cache import Memo
@@ -31,7 +31,7 @@ class LowRankCovariance(Structure):
     multiplier is then tuned as a prior precision is.
     """
 
-    def __init__(self, layout: Layout, diagonal: Tensor, factor: Tensor) -> None:
+    def __init__(self, layout: WeightLayout, diagonal: Tensor, factor: Tensor) -> None:
         super().__init__(layout)
         self.diagonal, self.factor = diagonal, factor
         self.eigenvalues = diagonal.new_zeros(0)
@@ -68,7 +68,7 @@ class Average:
 
 def average_iterates(
     network: Network,
-    layout: Layout,
+    layout: WeightLayout,
     examples: Examples,
     likelihood: Likelihood,
     schedule: SGDSchedule,
@@ -92,7 +92,7 @@ def average_iterates(
     return Average(LowRankCovariance(layout, diagonal, factor), state, rate)
 
 
-def _names_and_order(network: Network, layout: Layout) -> tuple[list[str], Tensor]:
+def _names_and_order(network: Network, layout: WeightLayout) -> tuple[list[str], Tensor]:
     """Name the layout's weights, and index their concatenation into the layout's order."""
     module, groups = network.module, []
     known = {id(weight): name for name, weight in module.named_parameters()}

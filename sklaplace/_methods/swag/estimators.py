@@ -17,7 +17,7 @@ from sklaplace._methods.laplace.evidence import Hyperparameters
 from sklaplace._methods.laplace.posterior import LinearizedPosterior, cache_key
 from sklaplace._methods.swag.covariance import Average, at_the_mean, average_iterates
 from sklaplace._methods.swag.iterates import SGDSchedule
-from sklaplace._network.jacobians import Layout
+from sklaplace._network.jacobians import WeightLayout
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.cache import Memo
 from sklaplace._training.problem import Problem
@@ -50,7 +50,7 @@ class _SWAG(GaussianEstimator):
     def _inspect(self, problem: Problem) -> None:
         self._choose(problem)
 
-    def _choose(self, problem: Problem) -> tuple[str, Layout]:
+    def _choose(self, problem: Problem) -> tuple[str, WeightLayout]:
         """Resolve ``subset_of_weights``, and refuse what cannot fit in memory."""
         few = problem.training.take(np.arange(min(len(problem.training), _MOST_JACOBIAN_ROWS)))
         problem = replace(problem, training=few, memo=Memo())

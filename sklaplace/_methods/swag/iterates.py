@@ -70,7 +70,7 @@ class IterateMoments:
         return result
 
 
-class _Batch(NamedTuple):
+class _Minibatch(NamedTuple):
     x: Tensor
     targets: Tensor
     likelihood: Likelihood
@@ -174,15 +174,15 @@ class Descent:
                 yield position.clone()
                 done.update()
 
-    def _draw(self) -> _Batch:
+    def _draw(self) -> _Minibatch:
         x, targets, positions = next(self._batches)
         likelihood = self._likelihood[positions]
         if self._schedule.redraw:
             targets = likelihood.draw_targets(self._trained(x.clone()).double())
         x = x.float() if self._widened and x.is_floating_point() else x
-        return _Batch(x, targets, likelihood)
+        return _Minibatch(x, targets, likelihood)
 
-    def _forward(self, batch: _Batch) -> tuple[Tensor, Tensor, Likelihood]:
+    def _forward(self, batch: _Minibatch) -> tuple[Tensor, Tensor, Likelihood]:
         return self._network(batch.x.clone()).double(), batch.targets, batch.likelihood
 
     def _gradient(self, outputs: Tensor, vectors: Tensor, *, retain: bool = False) -> Tensor:
@@ -192,7 +192,7 @@ class Descent:
         return torch.cat([part.detach().to_dense().flatten() for part in parts]).double()
 
     @torch.no_grad()
-    def _mean_loss(self, batches: list[_Batch]) -> float:
+    def _mean_loss(self, batches: list[_Minibatch]) -> float:
         """Return the negative log-likelihood a row, less that of a perfect fit."""
         total = 0.0
         for batch in batches:

@@ -41,7 +41,7 @@ def sharpen(
     return rows, factor * logits
 
 
-class Calibration(NamedTuple):
+class CalibratedFolds(NamedTuple):
     """Out-of-fold predictions with their rows and log noise variances, and a head to match.
 
     ``shrinkage`` is what their errors were multiplied by.
@@ -54,10 +54,10 @@ class Calibration(NamedTuple):
 
 
 @torch.no_grad()
-def calibrate(trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray) -> Calibration:
+def calibrate(trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray) -> CalibratedFolds:
     """Size the held-out errors, if any, and blend the linear rival in where it does better."""
     if trained.out_of_fold is None:
-        return Calibration()
+        return CalibratedFolds()
     rows, held_out, trained_on, final, average = trained.out_of_fold
     targets, weights, k = targets[rows], weights[rows] / weights[rows].max(), targets.shape[1]
 
@@ -93,4 +93,6 @@ def calibrate(trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray)
     drift = mean(log_variance(final) - log_variance(trained_on))
     shift = trained.spare_head[0].new_tensor(offset - drift)
     head = NoiseHead(trained.module, trained.spare_head, shift).eval()
-    return Calibration((rows, targets + errors), log_variance(held_out) + offset, head, shrinkage)
+    return CalibratedFolds(
+        (rows, targets + errors), log_variance(held_out) + offset, head, shrinkage
+    )

@@ -16,7 +16,7 @@ from sklaplace.nets._tabular.module import linear
 BIAS, GATE = SPIKE + 1, SPIKE + 2
 
 
-class Dense:
+class MemberLinear:
     """Each member's own ``gain * weight @ x + bias_gain * bias``."""
 
     def __init__(self, weight: Tensor, gain: float, bias_gain: float) -> None:
@@ -54,7 +54,7 @@ class Dense:
             grad(self.bias).mul_(self.bias_gain)
 
 
-class Gated(Dense):
+class Gated(MemberLinear):
     """The first layer. Its weights are multiplied by a learned gate for each group of inputs.
 
     Weight decay on both factors is a group lasso, which switches off the inputs that do not help.
@@ -111,7 +111,7 @@ class Gated(Dense):
         return torch.cat([plain, others @ matrix], dim=2, out=out)
 
 
-class Head(Dense):
+class Head(MemberLinear):
     """The last layer. Merged, it averages the members' first ``n_predictions`` outputs."""
 
     def __init__(self, weight: Tensor, gain: float, n_predictions: int) -> None:

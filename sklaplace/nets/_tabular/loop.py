@@ -10,7 +10,7 @@ import torch
 from sklaplace._progress import bar
 from sklaplace.nets._tabular.probe import Probe
 from sklaplace.nets._tabular.roles import Roles
-from sklaplace.nets._tabular.schedule import Schedule
+from sklaplace.nets._tabular.schedule import RateSchedule
 from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.trainer import Trainer
 
@@ -39,7 +39,7 @@ def fit_members(trainer: Trainer, roles: Roles, supervisor: Supervisor) -> FoldO
             return None
         positions = torch.cat([test for _, test in folds])
         before = trainer.outputs(positions)
-        refit = Schedule(math.ceil(recipe.refit_share * n_done))
+        refit = RateSchedule(math.ceil(recipe.refit_share * n_done))
         progress.total = n_done + refit.n_steps
         batches = trainer.batches(torch.ones_like(roles.trains))
         rate = recipe.refit_rate * supervisor.learning_rate()
@@ -62,7 +62,7 @@ def _run_epochs(
     recipe, probe, batches = trainer.recipe, Probe.of(roles), trainer.batches(roles.trains)
     holds_out, ours = bool(probe.held_out.any()), not supervisor.sets_schedule
     elastic = holds_out and ours and not recipe.max_epochs
-    schedule, step = Schedule(recipe.n_steps, recipe.steps_per_epoch, elastic=elastic), 0
+    schedule, step = RateSchedule(recipe.n_steps, recipe.steps_per_epoch, elastic=elastic), 0
     with supervisor.training(trainer, holds_out=holds_out):
         while step < schedule.n_steps:
             supervisor.begin_epoch()

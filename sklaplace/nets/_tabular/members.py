@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sklaplace.nets._tabular.embedding import Embedded
-from sklaplace.nets._tabular.layers import Activation, Dense, Gated, Head
+from sklaplace.nets._tabular.layers import Activation, Gated, Head, MemberLinear
 from sklaplace.nets._tabular.module import AveragedMembers
 
 #: Makes the activation SiLU(2z)/2, which bends more sharply than SiLU(z).
@@ -35,10 +35,12 @@ class Members:
         self.n_members, self._embedding = n_members, embedded.module
         self.first = Gated(embedded, n_members, width, _GAIN)
         self.last = Head(zeros(n_members, n_outputs, width), 1 / _GAIN, n_predictions)
-        self.layers: dict[str, Dense | Activation] = {
+        self.layers: dict[str, MemberLinear | Activation] = {
             "first": self.first,
             "hidden1": Activation(embedded.inputs),
-            "second": Dense(zeros(n_members, width, width).normal_(std=width**-0.5), 1, _GAIN),
+            "second": MemberLinear(
+                zeros(n_members, width, width).normal_(std=width**-0.5), 1, _GAIN
+            ),
             "hidden2": Activation(embedded.inputs),
             "last": self.last,
         }

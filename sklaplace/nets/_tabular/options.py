@@ -17,7 +17,7 @@ from sklaplace.preprocessing import TabularEncoder
 _OWN_NET = "Leave it out, or use a skorch net of your own"
 
 
-class Options(NamedTuple):
+class TrainingOptions(NamedTuple):
     """The penalties in force, each with any encoded outliers; SAM's settings; other callbacks."""
 
     penalties: list[tuple[Penalty, np.ndarray | None]]
@@ -41,7 +41,7 @@ def callbacks_by_name(callbacks: Any) -> dict[str, hooks.Callback]:
     return named
 
 
-def choose_options(net: Any, X: Any, encoder: TabularEncoder) -> Options:
+def choose_options(net: Any, X: Any, encoder: TabularEncoder) -> TrainingOptions:
     """Check a built-in net's options, and make its outliers from the raw training rows."""
     rho = _rho(net)
     given = [] if net.callbacks is None else net.callbacks
@@ -59,7 +59,7 @@ def choose_options(net: Any, X: Any, encoder: TabularEncoder) -> Options:
         if objection := _objection(callback):
             raise ValueError(f"{type(net).__name__} cannot run the callback {name}: {objection}.")
     active = [(p, _encode(p._outliers(X), encoder)) for p in penalties if p.weight]
-    return Options(active, rho, bool(net.optimizer__adaptive), others)
+    return TrainingOptions(active, rho, bool(net.optimizer__adaptive), others)
 
 
 def _objection(callback: hooks.Callback) -> str | None:

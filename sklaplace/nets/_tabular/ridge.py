@@ -19,7 +19,7 @@ _LEAST_GAIN = 0.01
 _MOST_SHARE = 0.95
 
 
-class Ridge(NamedTuple):
+class RidgeFit(NamedTuple):
     """The fit to all rows, ``(d, k)`` and ``(k,)``, and the folds' predictions for their rows."""
 
     slope: np.ndarray
@@ -29,7 +29,7 @@ class Ridge(NamedTuple):
 
 def fit_ridge(
     inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: Folds
-) -> Ridge | None:
+) -> RidgeFit | None:
     """Choose each target's penalty on the ``folds``; or return ``None`` if that costs too much.
 
     A fold is a mask of the rows that train, and the positions of those that are tested.
@@ -56,7 +56,7 @@ def fit_ridge(
     slopes, intercepts = _path(whole, k)
     slope = slopes[best, :, each].T
     slope = (slope if basis is None else basis @ slope) * np.c_[inputs.any(axis=0)]
-    return Ridge(slope, intercepts[best, each], held_out[best, :, each].T)
+    return RidgeFit(slope, intercepts[best, each], held_out[best, :, each].T)
 
 
 def _path(products: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

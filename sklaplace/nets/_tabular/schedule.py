@@ -10,7 +10,7 @@ _N_LOOKS, _FEWEST_STEPS_PER_LOOK = 18, 15
 _FLAT = 0.025
 
 
-class Schedule:
+class RateSchedule:
     """The learning rate warms up, holds, and falls linearly to zero at ``n_steps``.
 
     One that is ``elastic`` lets it fall sooner if the held-out loss has stayed within 2.5% for the

@@ -35,7 +35,7 @@ class EmbeddedTable(NamedTuple):
     kind: Tensor
 
 
-class Batch(NamedTuple):
+class MemberBatch(NamedTuple):
     """Each member's rows for one step, which are looked up for many steps at once.
 
     ``positions`` are flat, ``weights`` are ``(members, 1, rows)``, and ``shares`` are those over
@@ -90,7 +90,7 @@ class Trainer:
         self._masks = torch.empty_like(self._noise)
         self._set_level(rows.inputs.new_full((1,), loss.first_level))
 
-    def batches(self, trains: Tensor) -> Iterator[Batch]:
+    def batches(self, trains: Tensor) -> Iterator[MemberBatch]:
         """Yield batches for ever, from each member's row of a mask."""
         rows = [own.nonzero()[:, 0] for own in trains]
         fewest, size = min(map(len, rows)), self.recipe.batch_size
@@ -100,9 +100,9 @@ class Trainer:
             steps = torch.stack(passes).flatten(1).unfold(1, size, size).transpose(0, 1)
             for part in steps.contiguous().split(_STEPS_PER_LOOKUP):
                 targets, weights = self._rows.targets[part], self._rows.weights[part][:, :, None]
-                yield from map(Batch, part.flatten(1), targets, weights, weights / size)
+                yield from map(MemberBatch, part.flatten(1), targets, weights, weights / size)
 
-    def step(self, batch: Batch, learning_rate: float) -> None:
+    def step(self, batch: MemberBatch, learning_rate: float) -> None:
         """Move the members' parameters once."""
         gradient = self._sharp_gradient(batch) if self._extras.rho else self._gradient(batch)
         gradient.addcmul_(self.members.parameters, self._decay.strength)
@@ -140,7 +140,7 @@ class Trainer:
         both = (self._rows.weights[probe.rows] * mask for mask in probe[1:])
         return [(weights / weights.sum().clamp_min(1e-30))[:, None] for weights in both]
 
-    def _sharp_gradient(self, batch: Batch) -> Tensor:
+    def _sharp_gradient(self, batch: MemberBatch) -> Tensor:
         """Return each member's gradient at the worst point nearby, under the same noise."""
         theta, owner = self.members.parameters, self.members.owner
         start = theta.clone()
@@ -154,7 +154,7 @@ class Trainer:
         theta.copy_(start)
         return gradient
 
-    def _gradient(self, batch: Batch) -> Tensor:
+    def _gradient(self, batch: MemberBatch) -> Tensor:
         noisy = self._inputs(batch.positions)
         noisy.addcmul_(_slice(self._noise, noisy.shape), self._input_deviation)
         hidden = len(noisy), self.recipe.width, noisy.shape[1]

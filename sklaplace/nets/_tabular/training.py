@@ -15,9 +15,9 @@ from sklaplace.nets._tabular.loop import FoldOutputs, fit_members
 from sklaplace.nets._tabular.losses import GaussianLoss, Loss
 from sklaplace.nets._tabular.members import Members
 from sklaplace.nets._tabular.module import AveragedMembers
-from sklaplace.nets._tabular.options import Options
+from sklaplace.nets._tabular.options import TrainingOptions
 from sklaplace.nets._tabular.recipe import Recipe
-from sklaplace.nets._tabular.ridge import Ridge, fit_ridge
+from sklaplace.nets._tabular.ridge import RidgeFit, fit_ridge
 from sklaplace.nets._tabular.roles import Roles, are_full_folds, count_members
 from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.trainer import EmbeddedTable, Extras, Trainer
@@ -33,7 +33,7 @@ class TrainedMembers(NamedTuple):
     module: AveragedMembers
     spare_head: tuple[Tensor, Tensor]
     out_of_fold: FoldOutputs | None
-    linear: Ridge | None = None
+    linear: RidgeFit | None = None
     at_random: bool = True
 
 
@@ -47,7 +47,7 @@ def train(
     loss: Loss,
     numeric: np.ndarray,
     recipe: Recipe,
-    options: Options,
+    options: TrainingOptions,
     device: torch.device,
     supervisor: Supervisor,
 ) -> TrainedMembers:
@@ -106,7 +106,7 @@ def train(
 
 
 def _extras(
-    options: Options, inputs: np.ndarray, numeric: np.ndarray, embedded: Embedded
+    options: TrainingOptions, inputs: np.ndarray, numeric: np.ndarray, embedded: Embedded
 ) -> Extras:
     """Put the user's options in the members' terms."""
     penalties = [

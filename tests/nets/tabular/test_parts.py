@@ -8,7 +8,7 @@ from sklaplace._network.adam import Adam
 from sklaplace.nets._tabular.decay import WeightDecay
 from sklaplace.nets._tabular.embedding import embed
 from sklaplace.nets._tabular.members import Members
-from sklaplace.nets._tabular.schedule import Schedule
+from sklaplace.nets._tabular.schedule import RateSchedule
 
 
 def test_adam_matches_torch():
@@ -45,7 +45,7 @@ def test_folds_are_disjoint_and_stratified():
     ],
 )
 def test_training_is_cut_short_only_if_no_held_out_loss_moves(losses, elastic, n_steps):
-    schedule = Schedule(3000, elastic=elastic)
+    schedule = RateSchedule(3000, elastic=elastic)
     for step in range(1, 3000):
         if schedule.looks_after(step):
             schedule.note(step, torch.tensor(losses(step)))

@@ -11,7 +11,7 @@ from torch import Tensor
 from sklaplace._methods.rgpr.kernel import spline_kernel, spline_variance
 from sklaplace._saving.tags import saved
 
-Shape = Literal["rbf", "matern", "dscs"]
+KernelName = Literal["rbf", "matern", "dscs"]
 
 #: The prior deviation of a log length scale around the mean of those in its part.
 _LENGTH_SPREAD = 1.0
@@ -41,7 +41,7 @@ class Kernel(Protocol):
 class Part:
     """A kernel on the columns ``first:last``. Its θ is the variance, then any length scales."""
 
-    shape: Shape
+    shape: KernelName
     first: int
     last: int
 

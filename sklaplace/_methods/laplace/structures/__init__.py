@@ -6,7 +6,7 @@ from sklaplace._methods.laplace.structures.full import Full
 from sklaplace._methods.laplace.structures.kernel import FunctionSpace
 from sklaplace._methods.laplace.structures.kronecker import Kronecker
 from sklaplace._methods.laplace.structures.low_rank import LowRank
-from sklaplace._network.jacobians import Layout
+from sklaplace._network.jacobians import WeightLayout
 
 __all__ = ["STRUCTURES", "Flat", "Structure", "cheapest"]
 
@@ -20,7 +20,7 @@ STRUCTURES: dict[str, tuple[type[Structure], ...]] = {
 
 
 def cheapest(
-    name: str, layout: Layout, n_vectors: int, may_keep_rows: bool = True
+    name: str, layout: WeightLayout, n_vectors: int, may_keep_rows: bool = True
 ) -> type[Structure]:
     """Return the class that holds the named structure in the fewest numbers."""
     kinds = [kind for kind in STRUCTURES[name] if may_keep_rows or not kind.keeps_rows]

@@ -11,7 +11,7 @@ from sklaplace._data.rows import all_finite, identity
 from sklaplace._likelihoods.gaussian import Normals
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._network.blocks import Block, OutputBlock, Stored, stored
-from sklaplace._network.jacobians import Layout
+from sklaplace._network.jacobians import WeightLayout
 
 #: Keeps 1 − leverage above the rounding error of a row that the network interpolates.
 MARGIN = 1e-6
@@ -58,11 +58,11 @@ class Structure(ABC):
     exact = False
     keeps_rows = False
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: WeightLayout) -> None:
         self.layout = layout
 
     @classmethod
-    def start(cls, layout: Layout, sample: Callable[[int], Sequence[Block]]) -> Self:
+    def start(cls, layout: WeightLayout, sample: Callable[[int], Sequence[Block]]) -> Self:
         """Return an empty one. ``sample`` gives the Jacobians of so many random training rows."""
         return cls(layout)
 
@@ -71,7 +71,7 @@ class Structure(ABC):
         return type(self)(self.layout)
 
     @staticmethod
-    def memory_cost(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: WeightLayout, n_vectors: int) -> int:
         """Return how many numbers it holds, given how many vectors are back-propagated in all."""
         raise NotImplementedError
 

@@ -14,7 +14,7 @@ from sklaplace._methods.laplace.structures.base import (
     require_finite,
 )
 from sklaplace._network.blocks import Block, OutputBlock
-from sklaplace._network.jacobians import Layout
+from sklaplace._network.jacobians import WeightLayout
 from sklaplace._saving.tags import saved
 
 
@@ -23,7 +23,7 @@ class Diagonal(Structure):
     """The weights are independent."""
 
     @staticmethod
-    def memory_cost(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: WeightLayout, n_vectors: int) -> int:
         return layout.size
 
     def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:
@@ -51,7 +51,7 @@ class Diagonal(Structure):
 class Flat(Structure):
     """H = 0: the posterior's covariance is the prior's, whatever the data."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: WeightLayout, device: torch.device) -> None:
         super().__init__(layout)
         self.eigenvalues = torch.zeros(0, dtype=torch.float64, device=device)
 

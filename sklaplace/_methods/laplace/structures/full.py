@@ -11,7 +11,7 @@ from sklaplace._data.rows import slices
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures.base import Structure, decompose, recompose
 from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock, Stored, concatenate
-from sklaplace._network.jacobians import Layout
+from sklaplace._network.jacobians import WeightLayout
 from sklaplace._saving.tags import saved
 
 _STRIP = 256
@@ -24,7 +24,7 @@ class Full(Structure):
     exact = True
 
     @staticmethod
-    def memory_cost(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: WeightLayout, n_vectors: int) -> int:
         return layout.size**2
 
     def add(self, blocks: Sequence[Block | OutputBlock], weights: Tensor) -> None:

@@ -23,7 +23,7 @@ from sklaplace._network.blocks import (
     concatenate,
     stored,
 )
-from sklaplace._network.jacobians import Layout
+from sklaplace._network.jacobians import WeightLayout
 from sklaplace._saving.tags import saved
 
 
@@ -37,14 +37,14 @@ class FunctionSpace(Structure):
 
     exact = keeps_rows = True
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: WeightLayout) -> None:
         super().__init__(layout)
         self._batches: list[list[Stored]] = []
         self._weights: list[Tensor] = []
         self.blocks: list[Stored] = []
 
     @staticmethod
-    def memory_cost(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: WeightLayout, n_vectors: int) -> int:
         inputs = sum(layer.n_inputs for layer in layout.layers)
         return n_vectors * (n_vectors + inputs + layout.memory_per_vector)
 

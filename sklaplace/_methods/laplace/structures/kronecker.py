@@ -19,7 +19,7 @@ from sklaplace._methods.laplace.structures.base import (
     total,
 )
 from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock, Stored
-from sklaplace._network.jacobians import Layout
+from sklaplace._network.jacobians import WeightLayout
 from sklaplace._saving.tags import saved
 
 _NODES_PER_DECADE, _MOST_DECADES = 3, 10
@@ -34,14 +34,14 @@ class Kronecker(Structure):
 
     total_weight: Tensor
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: WeightLayout) -> None:
         super().__init__(layout)
         self._sums: list[Tensor] = []
         self.spectra: list[tuple[Tensor, Tensor]] = []
         self.bases: list[tuple[Tensor, Tensor]] = []
 
     @staticmethod
-    def memory_cost(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: WeightLayout, n_vectors: int) -> int:
         return layout.size + sum(k.n_inputs**2 + k.n_outputs**2 for k in layout.layers)
 
     def is_exact(self, proportional: bool) -> bool:

@@ -18,7 +18,7 @@ from sklaplace._methods.laplace.structures.base import (
 )
 from sklaplace._methods.laplace.structures.kernel import inner
 from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock, Stored, stored
-from sklaplace._network.jacobians import Layout
+from sklaplace._network.jacobians import WeightLayout
 from sklaplace._saving.tags import saved
 
 #: The most anchors, and the most directions: an anchor has one for each output.
@@ -42,13 +42,13 @@ class LowRank(Structure):
         Z, and W. Once finished, W also turns Q to the eigenvectors.
     """
 
-    def __init__(self, layout: Layout, anchors: list[Stored], basis: Tensor) -> None:
+    def __init__(self, layout: WeightLayout, anchors: list[Stored], basis: Tensor) -> None:
         super().__init__(layout)
         self.anchors, self.basis = anchors, basis
         self._sum = basis.new_zeros(basis.shape[1], basis.shape[1])
 
     @classmethod
-    def start(cls, layout: Layout, sample: Callable[[int], Sequence[Block]]) -> Self:
+    def start(cls, layout: WeightLayout, sample: Callable[[int], Sequence[Block]]) -> Self:
         pool = [stored(block) for block in sample(_POOL)]
         n_rows, n_outputs = pool[0].shape
         count = min(n_rows, _MOST_ANCHORS, max(_MOST_RANK // n_outputs, 1))
@@ -77,7 +77,7 @@ class LowRank(Structure):
         return type(self)(self.layout, self.anchors, self.basis)
 
     @staticmethod
-    def memory_cost(layout: Layout, n_vectors: int) -> int:
+    def memory_cost(layout: WeightLayout, n_vectors: int) -> int:
         inputs = sum(layer.n_inputs for layer in layout.layers)
         k = next((layer.n_outputs for layer in layout.layers if layer.is_output), 1)
         return _POOL * (_POOL + inputs + k * layout.memory_per_vector)
