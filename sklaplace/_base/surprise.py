@@ -31,9 +31,9 @@ class Surprise:
 
         ``outputs`` describes them, if there are more training rows than these.
         """
-        spread = (outputs or Moments.of(latent.mean, weights)).deviation.square() / most
-        variance = float((weights @ latent.variance / weights.sum() + spread).mean())
-        return cls(variance / (1 - 1 / len(spread)) if latent.view == "centered" else variance)
+        of_outputs = (outputs or Moments.of(latent.mean, weights)).deviation.square() / most
+        variance = float((weights @ latent.variance / weights.sum() + of_outputs).mean())
+        return cls(variance / (1 - 1 / len(of_outputs)) if latent.view == "centered" else variance)
 
     def widen(self, latent: Gaussian, batch: Batch) -> Gaussian:
         """Add the variance to a batch's Gaussian."""

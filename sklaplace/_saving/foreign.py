@@ -144,7 +144,7 @@ def unpack(
     for tensor, name in tensors:
         move(tensor, find(name))
     for module in modules:
-        _settle(module, find)
+        _update_devices(module, find)
     for net, held in nets:
         rejoin(find, net, held)
     return value
@@ -158,7 +158,7 @@ def rejoin(find: Finder, net: NeuralNet, held: dict[str, Any]) -> NeuralNet:
     return net
 
 
-def _settle(module: nn.Module, find: Finder) -> None:
+def _update_devices(module: nn.Module, find: Finder) -> None:
     """Put right what a module remembers of its devices."""
     for name, item in vars(module).items():
         if isinstance(item, torch.device | str) and _is_gone(item, find):

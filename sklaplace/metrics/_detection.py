@@ -29,7 +29,7 @@ def ood_auroc_score(inlier_scores: Any, outlier_scores: Any, *, inlier_weight: A
     >>> ood_auroc_score([40, 50], [20, 21])
     1.0
     """
-    is_inlier, ranks, weights = _pool(inlier_scores, outlier_scores, inlier_weight)
+    is_inlier, ranks, weights = pooled_ranks(inlier_scores, outlier_scores, inlier_weight)
     return float(roc_auc_score(is_inlier, ranks, sample_weight=weights))
 
 
@@ -56,7 +56,7 @@ def ood_auprc_score(inlier_scores: Any, outlier_scores: Any, *, inlier_weight: A
     >>> round(ood_auprc_score([3, 1], [2]), 4)
     0.8333
     """
-    is_inlier, ranks, weights = _pool(inlier_scores, outlier_scores, inlier_weight)
+    is_inlier, ranks, weights = pooled_ranks(inlier_scores, outlier_scores, inlier_weight)
     return float(average_precision_score(is_inlier, ranks, sample_weight=weights))
 
 
@@ -85,12 +85,14 @@ def fpr_at_tpr(
     0.5
     """
     tpr = check_fraction("tpr", tpr, one=True)
-    is_inlier, ranks, weights = _pool(inlier_scores, outlier_scores, inlier_weight)
+    is_inlier, ranks, weights = pooled_ranks(inlier_scores, outlier_scores, inlier_weight)
     false, true, _ = roc_curve(is_inlier, ranks, sample_weight=weights, drop_intermediate=False)
     return float(false[np.argmax(true >= tpr * (1 - 1e-12))])  # sums of weights are rounded
 
 
-def _pool(inliers: Any, outliers: Any, weight: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def pooled_ranks(
+    inliers: Any, outliers: Any, weight: Any
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return labels, ranks and weights. scikit-learn refuses infinite scores, but not ranks."""
     inliers = vector(inliers, "inlier_scores", infinite=True)
     outliers = vector(outliers, "outlier_scores", infinite=True)

@@ -230,4 +230,4 @@ class ACET(OutlierExposure):
         return super()._pool(net, sample)
 
     def _moved(self, step: Step, rows: Tensor, pool: Outliers) -> Tensor:
-        return _terms.most_confident(step, rows, self.radius * pool.spread, self.n_steps)
+        return _terms.most_confident(step, rows, self.radius * pool.deviation, self.n_steps)

@@ -53,7 +53,7 @@ class Outliers:
 
     rows: Rows | Tensor
     shares: Tensor
-    spread: Tensor
+    deviation: Tensor
 
     @staticmethod
     def of(outliers: Any, training: Any, like: Tensor, movable: Any = True) -> "Outliers":
@@ -70,10 +70,10 @@ class Outliers:
         shares = (near.max() / far).nan_to_num(1.0).clamp(max=1).float()
         if not like.is_floating_point():  # Distances between integer codes mean nothing.
             shares.fill_(1)
-        spread = variance**0.5 * torch.tensor(movable, device=like.device)
+        deviation = variance**0.5 * torch.tensor(movable, device=like.device)
         rows = Rows(outliers, like.dtype, like.device)
         resident = like.is_cuda and math.prod(outliers.shape) <= _MOST_RESIDENT
-        return Outliers(rows.tensor() if resident else rows, shares, spread.to(like.dtype))
+        return Outliers(rows.tensor() if resident else rows, shares, deviation.to(like.dtype))
 
     def draw(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
         """Return random outliers and their shares, with ``shape`` as their first two axes."""

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_curve
 from sklaplace import metrics
 from sklaplace._predictions import row_scores
 from sklaplace._unwrap import unwrap
-from sklaplace.metrics._detection import _pool
+from sklaplace.metrics._detection import pooled_ranks
 from sklaplace.metrics._validation import relative_weights, vector
 from sklaplace.plots import _canvas as canvas
 from sklaplace.plots._inputs import given_outliers, name_of
@@ -117,7 +117,7 @@ class DetectionDisplay:
         """
         inliers = vector(inlier_scores, "inlier_scores", infinite=True)
         outliers = vector(outlier_scores, "outlier_scores", infinite=True)
-        is_inlier, ranks, weights = _pool(inliers, outliers, inlier_weight)
+        is_inlier, ranks, weights = pooled_ranks(inliers, outliers, inlier_weight)
         fpr, tpr, _ = roc_curve(is_inlier, ranks, sample_weight=weights)
         return cls(
             inlier_scores=inliers,

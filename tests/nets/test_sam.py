@@ -107,7 +107,7 @@ def test_each_built_in_member_takes_its_own_step(adaptive, monkeypatch):
     seen, gradient = [], Trainer._gradient
 
     def recording(self, batch):
-        by_member = self.members.owner.argsort(stable=True).view(self.members.n_members, -1)
+        by_member = self.members.member_index.argsort(stable=True).view(self.members.n_members, -1)
         at, state = self.members.parameters[by_member].numpy(), torch.get_rng_state()
         result = gradient(self, batch)
         seen.append((at, result[by_member].numpy(), state))

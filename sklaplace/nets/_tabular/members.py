@@ -24,8 +24,8 @@ class Members:
         The layers' parameters, each with the members on its first axis. Autograd can follow them.
     parameters, gradient : Tensor of shape (p,)
         The memory that those and their gradients share.
-    kind, owner : Tensor of shape (p,)
-        Each parameter's kind, and its member.
+    kind, member_index : Tensor of shape (p,)
+        Each parameter's kind, and the number of the member that it belongs to.
     """
 
     def __init__(
@@ -46,12 +46,13 @@ class Members:
         }
 
         pairs = [pair for layer in self.layers.values() for pair in layer.parameters()]
-        self.tensors, owners = [tensor for tensor, _ in pairs], embedded.kind.new_ones(n_members)
+        self.tensors = [tensor for tensor, _ in pairs]
         self.parameters = torch.cat([tensor.flatten() for tensor in self.tensors])
         self.gradient = torch.zeros_like(self.parameters)
-        self.kind = torch.cat([(owners[0] * kind).expand(t.shape).flatten() for t, kind in pairs])
-        owners = (owners.cumsum(0) - 1)[:, None, None]
-        self.owner = torch.cat([owners.expand(tensor.shape).flatten() for tensor in self.tensors])
+        one = embedded.kind.new_ones(())  # Makes a tensor of a kind that is one number.
+        self.kind = torch.cat([(one * kind).expand(t.shape).flatten() for t, kind in pairs])
+        index = torch.arange(n_members, device=one.device)[:, None, None]
+        self.member_index = torch.cat([index.expand(t.shape).flatten() for t in self.tensors])
         sizes = [tensor.numel() for tensor in self.tensors]
         parts = self.parameters.split(sizes), self.gradient.split(sizes)
         for tensor, values, gradient in zip(self.tensors, *parts, strict=True):

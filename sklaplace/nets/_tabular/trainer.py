@@ -142,14 +142,14 @@ class Trainer:
 
     def _sharp_gradient(self, batch: MemberBatch) -> Tensor:
         """Return each member's gradient at the worst point nearby, under the same noise."""
-        theta, owner = self.members.parameters, self.members.owner
+        theta, member = self.members.parameters, self.members.member_index
         start = theta.clone()
         with replayable([theta]):
             gradient = self._gradient(batch)
         length, direction = ascent(start, gradient, self._extras.adaptive)
         parts = length.split([tensor.numel() for tensor in self.members.tensors])
         lengths = torch.cat([part.view(len(batch.weights), -1) for part in parts], 1).norm(dim=1)
-        theta += self._extras.rho * direction / lengths.clamp_min(1e-12)[owner]
+        theta += self._extras.rho * direction / lengths.clamp_min(1e-12)[member]
         gradient = self._gradient(batch)
         theta.copy_(start)
         return gradient
