@@ -96,6 +96,12 @@ def check_count_or(name: str, value: Any, option: str | None) -> int | None:
     return int(value)
 
 
+def check_n_jobs(n_jobs: Any) -> None:
+    """Require what joblib takes: None, or an integer other than 0."""
+    if not (n_jobs is None or (is_integer(n_jobs) and n_jobs)):
+        raise ValueError(f"n_jobs must be None, or an integer other than 0; got {n_jobs!r}.")
+
+
 def check_verbose(verbose: Any) -> None:
     """Require a boolean, or an integer that is not negative."""
     if not (isinstance(verbose, Integral | np.bool_) and int(verbose) >= 0):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sklaplace._checks import is_auto
 from sklaplace._likelihoods.support import Support
 
 #: A value between the bounds is worth a warning if it has this share of the rows, and this many.
@@ -14,7 +15,7 @@ _SPIKE_SHARE, _SPIKE_ROWS = 0.2, 20
 
 def parse_bounds(setting: Any) -> np.ndarray | None:
     """Return one or more pairs, ``(m, 2)``, with infinite open ends; or ``None`` for "auto"."""
-    if isinstance(setting, str) and setting == "auto":
+    if is_auto(setting):
         return None
     given = np.array((None, None) if setting is None else setting, dtype=object)
     try:

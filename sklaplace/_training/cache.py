@@ -25,6 +25,7 @@ import joblib
 import numpy as np
 import torch
 
+from sklaplace._checks import is_auto
 from sklaplace._training.fingerprint import Fingerprint, digest, import_path
 from sklaplace._training.replay import recording, replay
 from sklaplace._training.search import CURRENT, Search
@@ -238,7 +239,7 @@ def _across_workers(item: Any) -> CacheKey:
 
 def open_cache(memory: Any) -> Cache | None:
     """Return the cache that a ``memory`` parameter stands for, in the fit that is running."""
-    if isinstance(memory, str) and memory == "auto":
+    if is_auto(memory):
         return Cache(None, CURRENT.get())
     folder = memory.location if isinstance(memory, joblib.Memory) else memory
     if not isinstance(folder, str | os.PathLike | None):

@@ -13,7 +13,7 @@ from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._base.latent import LatentMixin
 from sklaplace._base.model import Model
 from sklaplace._base.wrapper import Wrapper
-from sklaplace._checks import check_count, is_integer, resolve_seed
+from sklaplace._checks import check_count, check_n_jobs, resolve_seed
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.duq.estimator import DUQClassifier
@@ -31,9 +31,7 @@ class DeepEnsemble(LatentMixin, Wrapper):
 
     def _check_parameters(self) -> None:
         check_count("n_estimators", self.n_estimators)
-        n_jobs = self.n_jobs
-        if not (n_jobs is None or (is_integer(n_jobs) and n_jobs)):
-            raise ValueError(f"n_jobs must be None, or an integer other than 0; got {n_jobs!r}.")
+        check_n_jobs(self.n_jobs)
 
     def _base(self) -> Any:
         """Return what the members are clones of."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._checks import check_count, check_option, check_positive
+from sklaplace._extras import missing_extra
 from sklaplace._methods.gp.estimator import ProcessEstimator
 from sklaplace._methods.gp.fitting import ProcessData, require_batches
 from sklaplace._methods.gp.inference.kernels import Part, Sum
@@ -37,16 +38,13 @@ class VariationalEstimator(ProcessEstimator):
         check_option("kernel", self.kernel, ("matern", "rbf"))
 
     def _trainer(self) -> ModuleType:
+        """Return the module that imports GPyTorch, and silences its warnings as it does so."""
         try:
             import sklaplace._methods.gp.inference.training as training
         except ModuleNotFoundError as error:
             if (error.name or "").partition(".")[0] not in ("gpytorch", "linear_operator"):
                 raise
-            raise ModuleNotFoundError(
-                f"{type(self).__name__} is trained with GPyTorch. Install the extra "
-                "sklaplace[gp], or run: pip install gpytorch",
-                name="gpytorch",
-            ) from error
+            raise missing_extra("gpytorch", "gp", type(self).__name__) from error
         return training
 
     def _inspect(self, problem: Problem) -> None:

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 from skorch.history import History
 
-from sklaplace._checks import check_count_or, check_positive_or, is_integer
+from sklaplace._checks import check_count_or, check_n_jobs, check_positive_or
 from sklaplace._data.containers import require_rows
 from sklaplace._data.cv import check_groups, find_holdout
 from sklaplace._data.holdout import Holdout
@@ -99,8 +99,7 @@ class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
         """Train on ``targets``, which are ``y`` as class indices or standardised."""
         sizes = {name: check_count_or(name, getattr(self, name), "auto") for name in _SIZES}
         check_positive_or("lr", self.lr, ("auto",))
-        if self.n_jobs is not None and not (is_integer(self.n_jobs) and self.n_jobs):
-            raise ValueError(f"n_jobs must be None, or an integer but 0; got {self.n_jobs!r}.")
+        check_n_jobs(self.n_jobs)
         device = resolve_device(self.device, X)
         check_consistent_length(X, targets)
         holdout = self._find_holdout(X, targets, weights, groups)
