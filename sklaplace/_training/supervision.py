@@ -44,11 +44,8 @@ def fit_supervised(
     with ExitStack() as changes, torch.enable_grad():
         overrides = _FitOverrides(net, X, weights, given, changes)
         changes.enter_context(_overriding(net, {m: getattr(overrides, m) for m in methods}))
-        try:
+        with until_early_stop(net):  # A hook may stop before the first epoch or after the last.
             net.fit(X, y)
-        except KeyboardInterrupt as stop:  # From a hook before the first epoch or after the last.
-            if not is_early_stop(net, stop):
-                raise
     if overrides.interrupted:
         raise KeyboardInterrupt
     _check_converged(net)
@@ -77,7 +74,7 @@ class _FitOverrides:
             with bar(self.net.max_epochs, "Training", "epoch") as self.epochs:
                 return type(self.net).fit_loop(self.net, *args, **kwargs)
         except KeyboardInterrupt as stop:
-            self.interrupted = not is_early_stop(self.net, stop)  # skorch swallows either kind.
+            self.interrupted = not _is_early_stop(self.net, stop)  # skorch swallows either kind.
             raise
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -129,7 +126,17 @@ class _FitOverrides:
         return self.weights if positions is None else self.weights[positions]
 
 
-def is_early_stop(net: NeuralNet, stop: KeyboardInterrupt) -> bool:
+@contextmanager
+def until_early_stop(net: NeuralNet) -> Iterator[None]:
+    """Leave the block quietly if ``EarlyStopping`` ends it. Ctrl-C still interrupts."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        if not _is_early_stop(net, stop):
+            raise
+
+
+def _is_early_stop(net: NeuralNet, stop: KeyboardInterrupt) -> bool:
     """Tell whether ``stop`` is from a ``raise`` statement under a hook of an ``EarlyStopping``.
 
     Ctrl-C can arrive while such a hook runs, but not by a ``raise`` statement.

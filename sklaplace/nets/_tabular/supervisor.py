@@ -12,7 +12,7 @@ from skorch.dataset import Dataset
 from skorch.history import History
 
 from sklaplace._data.tables import take_rows
-from sklaplace._training.supervision import is_early_stop
+from sklaplace._training.supervision import until_early_stop
 from sklaplace.nets._tabular.trainer import Reading, Trainer
 
 
@@ -56,11 +56,8 @@ class Supervisor:
         for callback in self._callbacks:
             callback.initialize()
         self._notify("on_train_begin", X=self._X, y=self._y)
-        try:
+        with until_early_stop(net):
             yield
-        except KeyboardInterrupt as stop:
-            if not is_early_stop(net, stop):
-                raise
         self._notify("on_train_end", X=self._X, y=self._y)
         trainer.members.parameters.copy_(net.module_.training_state)
         del net.optimizer_
