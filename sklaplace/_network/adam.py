@@ -1,4 +1,4 @@
-"""Adam on one tensor."""
+"""Adam on one tensor, and the course of its learning rate."""
 
 import math
 
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 _MEAN_DECAY, _SQUARE_DECAY = 0.9, 0.98
+#: The share of the steps before the learning rate starts to fall.
+HELD_SHARE = 0.3
 
 
 class Adam:
@@ -25,3 +27,13 @@ class Adam:
         self._parameters.addcdiv_(
             self._mean * self._rates, self._square.sqrt().add_(1e-8), value=-learning_rate * unbias
         )
+
+
+def warming(step: int, n_steps: int) -> float:
+    """Return the share of the peak rate that the warm-up allows a step, counted from zero."""
+    return min((step + 1) / min(10, n_steps // 10 + 1), 1)
+
+
+def cooling(step: int, n_steps: int) -> float:
+    """Return the share that the fall allows it, which is linear and reaches zero at ``n_steps``."""
+    return min((1 - step / n_steps) / (1 - HELD_SHARE), 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from sklaplace._data.holdout import Holdout
 from sklaplace._likelihoods.flexible.network import MixtureNetwork, Warp
 from sklaplace._likelihoods.support import Support
-from sklaplace._network.adam import Adam
+from sklaplace._network.adam import Adam, cooling, warming
 
 _STEPS_PER_ROOT_ROW, _BATCH_SIZE, _LEARNING_RATE, _DECAY = 13, 128, 0.02, 3.0
 _STEPS_PER_CHECK, _AVERAGING, _LONGEST_GRADIENT = 15, 0.15, 30.0
@@ -68,11 +68,11 @@ def train(errors: Errors, seed: int, *, varying: bool = True) -> MixtureNetwork:
     size = min(_BATCH_SIZE, *map(len, own))
     batches = np.stack([_shuffled(rows, n_steps, size, rng) for rows in own], axis=1)
     for step, batch in enumerate(torch.from_numpy(batches)):
-        schedule = min((step + 1) / 10, 1, (1 - step / n_steps) / 0.7)
+        share = warming(step, n_steps) * cooling(step, n_steps)
         with torch.enable_grad():
             gradient = torch.autograd.grad(loss(theta, batch).sum(), theta)[0].nan_to_num_(0, 0, 0)
         gradient /= (gradient.norm(dim=1, keepdim=True) / _LONGEST_GRADIENT).clamp_min(1)
-        adam.step(gradient.addcmul_(theta.detach(), decay), _LEARNING_RATE * schedule)
+        adam.step(gradient.addcmul_(theta.detach(), decay), _LEARNING_RATE * share)
         average.lerp_(theta.detach(), _AVERAGING)
         if (n_steps - 1 - step) % _STEPS_PER_CHECK == 0:
             now = loss(average, held_out)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from sklaplace._network.adam import cooling, warming
 from sklaplace._progress import bar
 from sklaplace.nets._tabular.probe import Probe
 from sklaplace.nets._tabular.roles import Roles
-from sklaplace.nets._tabular.schedule import RateSchedule
+from sklaplace.nets._tabular.schedule import TrainingSchedule
 from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.trainer import Trainer
 
@@ -39,12 +40,12 @@ def fit_members(trainer: Trainer, roles: Roles, supervisor: Supervisor) -> FoldO
             return None
         positions = torch.cat([test for _, test in folds])
         before = trainer.outputs(positions)
-        refit = RateSchedule(math.ceil(recipe.refit_share * n_done))
-        progress.total = n_done + refit.n_steps
+        n_refit = math.ceil(recipe.refit_share * n_done)  # Fewer, if the epochs ended early.
+        progress.total = n_done + n_refit
         batches = trainer.batches(torch.ones_like(roles.trains))
         rate = recipe.refit_rate * supervisor.learning_rate()
-        for step in range(refit.n_steps):
-            trainer.step(next(batches), rate * refit.warming(step) * refit.cooling(step))
+        for step in range(n_refit):
+            trainer.step(next(batches), rate * warming(step, n_refit) * cooling(step, n_refit))
             progress.update()
     after = trainer.outputs(positions)
     tester = torch.cat([torch.full_like(test, member) for member, test in folds])
@@ -62,13 +63,14 @@ def _run_epochs(
     recipe, probe, batches = trainer.recipe, Probe.of(roles), trainer.batches(roles.trains)
     holds_out, ours = bool(probe.held_out.any()), not supervisor.sets_schedule
     elastic = holds_out and ours and not recipe.max_epochs
-    schedule, step = RateSchedule(recipe.n_steps, recipe.steps_per_epoch, elastic=elastic), 0
+    schedule, step = TrainingSchedule(recipe.n_steps, recipe.steps_per_epoch, elastic=elastic), 0
     with supervisor.training(trainer, holds_out=holds_out):
         while step < schedule.n_steps:
             supervisor.begin_epoch()
             rate, ended = supervisor.learning_rate(), False
             while not ended:
-                share = schedule.warming(step) * (schedule.cooling(step) if ours else 1)
+                n_steps = schedule.n_steps
+                share = warming(step, n_steps) * (cooling(step, n_steps) if ours else 1)
                 trainer.step(next(batches), rate * share)
                 step += 1
                 tick()

@@ -4,11 +4,11 @@ import torch
 
 from sklaplace._data.duplicates import Duplicates, row_hashes
 from sklaplace._data.splits import equal_folds
-from sklaplace._network.adam import Adam
+from sklaplace._network.adam import Adam, cooling
 from sklaplace.nets._tabular.decay import WeightDecay
 from sklaplace.nets._tabular.embedding import embed
 from sklaplace.nets._tabular.members import Members
-from sklaplace.nets._tabular.schedule import RateSchedule
+from sklaplace.nets._tabular.schedule import TrainingSchedule
 
 
 def test_adam_matches_torch():
@@ -45,13 +45,13 @@ def test_folds_are_disjoint_and_stratified():
     ],
 )
 def test_training_is_cut_short_only_if_no_held_out_loss_moves(losses, elastic, n_steps):
-    schedule = RateSchedule(3000, elastic=elastic)
+    schedule = TrainingSchedule(3000, elastic=elastic)
     for step in range(1, 3000):
         if schedule.looks_after(step):
             schedule.note(step, torch.tensor(losses(step)))
     assert schedule.n_steps == n_steps
-    assert schedule.cooling(round(0.29 * n_steps)) == 1
-    assert schedule.cooling(n_steps) == 0
+    assert cooling(round(0.29 * n_steps), schedule.n_steps) == 1
+    assert cooling(n_steps, schedule.n_steps) == 0
 
 
 def test_decay_finds_the_evidence_maximiser_of_a_linear_model():
