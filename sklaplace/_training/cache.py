@@ -209,6 +209,16 @@ class Cache:
         if disk := self._disk(key):
             disk.put(key.digest, value, key.code)
 
+    def get_or_compute(self, key: CacheKey, compute: Callable[[], T]) -> T:
+        """Return ``compute()``; or its earlier result, and then give its warnings again."""
+        if (entry := self.get(key)) is None:
+            with recording() as notices:
+                entry = compute(), notices
+            self.put(key, entry)
+        else:
+            replay(entry[1])
+        return entry[0]
+
     def lock(self, key: CacheKey) -> AbstractContextManager[None]:
         """Wait while another process makes this value, and then keep the others waiting."""
         return disk.lock(key.digest) if (disk := self._disk(key)) else contextlib.nullcontext()
@@ -273,14 +283,6 @@ class Memo:
         except TypeError:
             return compute()
         if name not in self._results:
-            entry: Any
-            if not (cache and shared):
-                entry = (compute(),)
-            elif (entry := cache.get(CacheKey(name))) is None:
-                with recording() as notices:
-                    entry = compute(), notices
-                cache.put(CacheKey(name), entry)
-            else:
-                replay(entry[1])
-            self._results[name] = entry[0]
+            found = cache.get_or_compute(CacheKey(name), compute) if cache and shared else compute()
+            self._results[name] = found
         return self._results[name]

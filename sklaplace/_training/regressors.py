@@ -16,7 +16,6 @@ from sklaplace._data.rows import name_rows, working_on
 from sklaplace._data.tables import as_key, take_rows
 from sklaplace._progress import bar
 from sklaplace._training.cache import Cache
-from sklaplace._training.replay import recording, replay
 from sklaplace._training.reuse import has_side_effects
 from sklaplace._training.seeding import generator_lock, seeded
 from sklaplace._unwrap import final_step, fit_keyword
@@ -63,13 +62,7 @@ def cross_fit(
         if cache is None or key is None:
             return fit_all()
         with generator_lock(), cache.lock(key):
-            if (entry := cache.get(key)) is None:
-                with recording() as notices:
-                    entry = (*fit_all(), notices)
-                cache.put(key, entry)
-            else:
-                replay(entry[-1])
-    model, out_of_fold, _ = entry
+            model, out_of_fold = cache.get_or_compute(key, fit_all)
     return copy.deepcopy(model), out_of_fold
 
 
