@@ -17,6 +17,7 @@ from scipy import sparse
 
 from sklaplace._base.model import Model
 from sklaplace._base.typical import MOST_VALUES, Typical, count_values
+from sklaplace._data.encoding import COUNTS
 from sklaplace._data.rows import slices
 from sklaplace._data.targets import Values
 from sklaplace._likelihoods.gaussian import View, directions
@@ -129,7 +130,7 @@ class _Prober:
             blends = np.where(keeps, x[row], self._typical.row)
             if self.model.trained.encoding.raw:
                 own = counts[row, column]
-                blends[:, -2:] = np.where(alone[:, None], own, totals[row] - own)
+                blends[:, COUNTS] = np.where(alone[:, None], own, totals[row] - own)
             found.append(self._latent(blends.reshape(-1, *self._rows.data.shape[1:])))
         return np.concatenate(found, axis=1).reshape(2, *shape, -1)
 

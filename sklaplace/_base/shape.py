@@ -8,6 +8,7 @@ from scipy.stats import shapiro
 
 from sklaplace._base.model import Model
 from sklaplace._data.duplicates import Duplicates, count_independent
+from sklaplace._data.encoding import WITHOUT_COUNTS
 from sklaplace._data.holdout import complements
 from sklaplace._data.rows import Examples
 from sklaplace._data.splits import equal_folds
@@ -114,7 +115,7 @@ def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOutGaussians
     columns = table = None
     unknown_groups = examples.holdout is not None and examples.holdout.is_guess
     if varying and unseen and trained.encoding.raw and not unknown_groups:
-        rows = examples.rows.array()[:, :-2]
+        rows = examples.rows.array()[:, WITHOUT_COUNTS]
         columns = Columns.of(rows)
         table = columns(rows)
     normal, source = in_units(normal, trained.targets), None if ratio is None else source

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sklaplace._data.encoding import COUNTS
 from sklaplace._data.moments import Moments
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._network.recording import Batch
@@ -40,7 +41,7 @@ class Surprise:
         if not self.variance:
             return latent
         rows, part = batch.rows, batch.part
-        counts = rows.data[part if rows.index is None else rows.index[part], -2:].sum(axis=1)
+        counts = rows.data[part if rows.index is None else rows.index[part], COUNTS].sum(axis=1)
         if not counts.any():
             return latent
         return latent.widened(self.variance * torch.from_numpy(counts).to(latent.mean.device))

@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+#: An encoded table ends in two counts for each row: of unseen values, and of unexpected gaps.
+#: These select those two columns, and all the others.
+COUNTS, WITHOUT_COUNTS = slice(-2, None), slice(-2)
+
 
 class Surprises(NamedTuple):
     """A table's unseen values and unexpected gaps, with an entry of each array for each such cell.
@@ -32,7 +36,7 @@ class Encoding(ABC):
     Attributes
     ----------
     raw
-        Whether it takes raw tables. Its last two columns then count each row's unseen values.
+        Whether it takes raw tables. Its last two columns are then the ``COUNTS``.
     n_leading
         How many columns it puts before the data's own.
     """

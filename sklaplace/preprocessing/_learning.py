@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
+from sklaplace._data.encoding import WITHOUT_COUNTS
 from sklaplace._data.frames import Column, Table
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.rows import callers_rows, name_rows
@@ -204,9 +205,9 @@ class Learner:
         table = self._table
         if not isinstance(self._rows, slice):
             table = Table(take_rows(table.data, np.flatnonzero(self._rows)), "TabularEncoder")
-        plain = layout.encode(table, training=True)[0][:, :-2]
+        plain = layout.encode(table, training=True)[0][:, WITHOUT_COUNTS]
         effects = learn_effects(
-            plain, layout.origin[:-2], candidates, targets, relative, self._holdout
+            plain, layout.origin[WITHOUT_COUNTS], candidates, targets, relative, self._holdout
         )
         return replace(layout, effects=effects)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sklaplace._data.encoding import WITHOUT_COUNTS
 from sklaplace._data.targets import Values
 from sklaplace._likelihoods.censored import CensoredMixture, censored_moments
 from sklaplace._likelihoods.distributions import NormalDistribution
@@ -146,7 +147,11 @@ class Shape:
     ) -> CensoredMixture:
         """Return a batch's distribution, in the targets' units, given its Gaussian one."""
         normal = in_units(normal, units)
-        table = None if self.columns is None else self.columns(batch.rows.array(batch.part)[:, :-2])
+        table = (
+            None
+            if self.columns is None
+            else self.columns(batch.rows.array(batch.part)[:, WITHOUT_COUNTS])
+        )
         ratio = None if self.noise_ratio is None else self.noise_ratio.of_batch(batch).cpu().numpy()
         found = []
         for j, noise in enumerate(self.noises):

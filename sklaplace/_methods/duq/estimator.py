@@ -22,6 +22,7 @@ from sklaplace._checks import (
     check_positive_or,
     resolve_seed,
 )
+from sklaplace._data.encoding import COUNTS
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.inputs import TableEncoding
 from sklaplace._methods.duq.nets import KernelHead, make_table_net, wrap_frozen_net, wrap_own_net
@@ -228,9 +229,9 @@ class DUQClassifier(ClassifierMixin, Wrapper):
         logits = trained.network.outputs(rows).cpu().numpy()
         if not trained.encoding.raw:
             return logits
-        # The encoder blanks a value it has not seen, and counts it in its last two columns. Each
-        # takes one column's share off the kernel values.
-        counts = rows.data[:, -2:].sum(axis=1)
+        # The encoder blanks a value it has not seen, and counts it. Each takes one column's share
+        # off the kernel values.
+        counts = rows.data[:, COUNTS].sum(axis=1)
         odd = counts > 0
         share = math.log1p(1 / trained.encoding.most_surprises)
         logs = log_expit(logits[odd]) - share * counts[odd, None]

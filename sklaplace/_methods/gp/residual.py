@@ -8,6 +8,7 @@ from sklearn.gaussian_process import kernels
 from torch import Tensor
 
 from sklaplace._checks import check_option
+from sklaplace._data.encoding import COUNTS
 from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._likelihoods.links import log_softmax
 from sklaplace._methods.gp.estimator import FittedGP, ProcessEstimator
@@ -105,7 +106,7 @@ class ResidualGP(ProcessEstimator):
         else:
             numeric = ~code_columns(problem.network, problem.training.rows)
         if problem.trained.encoding.raw and not isinstance(self.kernel, str):
-            numeric[-2:] = False  # A user's length scales are for the columns, not the two counts.
+            numeric[COUNTS] = False  # A user's length scales are for the columns alone.
         if self.kernel != "rio" and not bool(numeric.any()):
             raise ValueError(
                 "Every column of X is a code that an embedding looks up, so the kernel has nothing "

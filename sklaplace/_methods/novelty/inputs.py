@@ -12,6 +12,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 from sklaplace._data.containers import require_rows
 from sklaplace._data.duplicates import hashes, row_hashes
+from sklaplace._data.encoding import WITHOUT_COUNTS
 from sklaplace._data.fields import Fields
 from sklaplace._data.frames import Table
 from sklaplace._data.partitions import computed
@@ -106,7 +107,7 @@ class InputSpace:
             tabular = not images and not (codes is not None and codes.any())
             encoder = fit_for_model(TabularEncoder(robust=tabular), table, None, weights)
         layout = encoder._layout
-        origin = layout.origin[:-2]
+        origin = layout.origin[WITHOUT_COUNTS]
         scale, pixels = np.ones(len(origin)), np.zeros(len(origin) + 1, dtype=bool)
         varies = np.ptp(encoder._encode(table)[0], axis=0) > 0 if images else pixels
         for span in images:
@@ -152,7 +153,7 @@ class InputSpace:
     def by_column(self, squares: np.ndarray, surprising: np.ndarray) -> np.ndarray:
         """Add up squared differences of coordinates by their original column."""
         totals = surprising * self.surprise**2
-        np.add.at(totals.T, self.encoder._layout.origin[:-2], squares[:, :-1].T)
+        np.add.at(totals.T, self.encoder._layout.origin[WITHOUT_COUNTS], squares[:, :-1].T)
         return totals
 
 

@@ -14,6 +14,7 @@ from sklaplace._base.incremental import IncrementalEstimator
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._base.typical import Typical
 from sklaplace._checks import broadcast, check_numbers_or
+from sklaplace._data.encoding import COUNTS
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.partitions import Partitioned, computed, is_dask
 from sklaplace._data.tables import is_named
@@ -167,7 +168,7 @@ class _RGPR(IncrementalEstimator):
             numeric = ~code_columns(network, problem.training.rows)
         if problem.trained.encoding.raw:  # The counts of surprises are the base's to weigh.
             numeric = numeric.clone()
-            numeric[-2:] = False
+            numeric[COUNTS] = False
         return fit_spline_features(network, problem.training, tuple(names), numeric)
 
     def _kernel_variance(self, problem: Problem, features: SplineFeatures, data: FitData) -> Any:
