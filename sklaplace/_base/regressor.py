@@ -357,7 +357,7 @@ def distribution_of(regressor: Any, X: Any) -> Distribution:
 
 def _all_targets(data: FitData) -> tuple[np.ndarray, np.ndarray]:
     """Return the targets of positive weight, those for validation too, and their weights."""
-    y, weights = data.y, np.ones(len(data.y)) if data.weights is None else data.weights
+    y, weights = data.y, data.row_weights
     if data.y_val is not None:
         y, weights = np.vstack([y, data.y_val]), np.append(weights, np.ones(len(data.y_val)))
     return y[weights > 0], weights[weights > 0]

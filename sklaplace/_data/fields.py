@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,16 @@ class Fields:
             for k, v in arrays.items()
         )
         return cls(tuple(sorted(described, key=lambda field: field.name)))
+
+    def spans(self) -> list[slice]:
+        """Return each input's columns in the packed matrix."""
+        ends = accumulate(field.size for field in self.fields)
+        return [slice(end - field.size, end) for field, end in zip(self.fields, ends, strict=True)]
+
+    def by_name(self, matrix: np.ndarray) -> dict[str, np.ndarray]:
+        """Cut a matrix with those columns into arrays of the inputs' shapes."""
+        pairs = zip(self.fields, self.spans(), strict=True)
+        return {field.name: matrix[:, span].reshape(-1, *field.shape) for field, span in pairs}
 
     def pack(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         """Return one float64 matrix, which holds every integer below 2⁵³ exactly."""

@@ -116,6 +116,11 @@ class FitData:
         """Whether ``y`` has labels."""
         return self.y.ndim == 1
 
+    @property
+    def row_weights(self) -> np.ndarray:
+        """``weights`` as an array, even where they are all 1."""
+        return np.ones(len(self.y)) if self.weights is None else self.weights
+
     @cached_property
     def kept(self) -> np.ndarray | None:
         """The positions of the rows of positive weight, or ``None`` if that is all of them."""
@@ -137,7 +142,7 @@ class FitData:
         """Weigh the classes, among the validation rows too, or else tuning would undo it."""
         if factors is None:
             return self
-        weights = row_factors(factors, self.y) * (1 if self.weights is None else self.weights)
+        weights = row_factors(factors, self.y) * self.row_weights
         return replace(self, weights=None if (weights == 1).all() else weights, factors=factors)
 
     @property
@@ -161,8 +166,8 @@ class FitData:
 
     def split_by(self, cv: Any, seed: int) -> "FitData":
         """Decide which rows are held out, from ``cv`` and the groups."""
-        weights = np.ones(len(self.y)) if self.weights is None else self.weights
-        return replace(self, holdout=find_holdout(cv, self.X, self.y, self.groups, weights, seed))
+        holdout = find_holdout(cv, self.X, self.y, self.groups, self.row_weights, seed)
+        return replace(self, holdout=holdout)
 
     def validation_holdout(self) -> Holdout | None:
         """Return how the validation rows depend on each other, if they or the others do."""

@@ -46,8 +46,7 @@ class Holdout:
     @classmethod
     def unsplit(cls, n_rows: int, groups: np.ndarray | None = None) -> "Holdout":
         """Describe rows that depend on each other, within ``groups`` or else within runs."""
-        runs = np.arange(n_rows) * min(_MOST_BLOCKS, n_rows) // n_rows
-        return cls(np.zeros((0, n_rows), bool), runs, groups)
+        return cls(np.zeros((0, n_rows), bool), _runs(n_rows, _MOST_BLOCKS), groups)
 
     @property
     def is_guess(self) -> bool:
@@ -97,8 +96,7 @@ class Holdout:
         for labels in (self.groups, self.tester):
             if labels is not None and np.ptp(labels):
                 return deal(labels, most, np.random.default_rng(0))
-        n_rows = len(self.tester)
-        return np.arange(n_rows) * min(most, n_rows) // n_rows
+        return _runs(len(self.tester), most)
 
     def confirms(self, gains: np.ndarray) -> bool:
         """Tell whether the rows' gains are clearly positive in sum, at the 5% level."""
@@ -126,6 +124,11 @@ class Holdout:
         """Number, from zero, the sets of rows that are taken to be independent of each other."""
         units = self.blocks(_MOST_BLOCKS) if self.groups is None else self.groups
         return np.unique(units, return_inverse=True)[1]
+
+
+def _runs(n_rows: int, most: int) -> np.ndarray:
+    """Cut the rows into at ``most`` so many runs of neighbours, and return each row's."""
+    return np.arange(n_rows) * min(most, n_rows) // n_rows
 
 
 def _variance_of_sum(values: np.ndarray, units: np.ndarray) -> float:

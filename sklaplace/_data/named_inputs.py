@@ -30,9 +30,7 @@ class NamedEncoding(Encoding):
         return {"n_features_in_": sum(field.size for field in self.fields.fields)}
 
     def like_rows(self, values: np.ndarray) -> Any:
-        fields = self.fields.fields
-        parts = np.split(values, np.cumsum([field.size for field in fields])[:-1], axis=1)
-        return {f.name: part.reshape(-1, *f.shape) for f, part in zip(fields, parts, strict=True)}
+        return self.fields.by_name(values)
 
     def __call__(self, X: Any, name: str = "X") -> np.ndarray:
         if not is_named(X):

@@ -1,11 +1,11 @@
 """Choose the frequent categories for one-hot encoding, and keep hashes of the rare ones."""
 
-import hashlib
 import re
 from collections.abc import Iterable
 
 import numpy as np
 
+from sklaplace._data.duplicates import hashes
 from sklaplace.preprocessing._values import Key, kind_of
 
 MAX_REMEMBERED = 10_000
@@ -92,8 +92,8 @@ def look_up(keys: list[Key], common: list[Key], rare: np.ndarray | None) -> np.n
     slots = np.array([position.get(key, default) for key in keys], dtype=np.intp)
     if rare is not None and len(rare):
         others = np.flatnonzero(slots == UNSEEN)
-        hashes = _fingerprints(keys[i] for i in others)
-        slots[others[np.isin(hashes, rare, kind="sort")]] = len(common)
+        found = _fingerprints(keys[i] for i in others)
+        slots[others[np.isin(found, rare, kind="sort")]] = len(common)
     return slots
 
 
@@ -111,5 +111,4 @@ def _order(key: Key) -> tuple[str, Key]:
 
 def _fingerprints(keys: Iterable[Key]) -> np.ndarray:
     """Return a 64-bit hash of each key, which is the same in every process."""
-    digests = (hashlib.blake2b(ascii(key).encode(), digest_size=8).digest() for key in keys)
-    return np.frombuffer(b"".join(digests), dtype="<u8")
+    return hashes(ascii(key).encode() for key in keys)

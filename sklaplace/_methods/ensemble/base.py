@@ -62,7 +62,7 @@ class DeepEnsemble(LatentMixin, Wrapper):
             self.estimators_[0], "classes_", "n_features_in_", "feature_names_in_", "readings_"
         )
 
-        weights = np.ones(len(y)) if data.weights is None else data.weights
+        weights = data.row_weights
         kept = np.flatnonzero(weights)
         few = kept[np.unique(np.linspace(0, len(kept) - 1, _SAMPLED_ROWS).astype(int))]
         rows = take_rows(X, few)

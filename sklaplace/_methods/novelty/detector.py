@@ -21,7 +21,7 @@ from sklaplace._data.partitions import computed
 from sklaplace._data.tables import count_rows, is_named, take_rows
 from sklaplace._data.validation_rows import warn_if_not_new_groups, warn_if_unscaled
 from sklaplace._methods.novelty import conformal, models
-from sklaplace._methods.novelty.inputs import as_rows, by_name
+from sklaplace._methods.novelty.inputs import as_rows
 from sklaplace._methods.novelty.methods import METHODS
 from sklaplace._methods.novelty.scorer import NoveltyScorer
 from sklaplace._methods.novelty.training import Training
@@ -228,7 +228,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         encoding = self._model.named
         X = _rows(X, "X", encoding)
         parts = self._model.scorer.explain(X)
-        return parts.reshape(X.shape) if encoding is None else by_name(parts, encoding.fields)
+        return parts.reshape(X.shape) if encoding is None else encoding.like_rows(parts)
 
     def _check_parameters(self) -> None:
         check_option("method", self.method, (*METHODS, "model"))

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -168,19 +167,12 @@ def _surprise_sizes(layout: Layout, X: Any) -> np.ndarray:
     return sizes
 
 
-def spans(fields: Fields) -> list[slice]:
-    """Return each named input's columns in the one matrix that a detector packs a dict into."""
-    ends = accumulate(field.size for field in fields.fields)
-    return [slice(end - field.size, end) for field, end in zip(fields.fields, ends, strict=True)]
-
-
 @saved("novelty.by_name")
-def by_name(matrix: np.ndarray, fields: Fields) -> dict[str, np.ndarray]:
-    """Cut a matrix into arrays of the inputs' shapes."""
-    pairs = zip(fields.fields, spans(fields), strict=True)
-    return {field.name: matrix[:, span].reshape(-1, *field.shape) for field, span in pairs}
+def _by_name(matrix: np.ndarray, fields: Fields) -> dict[str, np.ndarray]:
+    """``Fields.by_name``, as a function that a saved pipeline can name."""
+    return fields.by_name(matrix)
 
 
 def taking_matrix(model: Any, fields: Fields) -> Pipeline:
     """Wrap a model that was fitted on a dict of inputs, so that it takes the packed matrix."""
-    return make_pipeline(FunctionTransformer(by_name, kw_args={"fields": fields}), model)
+    return make_pipeline(FunctionTransformer(_by_name, kw_args={"fields": fields}), model)

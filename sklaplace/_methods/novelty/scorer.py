@@ -13,7 +13,7 @@ from sklaplace._data.rows import working_on
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty import models
 from sklaplace._methods.novelty.features import FeatureReader, find_hidden_layer
-from sklaplace._methods.novelty.inputs import InputSpace, by_name, spans, taking_matrix, width_of
+from sklaplace._methods.novelty.inputs import InputSpace, taking_matrix, width_of
 from sklaplace._methods.novelty.methods import METHODS, Method
 from sklaplace._methods.novelty.neighbors import nearest
 from sklaplace._methods.novelty.reference import Pool, Reference, rows_that_fit
@@ -88,7 +88,7 @@ def _fit_reader(model: Any, pool: Pool, fields: Fields | None) -> FeatureReader:
     positions = pool.positions[: rows_that_fit(width)]
     sample, layer, codes, encoder = take_rows(pool.X, positions), None, None, None
     if model is not None:
-        given = sample if fields is None else by_name(sample, fields)
+        given = sample if fields is None else fields.by_name(sample)
         final, rows = unwrap(model, given)
         layer = find_hidden_layer(final, rows)
         if layer is not None and rows is given:  # The network sees the same columns.
@@ -96,7 +96,7 @@ def _fit_reader(model: Any, pool: Pool, fields: Fields | None) -> FeatureReader:
         model = model if fields is None else taking_matrix(model, fields)
     images = [slice(0, width)] if len(pool.X.shape) > 2 else []
     if fields is not None:
-        pairs = zip(fields.fields, spans(fields), strict=True)
+        pairs = zip(fields.fields, fields.spans(), strict=True)
         images = [span for field, span in pairs if len(field.shape) > 1]
     with working_on(positions):
         space = InputSpace.of(sample, pool.weights[positions], codes, images, encoder)
