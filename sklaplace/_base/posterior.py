@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from sklaplace._data.rows import Examples, Rows
+from sklaplace._data.examples import Examples
+from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View, concatenate
 from sklaplace._network.network import Network

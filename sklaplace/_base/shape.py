@@ -9,8 +9,8 @@ from scipy.stats import shapiro
 from sklaplace._base.model import Model
 from sklaplace._data.duplicates import Duplicates, count_independent
 from sklaplace._data.encoding import WITHOUT_COUNTS
+from sklaplace._data.examples import Examples
 from sklaplace._data.holdout import complements
-from sklaplace._data.rows import Examples
 from sklaplace._data.splits import equal_folds
 from sklaplace._likelihoods.distributions import NormalDistribution
 from sklaplace._likelihoods.flexible.features import Columns

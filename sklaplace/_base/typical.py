@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 
 from sklaplace._data.encoding import Encoding
-from sklaplace._data.rows import Examples, Rows, batch_size
+from sklaplace._data.examples import Examples
+from sklaplace._data.rows import Rows, batch_size
 from sklaplace._saving.tags import saved
 
 #: Wider rows are not explained, as each value takes two predictions.

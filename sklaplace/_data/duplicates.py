@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from sklaplace._data.examples import Examples
 from sklaplace._data.holdout import Holdout
-from sklaplace._data.rows import Examples, slices
+from sklaplace._data.rows import slices
 
 _BLAKE2B = partial(hashlib.blake2b, digest_size=8)
 _FEW_GROUPS, _MANY_REPEATS = 50, 10

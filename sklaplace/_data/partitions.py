@@ -9,7 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from sklaplace._checks import on_host
-from sklaplace._data.rows import Examples, Rows
+from sklaplace._data.examples import Examples
+from sklaplace._data.rows import Rows
 from sklaplace._data.tables import count_rows
 from sklaplace._modes import ordinary_mode
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
-from sklaplace._data.rows import Examples, Rows
+from sklaplace._data.examples import Examples
+from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.gaussian import Gaussian, View
 from sklaplace._network.network import Network
 from sklaplace._network.output_curvature import CurvatureKind, OutputCurvature

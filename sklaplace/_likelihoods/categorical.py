@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sklaplace._data.rows import Examples, Rows
+from sklaplace._data.examples import Examples
+from sklaplace._data.rows import Rows
 from sklaplace._likelihoods import links
 from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, View

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import identity, slices
+from sklaplace._data.rows import slices
+from sklaplace._data.tensors import identity
 from sklaplace._saving.tags import saved
 
 #: How much of the covariance V is wanted: its diagonal; the diagonal of ΠVΠ, with

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import Examples, weighted_median
+from sklaplace._data.examples import Examples
+from sklaplace._data.tensors import weighted_median
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._likelihoods.distributions import NormalDistribution
 from sklaplace._likelihoods.gaussian import Gaussian

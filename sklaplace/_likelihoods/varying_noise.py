@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import HeldOutOutputs
+from sklaplace._data.examples import HeldOutOutputs
 from sklaplace._data.splits import folds_by_content
 from sklaplace._likelihoods.noise import LogLinear, Noise, NoiseFeatures
 from sklaplace._likelihoods.normal import Normal

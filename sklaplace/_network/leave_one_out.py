@@ -21,7 +21,9 @@ import torch.nn.functional as F
 from scipy.optimize import brentq
 from torch import Tensor
 
-from sklaplace._data.rows import Examples, Rows, all_finite
+from sklaplace._data.examples import Examples
+from sklaplace._data.rows import Rows
+from sklaplace._data.tensors import all_finite
 from sklaplace._network.blocks import Factored
 from sklaplace._network.jacobians import Linearization, WeightLayout
 from sklaplace._network.network import Network

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import identity
+from sklaplace._data.tensors import identity
 
 CurvatureKind = Literal["ggn", "ef"]
 

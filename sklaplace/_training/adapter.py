@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from sklaplace._data.fields import Fields
 from sklaplace._data.partitions import Partitioned
-from sklaplace._data.rows import Rows, all_finite, is_whole
+from sklaplace._data.rows import Rows, is_whole
 from sklaplace._data.targets import Labels, Values, few
+from sklaplace._data.tensors import all_finite
 from sklaplace._likelihoods.links import log_softmax
 from sklaplace._network.network import ForwardError, Network
 from sklaplace._network.recording import first_tensor

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sklaplace._data.duplicates import Duplicates
-from sklaplace._data.rows import Examples, HeldOutOutputs
+from sklaplace._data.examples import Examples, HeldOutOutputs
 from sklaplace._data.splits import subsample
 from sklaplace._network.layout import Subset, WeightLayout, affordable_subset, find_layout
 from sklaplace._network.leave_one_out import MOST_DIRECTIONS, left_out_outputs

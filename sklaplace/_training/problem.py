@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
-from sklaplace._data.rows import Examples, HeldOutOutputs
+from sklaplace._data.examples import Examples, HeldOutOutputs
 from sklaplace._data.validation_scale import warn_if_rescaled
 from sklaplace._network.layout import Subset, WeightLayout
 from sklaplace._network.network import Network

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sklaplace._data.encoding import Encoding
-from sklaplace._data.rows import Examples, HeldOutOutputs, Rows
+from sklaplace._data.examples import Examples, HeldOutOutputs
+from sklaplace._data.rows import Rows
 from sklaplace._data.splits import subsample
 from sklaplace._likelihoods.noise import NoiseFeatures
 from sklaplace._network.network import Network

@@ -9,7 +9,7 @@ from torch import Tensor
 from sklaplace._base.estimator import GaussianEstimator, Inference
 from sklaplace._base.factor_search import best_factor
 from sklaplace._base.noise import noise_features
-from sklaplace._data.rows import HeldOutOutputs
+from sklaplace._data.examples import HeldOutOutputs
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._likelihoods.noise import Noise
 from sklaplace._likelihoods.normal import Normal

@@ -10,8 +10,9 @@ from torch import Tensor
 from sklaplace._base.posterior import HeldOutPredictions, Posterior
 from sklaplace._base.surprise import Surprise
 from sklaplace._data.duplicates import row_hashes
+from sklaplace._data.examples import Examples, HeldOutOutputs
 from sklaplace._data.memory import require_memory, total_memory
-from sklaplace._data.rows import Examples, HeldOutOutputs, Rows
+from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
 from sklaplace._methods.gp.inference.points import Points, locate

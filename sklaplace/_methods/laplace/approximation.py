@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from sklaplace._data.memory import require_memory, total_memory
-from sklaplace._data.rows import identity
+from sklaplace._data.tensors import identity
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._methods.laplace.curvature import Curvature, fit_curvature, vectors_per_row
 from sklaplace._methods.laplace.structures import STRUCTURES, cheapest

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sklaplace._data.rows import Examples
+from sklaplace._data.examples import Examples
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._methods.laplace.structures import Structure
 from sklaplace._network.jacobians import Linearization

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from sklaplace._data.rows import Examples
+from sklaplace._data.examples import Examples
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._likelihoods.gaussian import View, narrow
 from sklaplace._methods.laplace.curvature import Curvature

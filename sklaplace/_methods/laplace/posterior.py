@@ -9,8 +9,9 @@ from torch import Tensor
 
 from sklaplace._base.posterior import HeldOutPredictions, Posterior
 from sklaplace._base.surprise import Surprise
+from sklaplace._data.examples import HeldOutOutputs
 from sklaplace._data.moments import Moments
-from sklaplace._data.rows import HeldOutOutputs, Rows
+from sklaplace._data.rows import Rows
 from sklaplace._data.splits import subsample
 from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View, directions

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._base.factor_search import best_factor
-from sklaplace._data.rows import Examples, HeldOutOutputs
+from sklaplace._data.examples import Examples, HeldOutOutputs
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._likelihoods.gaussian import Gaussian, View
 from sklaplace._methods.laplace.curvature import Curvature

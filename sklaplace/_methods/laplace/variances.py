@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import Rows, all_finite
+from sklaplace._data.rows import Rows
+from sklaplace._data.tensors import all_finite
 from sklaplace._likelihoods.gaussian import View, directions
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures import Structure

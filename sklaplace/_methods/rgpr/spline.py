@@ -8,8 +8,10 @@ from itertools import starmap
 import torch
 from torch import Tensor
 
+from sklaplace._data.examples import Examples
 from sklaplace._data.moments import Extremes, Moments
-from sklaplace._data.rows import Examples, Rows, all_finite
+from sklaplace._data.rows import Rows
+from sklaplace._data.tensors import all_finite
 from sklaplace._methods.rgpr.kernel import spline_variance
 from sklaplace._network.network import Network
 from sklaplace._network.recording import Batch

@@ -8,7 +8,8 @@ from scipy.optimize import brentq, minimize
 from scipy.stats import entropy
 from torch import Tensor
 
-from sklaplace._data.rows import Examples, weighted_median
+from sklaplace._data.examples import Examples
+from sklaplace._data.tensors import weighted_median
 from sklaplace._likelihoods.gaussian import Gaussian
 
 #: On an average inlier the input's kernel adds at least this many ``unit``s. RGPR's guarantees

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import Examples, slices
+from sklaplace._data.examples import Examples
+from sklaplace._data.rows import slices
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._methods.laplace.structures.base import Structure, total
 from sklaplace._methods.swag.iterates import Descent, SGDSchedule, refresh_norms, set_weights

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import Examples, batch_size
+from sklaplace._data.examples import Examples
+from sklaplace._data.rows import batch_size
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._network.network import Network, graph_free_memo
 from sklaplace._progress import bar

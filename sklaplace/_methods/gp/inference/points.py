@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sklaplace._data.examples import Examples
 from sklaplace._data.moments import Moments
-from sklaplace._data.rows import Examples, Rows
+from sklaplace._data.rows import Rows
 from sklaplace._network.network import Network
 from sklaplace._saving.tags import saved
 

@@ -8,7 +8,8 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from sklaplace._data.rows import all_finite, identity, slices
+from sklaplace._data.rows import slices
+from sklaplace._data.tensors import all_finite, identity
 from sklaplace._likelihoods.gaussian import Gaussian, Normals
 from sklaplace._methods.gp.inference.kernels import Kernel
 from sklaplace._progress import bar

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sklaplace._data.rows import identity, slices
+from sklaplace._data.rows import slices
+from sklaplace._data.tensors import identity
 from sklaplace._likelihoods.links import log_softmax
 from sklaplace._methods.gp.inference.processes import Prior, Process
 from sklaplace._progress import bar

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import all_finite, identity
+from sklaplace._data.tensors import all_finite, identity
 from sklaplace._likelihoods.gaussian import Normals
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._network.blocks import Block, OutputBlock, Stored, stored
