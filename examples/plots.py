@@ -1,4 +1,4 @@
-"""Draw each of sklaplace's eight displays into a folder, with a gallery and the README's picture.
+"""Draw sklaplace's displays into a folder, each alone and as a gallery.
 
 Usage: python examples/plots.py [folder] [--quick]
 """
@@ -135,24 +135,6 @@ def sine(quick: bool) -> dict[str, Drawing]:
     }
 
 
-def readme(drawings: dict[str, Drawing]) -> Any:
-    figure, (left, right) = plt.subplots(1, 2, figsize=(8.6, 3.2), layout="constrained")
-    figure.get_layout_engine().set(wspace=0.06)
-    bands = drawings["bands"](None)
-    plt.close(bands.figure_)
-    bands.latent_interval = None  # One band is enough for a first look.
-    bands.plot(left, color="#D55E00")
-    left.plot(bands.grid, np.sin(bands.grid), "k--", linewidth=0.8, label="Truth")
-    left.legend(fontsize="small", ncols=2, loc="lower center", frameon=False)
-    left.set(title="Error bars widen where there are no data", xlim=bands.grid[[0, -1]])
-    drawings["ray"](right)
-    right.set(title="Far away, RGPR stops being sure", ylabel="Confidence of a digit classifier")
-    right.set_xticks([1, 1e2, 1e4, 1e6], ["1", "100", "10,000", "a million"])
-    right.minorticks_off()
-    right.get_legend().set_frame_on(False)
-    return figure
-
-
 def gallery(drawings: dict[str, Drawing]) -> Any:
     layout = [
         ["reliability", "coverage", "rejection"],
@@ -181,7 +163,6 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
 
     drawings = digits(options.quick) | diabetes(options.quick) | sine(options.quick)
-    save(readme(drawings), options.folder / "readme.png")
     for name, drawing in tqdm(drawings.items(), "Drawing", disable=None):
         save(drawing(None).figure_, options.folder / f"{name}.png")
     if not options.quick:
