@@ -20,7 +20,7 @@ from sklaplace.preprocessing._effects import Candidate, hashed, learn_effects, r
 from sklaplace.preprocessing._folding import folded_levels, told_apart
 from sklaplace.preprocessing._layout import Layout
 from sklaplace.preprocessing._spelling import Spelling, learn_spelling
-from sklaplace.preprocessing._values import CATEGORY, DATE, DROPPED, EMPTY, INSTANT, NUMBER
+from sklaplace.preprocessing._values import CATEGORY, DATE, DROPPED, EMPTY, INSTANT, NUMBER, Key
 
 #: With this many rows, a wild value is a code for "missing", and gets that column's indicator.
 _CODE_ROWS = 10
@@ -53,21 +53,52 @@ class Learner:
         self._rows = slice(None) if weights.all() else weights > 0
         # A power of two keeps sums in range without breaking ties between categories.
         self._weights = np.ldexp(weights, -np.frexp(weights.max())[1])[self._rows]
+        self._relative = self._weights / self._weights.mean()
         self._targets, self._holdout = targets, holdout and holdout.take(np.flatnonzero(weights))
 
     def layout(self) -> Layout:
         """Decide how each column is read."""
+        layout, numbers = self._learn_quantities()
+        layout, candidates = self._learn_categories(layout, numbers)
+        return self._learn_effects(layout, candidates)
+
+    def _learn_quantities(self) -> tuple[Layout, np.ndarray]:
+        """Return a layout without categories, and the values that it standardises."""
         options = self._options
         kinds, spellings, matrix = self._read()
         row_numbers = self._row_numbers(kinds, matrix) if options.target_encoding else ()
         kinds = [DROPPED if j in row_numbers else kind for j, kind in enumerate(kinds)]
         quantities = np.flatnonzero([kind not in (CATEGORY, EMPTY, DROPPED) for kind in kinds])
-        had_gaps, wild, compressions = np.isnan(matrix).any(axis=0), {}, {}
-        numbers = matrix.take(quantities, axis=1)
+        had_gaps, numbers = np.isnan(matrix).any(axis=0), matrix.take(quantities, axis=1)
         for j, (whole, split) in misread_thousands(matrix).items() if options.parse_text else ():
             if j not in spellings and j not in options.read_as:
                 self._warn_of_thousands(j, whole, split)
-        for at in np.flatnonzero(_tails.far_reaching(numbers)) if options.robust else ():
+        wild, compressions = self._tame_tails(kinds, quantities, numbers, had_gaps)
+        center, scale = _moments(numbers, self._weights)
+        calendars = {
+            j: useful_parts(seconds)
+            for j, seconds in zip(quantities.tolist(), numbers.T, strict=True)
+            if options.calendar and kinds[j] in (DATE, INSTANT)
+        }
+        layout = Layout(
+            *(kinds, had_gaps, quantities, center, scale),
+            vocabularies={},
+            indicated=np.empty(0, dtype=int),
+            parses_text=options.parse_text,
+            spellings=spellings,
+            row_numbers=row_numbers,
+            wild=wild,
+            compressions=compressions,
+            calendars={j: parts for j, parts in calendars.items() if parts},
+        )
+        return layout, numbers
+
+    def _tame_tails(
+        self, kinds: list[str], quantities: np.ndarray, numbers: np.ndarray, had_gaps: np.ndarray
+    ) -> tuple[dict[int, np.ndarray], dict[int, _tails.Compression]]:
+        """Return the wild values and the compressions, and apply them to the last two arguments."""
+        wild, compressions = {}, {}
+        for at in np.flatnonzero(_tails.far_reaching(numbers)) if self._options.robust else ():
             j, values = int(quantities[at]), numbers[:, at]
             if len(found := _tails.wild_values(values)):
                 wild[j], cells = found, np.isin(values, found)
@@ -76,21 +107,7 @@ class Learner:
                 had_gaps[j] |= cells.sum() >= _CODE_ROWS
             if kinds[j] == NUMBER and (compress := _tails.compression_for(values, self._targets)):
                 compressions[j], values[:] = compress, compress(values)
-        center, scale = _moments(numbers, self._weights)
-        dates = [(j, numbers[:, at]) for at, j in enumerate(quantities.tolist())]
-        dates = [(j, seconds) for j, seconds in dates if kinds[j] in (DATE, INSTANT)]
-        calendars = {j: useful_parts(seconds) for j, seconds in dates if options.calendar}
-
-        layout = Layout(
-            *(kinds, had_gaps, quantities, center, scale, {}, np.empty(0, dtype=int)),
-            parses_text=options.parse_text,
-            spellings=spellings,
-            row_numbers=row_numbers,
-            wild=wild,
-            compressions=compressions,
-            calendars={j: parts for j, parts in calendars.items() if parts},
-        )
-        return self._with_categories(layout, numbers)
+        return wild, compressions
 
     @cached_property
     def _columns(self) -> list[Column]:
@@ -137,79 +154,96 @@ class Learner:
         others = matrix[:, [j for j in names if j not in found]]
         center, scale = _moments(others, self._weights)
         others = np.nan_to_num((others - center) / scale)
-        rest = residuals(others, self._targets, self._weights / self._weights.mean())[0]
+        rest = residuals(others, self._targets, self._relative)[0]
         useful = [j for j in found if _row_numbers.has_effect(matrix[:, j], rest, others)]
         for name in filter(_row_numbers.is_named_as_one, (names[j] for j in useful)):
             warnings.warn(
                 f"Column {name!r} looks like an identifier, yet it predicts the target, as it does "
                 "in a sorted table. It is used, and held-out scores may flatter the model. Drop "
                 f"it or, if it is meant, pass TabularEncoder(read_as={{{name!r}: 'number'}}).",
-                stacklevel=4,
+                stacklevel=5,
             )
         return tuple(j for j in found if j not in useful)
 
-    def _with_categories(self, layout: Layout, numbers: np.ndarray) -> Layout:
-        """Add the vocabularies, the indicators of gaps, and then the effects."""
-        options, weights, targets = self._options, self._weights, self._targets
-        relative, had_gaps = weights / weights.mean(), layout.had_gaps.copy()
-        positions = [j for j, kind in enumerate(layout.kinds) if kind == CATEGORY]
+    def _learn_categories(
+        self, layout: Layout, numbers: np.ndarray
+    ) -> tuple[Layout, dict[int, Candidate]]:
+        """Add the vocabularies and the indicators of gaps. Also return what may have an effect."""
+        options, had_gaps = self._options, layout.had_gaps.copy()
         vocabularies, apart, unusual, candidates = {}, {}, {}, {}
 
         @cache
-        def rest() -> np.ndarray | None:
-            if targets is None:
+        def unexplained() -> np.ndarray | None:
+            if self._targets is None:
                 return None
             standardised = np.nan_to_num((numbers - layout.center) / layout.scale)
-            return np.asarray(residuals(standardised, targets, relative)[0])
+            return np.asarray(residuals(standardised, self._targets, self._relative)[0])
 
-        for j in positions:
+        for j in (j for j, kind in enumerate(layout.kinds) if kind == CATEGORY):
             column, asked = self._columns[j], options.read_as.get(j)
             if options.parse_text:
-                apart[j] = told_apart(column, rest)
-            codes, keys = (
-                folded_levels(column, apart[j]) if j in apart else _values.read_levels(column)
-            )
+                apart[j] = told_apart(column, unexplained)
+                codes, keys = folded_levels(column, apart[j])
+            else:
+                codes, keys = _values.read_levels(column)
+                if not (column.categorical or asked):
+                    self._warn_if_measurements(column, keys)
             had_gaps[j], limit, least = (codes < 0).any(), options.max_categories, 0.0
             if options.target_encoding or asked == "text":
                 unusual[j] = _categories.how_unusual(codes)
-                many = len(keys) > limit or not unusual[j] or asked == "text"
-                if many and targets is not None and keys:
-                    words = asked == "text" or (not asked and _categories.are_prose(codes, keys))
-                    marks_new = not (words or unusual[j])
-                    candidates[j] = Candidate(hashed(codes, keys, words=words), words, marks_new)
+                if candidate := self._candidate(codes, keys, asked, routine=not unusual[j]):
+                    candidates[j] = candidate
                     if not (unusual[j] or asked == "category"):
                         least = _categories.least_share_among_new(codes, limit)
             vocabularies[j] = _categories.learn_vocabulary(
-                codes, keys, weights, limit, least_share=least, routine=unusual.get(j) == 0
+                codes, keys, self._weights, limit, least_share=least, routine=unusual.get(j) == 0
             )
-            undeclared = len(keys) > limit and not (column.categorical or asked)
-            if undeclared and j not in apart and _categories.look_like_measurements(keys):
-                warnings.warn(
-                    f"Column {column.name!r} looks like numbers, but holds text, so it is "
-                    "encoded as categories and the numbers' sizes are lost. Pass parse_text=True, "
-                    "or give it a categorical dtype if that is what it is.",
-                    stacklevel=4,
-                )
 
-        indicated = np.flatnonzero(had_gaps & [kind != EMPTY for kind in layout.kinds])
         layout = replace(
             layout,
             had_gaps=had_gaps,
-            indicated=indicated,
+            indicated=np.flatnonzero(had_gaps & [kind != EMPTY for kind in layout.kinds]),
             vocabularies=vocabularies,
             apart=apart,
             unusual=unusual,
         )
-        if not candidates or targets is None:
+        return layout, candidates
+
+    def _candidate(
+        self, codes: np.ndarray, keys: list[Key], asked: str | None, *, routine: bool
+    ) -> Candidate | None:
+        """Prepare a column for target encoding if it is text, has many values, or new ones often.
+
+        ``routine`` says that new values are to be expected.
+        """
+        many = len(keys) > self._options.max_categories or routine or asked == "text"
+        if not (many and keys) or self._targets is None:
+            return None
+        words = asked == "text" or (not asked and _categories.are_prose(codes, keys))
+        return Candidate(hashed(codes, keys, words=words), words, marks_new=routine and not words)
+
+    def _learn_effects(self, layout: Layout, candidates: dict[int, Candidate]) -> Layout:
+        """Add the effects of the candidates that tell something beyond the other columns."""
+        if not candidates or self._targets is None:
             return layout
         table = self._table
         if not isinstance(self._rows, slice):
             table = Table(take_rows(table.data, np.flatnonzero(self._rows)), "TabularEncoder")
         plain = layout.encode(table, training=True)[0][:, WITHOUT_COUNTS]
+        origin = layout.origin[WITHOUT_COUNTS]
         effects = learn_effects(
-            plain, layout.origin[WITHOUT_COUNTS], candidates, targets, relative, self._holdout
+            plain, origin, candidates, self._targets, self._relative, self._holdout
         )
         return replace(layout, effects=effects)
+
+    def _warn_if_measurements(self, column: Column, keys: list[Key]) -> None:
+        if len(keys) > self._options.max_categories and _categories.look_like_measurements(keys):
+            warnings.warn(
+                f"Column {column.name!r} looks like numbers, but holds text, so it is "
+                "encoded as categories and the numbers' sizes are lost. Pass parse_text=True, "
+                "or give it a categorical dtype if that is what it is.",
+                stacklevel=5,
+            )
 
     def _warn_of_thousands(self, j: int, whole: float, split: float) -> None:
         name = self._table.name(j)
@@ -218,7 +252,7 @@ class Learner:
             f"{split:g}, as if points for thousands had been read as decimal points. Read the file "
             f"with read_csv(thousands='.', decimal=',') or, if the values are right, pass "
             f"TabularEncoder(read_as={{{name!r}: 'number'}}).",
-            stacklevel=4,
+            stacklevel=5,
         )
 
     def _warn_of_wild(self, j: int, kind: str, values: np.ndarray, cells: np.ndarray) -> None:
@@ -229,7 +263,7 @@ class Learner:
             f"Column {self._table.name(j)!r} has {shown} in row {rows[0]}, counting from 0, which "
             f"is far beyond its other values. It is read as a gap in {name_rows(rows)}. Mend such "
             "cells or, if they are right, pass TabularEncoder(robust=False).",
-            stacklevel=4,
+            stacklevel=6,
         )
 
 
