@@ -17,7 +17,7 @@ from sklaplace._data.gaps import require_complete
 from sklaplace._data.holdout import Folds, complements
 from sklaplace._data.partitions import computed
 from sklaplace._data.targets import guess_task
-from sklaplace.preprocessing import TabularEncoder
+from sklaplace.preprocessing._encoder import encode_once
 
 #: The most rows of one class that place the clusters' centres.
 _MOST_CLUSTERED = 5000
@@ -145,10 +145,8 @@ class ClusterSplit(_Splitter):
         return self.n_splits
 
     def _splits(self, table: Table, y: Any, units: np.ndarray) -> Folds:
-        n_folds, seed = (
-            check_count("n_splits", self.n_splits, least=2),
-            resolve_seed(self.random_state)[0],
-        )
+        n_folds = check_count("n_splits", self.n_splits, least=2)
+        seed = resolve_seed(self.random_state)[0]
         points, sizes = _unit_means(_points(table), units), np.bincount(units)
         classes = self._classes(y, units)
         fold, filled = np.empty(len(points), int), np.zeros(n_folds)
@@ -184,16 +182,14 @@ class ClusterSplit(_Splitter):
 
 def _numbers(table: Table) -> dict[int, np.ndarray]:
     """Return the columns of numbers and dates by position, standardised, with zero in the gaps."""
-    encoder = TabularEncoder(parse_text=True).fit(table.data)
-    encoded = encoder._encode(table.data)[0]
-    return dict(zip(encoder._layout.quantities.tolist(), encoded.T, strict=False))
+    encoded, layout = encode_once(table.data, parse_text=True)
+    return dict(zip(layout.quantities.tolist(), encoded.T, strict=False))
 
 
 def _points(table: Table) -> np.ndarray:
     """Encode the rows without their identifiers, and so that no wild cell outweighs a column."""
-    encoder = TabularEncoder(parse_text=True, target_encoding=True).fit(table.data)
-    encoded, numeric = encoder._encode(table.data)[0], encoder._layout.numeric
-    if numeric.any():
+    encoded, layout = encode_once(table.data, parse_text=True, target_encoding=True)
+    if (numeric := layout.numeric).any():
         ends = np.quantile(encoded[:, numeric], [0.005, 0.995], axis=0, method="nearest")
         inner = encoded[:, numeric].clip(*ends)
         inner -= inner.mean(axis=0)
@@ -233,4 +229,4 @@ def _top(values: np.ndarray, share: float) -> np.ndarray:
 def _clusters(points: np.ndarray, most: int, seed: int) -> np.ndarray:
     few = points[np.random.default_rng(seed).permutation(len(points))[:_MOST_CLUSTERED]]
     count = min(most, len(np.unique(few.round(6), axis=0)))
-    return np.asarray(KMeans(count, n_init=3, random_state=seed % 2**32).fit(few).predict(points))
+    return np.asarray(KMeans(count, n_init=3, random_state=seed).fit(few).predict(points))

@@ -258,6 +258,12 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         self._layout = replace(self._layout, shares=shares)
 
 
+def encode_once(X: Any, **params: Any) -> tuple[np.ndarray, Layout]:
+    """Return a table's encoding and its layout, for a caller that will encode no other rows."""
+    encoder = TabularEncoder(**params).fit(X)
+    return encoder._encode(X)[0], encoder._layout
+
+
 def fit_for_model(
     template: Any,
     X: Any,
