@@ -19,8 +19,8 @@ from sklaplace._saving.tags import saved
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.cache import open_cache
 from sklaplace._training.class_weights import refuse_reweighting, weigh_classes
-from sklaplace._training.fitting import Request, train, without_splits
-from sklaplace._training.frozen import refuse_unwrapped
+from sklaplace._training.fitting import Request, train
+from sklaplace._training.frozen import refuse_unwrapped, without_splits
 from sklaplace._training.problem import Problem
 from sklaplace._unwrap import thaw
 

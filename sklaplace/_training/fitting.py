@@ -14,11 +14,9 @@ from sklearn.base import clone
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 from torch import nn
 
-from sklaplace._data.cv import check_splitter
 from sklaplace._data.encoding import Encoding
 from sklaplace._data.fields import Fields
 from sklaplace._data.fit_data import FitData
-from sklaplace._data.holdout import Holdout
 from sklaplace._data.inputs import TableEncoding, encode_for_own_net, require_table
 from sklaplace._data.partitions import Partitioned
 from sklaplace._data.rows import working_on
@@ -86,26 +84,6 @@ def train(
     scope: list[Any] = [identity, data.kept, problem.training.targets, trained.network.device]
     scope += [request.last_layer_name, data.holdout, data.X_val is not None and problem.validation]
     return result.net, replace(problem, memo=Memo(request.cache, scope))
-
-
-def without_splits(data: FitData, cv: Any) -> FitData:
-    """Return the data for a frozen model, which has trained on every row that might be held out."""
-    check_splitter(cv)
-    if cv is None and data.groups is None:
-        return data
-    if data.X_val is None:
-        message = (
-            "A frozen model has already trained on all of X, so {} cannot hold any of it out{}. "
-            "Pass other groups, or later rows, as X_val and y_val; or pass the model untrained."
-        )
-        if cv is not None:
-            raise ValueError(message.format("cv", ""))
-        # No error, since metadata routing also brings groups that are meant for a search alone.
-        warnings.warn(
-            message.format("groups", ", and new groups get too little uncertainty"), stacklevel=2
-        )
-        return data
-    return replace(data, holdout=Holdout.unsplit(len(data.y)))
 
 
 def _network(

@@ -1,5 +1,7 @@
 """Networks that are used as they are: a plain torch module as a net, and what is refused."""
 
+import warnings
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,6 +10,9 @@ from sklearn.utils import ClassifierTags, Tags
 from skorch import NeuralNet
 from torch import nn
 
+from sklaplace._data.cv import check_splitter
+from sklaplace._data.fit_data import FitData
+from sklaplace._data.holdout import Holdout
 from sklaplace._saving.plain import Saved
 from sklaplace._saving.tags import saved
 from sklaplace._unwrap import thaw
@@ -81,3 +86,23 @@ def refuse_unwrapped(estimator: Any) -> None:
             "weights to use. For a module that is already trained, pass "
             "sklaplace.nets.freeze(module). An untrained net goes in without FrozenEstimator."
         )
+
+
+def without_splits(data: FitData, cv: Any) -> FitData:
+    """Return the data for a frozen model, which has trained on every row that might be held out."""
+    check_splitter(cv)
+    if cv is None and data.groups is None:
+        return data
+    if data.X_val is None:
+        message = (
+            "A frozen model has already trained on all of X, so {} cannot hold any of it out{}. "
+            "Pass other groups, or later rows, as X_val and y_val; or pass the model untrained."
+        )
+        if cv is not None:
+            raise ValueError(message.format("cv", ""))
+        # No error, since metadata routing also brings groups that are meant for a search alone.
+        warnings.warn(
+            message.format("groups", ", and new groups get too little uncertainty"), stacklevel=2
+        )
+        return data
+    return replace(data, holdout=Holdout.unsplit(len(data.y)))

@@ -30,7 +30,8 @@ from sklaplace._methods.map import MAPClassifier
 from sklaplace._scoring import ClassifierMixin
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.class_weights import weigh_classes
-from sklaplace._training.fitting import warn_if_instance, warn_if_trained, without_splits
+from sklaplace._training.fitting import warn_if_instance, warn_if_trained
+from sklaplace._training.frozen import without_splits
 from sklaplace._training.problem import Problem
 from sklaplace.nets._tabular.net import TabularNet
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model

@@ -12,8 +12,8 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.metaestimators import available_if
 
 from sklaplace._base.classifier import SCORES
+from sklaplace._base.distribution_regressor import DistributionRegressor, distribution_of
 from sklaplace._base.estimator import Latent, Uncertainty
-from sklaplace._base.regressor import DistributionRegressor, distribution_of
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import check_option
 from sklaplace._data.fit_data import FitData

@@ -24,7 +24,7 @@ from sklaplace._methods.rgpr.spline import SplineFeatures, fit_spline_features
 from sklaplace._network.layers import code_columns, hidden_layers
 from sklaplace._network.recording import INPUT_SUFFIX
 from sklaplace._training.class_weights import refuse_reweighting
-from sklaplace._training.fitting import without_splits
+from sklaplace._training.frozen import without_splits
 from sklaplace._training.problem import Problem
 from sklaplace._unwrap import thaw
 
