@@ -4,7 +4,6 @@ Both functions reach through whatever :func:`sklaplace.unwrap` does, and take ro
 model does.
 """
 
-from dataclasses import astuple
 from typing import Any, cast
 
 import numpy as np
@@ -18,7 +17,7 @@ from sklaplace._checks import check_option
 from sklaplace._data.fit_data import FitData, check_labels
 from sklaplace._data.sums import sums_by
 from sklaplace._methods.duq.estimator import DUQClassifier
-from sklaplace._methods.laplace.approximation import choose
+from sklaplace._methods.laplace.approximation import Approximation, choose
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.posterior import LaplacePosterior
 from sklaplace._methods.laplace.structures import STRUCTURES
@@ -152,7 +151,8 @@ def curvature_spectrum(
             raise ValueError("Weights and settings need X and y, to compute the curvature anew.")
         return _spectrum(posterior.curvature) / posterior.at.scale(posterior.curvature)
 
-    own = astuple(posterior.approximation)[:3] if keeps else ("last_layer", "auto", "ggn")
+    default = posterior.approximation if keeps else Approximation("last_layer", "auto", "ggn")
+    own = default.subset, default.structure, default.kind
     given = subset_of_weights, hessian_structure, curvature
     subset, structure, kind = (b if a is None else a for a, b in zip(given, own, strict=True))
     names = check_subset(subset)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sklaplace._checks import check_count, check_fraction, make_rng, on_host
-from sklaplace._likelihoods.distributions import Distribution, NormalDistribution, Rescaled
+from sklaplace._likelihoods.distributions import Distribution
 from sklaplace._likelihoods.support import Support
 
 #: What a value that cannot occur scores: the same as a class that was never seen.
@@ -77,8 +77,7 @@ class PredictiveDistribution:
 
     @property
     def _is_gaussian(self) -> bool:
-        inner = self._inner
-        return isinstance(inner.base if isinstance(inner, Rescaled) else inner, NormalDistribution)
+        return self._inner.is_gaussian
 
     def _log_score(self, y: Any) -> np.ndarray:
         """Return the log-density, or the log-mass of ``y``'s cell among the training atoms.

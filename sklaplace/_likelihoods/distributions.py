@@ -27,6 +27,11 @@ def log_difference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 class Distribution(ABC):
     """``(n, k)`` distributions, with SciPy's names. Arguments broadcast against that shape."""
 
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether a score may use a Gaussian's closed forms."""
+        return False
+
     @abstractmethod
     def mean(self) -> np.ndarray:
         """Return the means."""
@@ -97,6 +102,8 @@ class NormalDistribution(Distribution):
     noise: np.ndarray
     latent: np.ndarray
 
+    is_gaussian = True
+
     def mean(self) -> np.ndarray:
         return self.loc
 
@@ -129,6 +136,10 @@ class Rescaled(Distribution):
     base: Distribution
     offset: np.ndarray
     scale: np.ndarray
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.base.is_gaussian
 
     def mean(self) -> np.ndarray:
         return self.base.mean() * self.scale + self.offset
