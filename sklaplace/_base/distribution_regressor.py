@@ -36,7 +36,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
 
     __metadata_request__predict: ClassVar = {"return_std": True, "return_cov": True}
 
-    # What a model that was saved without these has.
+    # Defaults for an older saved model, which lacks these attributes.
     distribution: str = "normal"
     target_bounds: Any = "auto"
 

@@ -48,7 +48,8 @@ class _Doubts(NamedTuple):
     unseen: np.ndarray
 
     def parts(self) -> np.ndarray:
-        """A blanked cell looks more ordinary than it is, which must not cancel its surprise."""
+        """Return each column's part in the variance, and at least what its surprise adds."""
+        # A blanked cell looks more ordinary than it is, which must not cancel that.
         return np.maximum((self.own - self.without + self.alone - self.typical) / 2, self.unseen)
 
     def weights(self, outside: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ class Wrapper(RequestsGroups, DurableEstimator):
     estimator: Any
     random_state: Any
     memory: Any
-    # What a model that was saved without them has.
+    # Defaults for an older saved model, which lacks these attributes.
     cv: Any = None
     class_weight: Any = None
 

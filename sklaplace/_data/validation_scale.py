@@ -1,4 +1,7 @@
-"""Notice encoded validation rows that are on another scale than the training rows."""
+"""Notice encoded validation rows that are on another scale than the training rows.
+
+It is apart from ``validation_rows``, since posteriors import it and may not reach scikit-learn.
+"""
 
 import warnings
 

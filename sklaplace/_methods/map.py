@@ -57,9 +57,8 @@ def _certain(outputs: Tensor, view: View) -> Gaussian:
 class _MAP(GaussianEstimator):
     def _infer(self, problem: Problem) -> Inference:
         likelihood, _, cross_validated = self._estimate_likelihood(problem)
-        if (
-            cross_validated is not None
-        ):  # The noise was fitted to these errors, so understates them.
+        if cross_validated is not None:
+            # The noise was fitted to these errors, so understates them.
             examples, outputs = problem.held_out.examples, problem.held_out.outputs
             misfit = cross_validated.misfit(outputs, examples.targets)
             likelihood = likelihood.scaled(examples.average(misfit).clamp_min(1))

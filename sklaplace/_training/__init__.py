@@ -1,1 +1,1 @@
-"""All that knows skorch: adapting a net, training it, seeding, and the cache."""
+"""From an estimator's skorch net to a ``Problem``: adapting, training, seeding and the cache."""

@@ -45,9 +45,11 @@ class BuiltinNet:
     #: The children of ``module_`` that have weights, whatever the data.
     _weighted_layers: ClassVar[tuple[str, ...]]
 
-    # What a net that was saved without them has.
+    # Defaults for an older saved net, which lacks these attributes.
     cv: Any = None
     class_weight: Any = None
+
+    # What ``_fit_and_encode`` passes to ``fit``, and sets only while that runs.
     _holdout: Holdout | None = None
     _classes_weighed = False
     _on_encoded: Callable[[Any, np.ndarray], None] | None = None

@@ -69,7 +69,7 @@ def train(
     if not frozen:
         data.targets().require_trainable()
         warn_if_trained(net)
-    prepare = _builtin if isinstance(net, BuiltinNet) else _own
+    prepare = _prepare_builtin if isinstance(net, BuiltinNet) else _prepare_own
     result, trained, data = prepare(net, data, request, frozen)
     if data.classifier and not frozen:
         remember_factors(result.net, data.factors)
@@ -86,7 +86,7 @@ def train(
     return result.net, replace(problem, memo=Memo(request.cache, scope))
 
 
-def _network(
+def _trained_network(
     net: NeuralNet, encoding: Encoding, data: FitData, request: Request, frozen: bool
 ) -> TrainedNetwork:
     """Copy a net's module, given ``data`` with encoded rows."""
@@ -97,7 +97,7 @@ def _network(
     return TrainedNetwork(encoding, network, targets)
 
 
-def _builtin(
+def _prepare_builtin(
     net: Any, data: FitData, request: Request, frozen: bool
 ) -> tuple[TrainingResult, TrainedNetwork, FitData]:
     """A built-in net encodes raw rows, scales the targets, and measures its own errors."""
@@ -121,7 +121,7 @@ def _builtin(
     fitted = result.net
     encoding = TableEncoding(fitted.encoder_)
     data = data.with_rows(encoding.of_training(data.X) if encoded is None else encoded)
-    trained = _network(fitted, encoding, data, request, frozen)
+    trained = _trained_network(fitted, encoding, data, request, frozen)
     if not data.classifier:
         units = {"offset": fitted.target_offset_.copy(), "scale": fitted.target_scale_.copy()}
         trained = replace(trained, targets=replace(trained.targets, **units))
@@ -135,7 +135,7 @@ def _builtin(
     return result, trained, data
 
 
-def _own(
+def _prepare_own(
     net: NeuralNet, data: FitData, request: Request, frozen: bool
 ) -> tuple[TrainingResult, TrainedNetwork, FitData]:
     """A user's net takes numbers, with class codes or targets as they are."""
@@ -145,7 +145,7 @@ def _own(
         result = _train_own(net, encoding, data, request)
         if data.classifier:  # So that it can be frozen and used again.
             result.net.trained_labels_ = data.targets().classes
-    return result, _network(result.net, encoding, data, request, frozen), data
+    return result, _trained_network(result.net, encoding, data, request, frozen), data
 
 
 def _train_own(
@@ -157,7 +157,7 @@ def _train_own(
     with seeded(request.seed, template.device):
         fresh = clone(template).initialize()
         try:
-            untrained = _network(fresh, encoding, positive, request, frozen=False)
+            untrained = _trained_network(fresh, encoding, positive, request, frozen=False)
             network = untrained.network
         except ForwardError as error:  # A callback may yet size the module from the data.
             failure = error

@@ -84,7 +84,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
     _layout: Layout
     _labels: list[str] | None  # the reprs of a frame's column labels
 
-    # What a model that was saved without these has.
+    # Defaults for an older saved model, which lacks these attributes.
     parse_text: bool | None = False
     calendar: bool | None = False
     robust: bool | None = False

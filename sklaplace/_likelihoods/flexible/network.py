@@ -142,12 +142,9 @@ class MixtureNetwork:
         w1, b1, w2, b2, w3, b3, slope, gate = _parts(parameters, len(self.centre))
         hidden = F.silu(2 * torch.baddbmm(b1, x, w1 * gate))
         hidden = F.silu(torch.baddbmm(b2, hidden, w2, beta=2))
-        outputs, warp = (
-            torch.baddbmm(b3.mT, w3.mT, hidden.mT, beta=_BIAS_GAIN, alpha=0.5),
-            self.warp,
-        )
+        outputs = torch.baddbmm(b3.mT, w3.mT, hidden.mT, beta=_BIAS_GAIN, alpha=0.5)
         logits, step, log_scale = outputs.chunk(3, dim=1)
-        mean = mean.mT
+        mean, warp = mean.mT, self.warp
         step = warp.error * torch.addcmul(step, slope.mT, x[..., -1:].mT, value=_SLOPE_GAIN)
         margin = 3 * warp.error
         step = step.clamp(warp.least - margin - mean, warp.most + min(margin, 0.2) - mean)

@@ -150,16 +150,10 @@ class DUQClassifier(ClassifierMixin, Wrapper):
 
     def _fit(self, data: FitData) -> None:
         self._check_parameters()
-        seed, frozen = (
-            resolve_seed(self.random_state)[0],
-            isinstance(self.estimator, FrozenEstimator),
-        )
-        data = weigh_classes(data, self.class_weight, self.estimator)
-        data = (
-            without_splits(data.loaded(), self.cv)
-            if frozen
-            else data.loaded().split_by(self.cv, seed)
-        )
+        seed = resolve_seed(self.random_state)[0]
+        frozen = isinstance(self.estimator, FrozenEstimator)
+        data = weigh_classes(data, self.class_weight, self.estimator).loaded()
+        data = without_splits(data, self.cv) if frozen else data.split_by(self.cv, seed)
         data.targets().require_trainable()
         net, encoder = self._make_net(data)
         table = None if encoder is None else TableEncoding(encoder)

@@ -63,7 +63,9 @@ class Approximation:
     ) -> tuple["Approximation", Curvature]:
         """Add the training rows to an earlier curvature, so that there are ``n_rows`` in all.
 
-        A structure that stores the rows is converted to the one that a fit on ``n_rows`` would use.
+        A "full" one that is held as a kernel over the rows becomes a matrix over the weights once
+        that is smaller. ``auto`` also lets it become another structure. That matters only to older
+        saved models, since an ``automatic`` structure now keeps no rows.
         """
         layout, name = earlier.structure.layout, self.structure
         n_vectors = _n_vectors(problem, self.kind, n_rows)

@@ -107,11 +107,8 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
         find_layout(problem.network, "last_layer", problem.sample)
 
     def _infer(self, problem: Problem) -> Inference:
-        network, likelihood, fisher = (
-            problem.network,
-            self._estimate_likelihood(problem).model,
-            None,
-        )
+        network, fisher = problem.network, None
+        likelihood = self._estimate_likelihood(problem).model
         if self.tuning_curvature == "ef":
             key = cache_key(DIAGONAL_FISHER, likelihood)
             fisher = DIAGONAL_FISHER.curvature(problem, likelihood, key)

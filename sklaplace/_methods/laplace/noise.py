@@ -1,4 +1,4 @@
-"""What a Laplace regressor settles about its noise, beside tuning its size."""
+"""A Laplace regressor's noise: its ratios between targets, and its least size on few rows."""
 
 from dataclasses import replace
 

@@ -166,8 +166,11 @@ class LaplacePosterior(LinearizedPosterior):
 
     Attributes
     ----------
-    auto_structure, fit_noise
-        Whether the structure, and the size of the noise, are ours to choose again then.
+    auto_structure
+        Whether ``hessian_structure`` was "auto". It differs from ``approximation.automatic``, and
+        has an effect, only in older saved models, where "auto" could keep the training rows.
+    fit_noise
+        Whether the size of the noise is to be tuned again as rows are added.
     """
 
     approximation: Approximation

@@ -276,10 +276,8 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         """Check the arguments of ``fit``, and set ``estimator_`` to the model to be fitted."""
         encoding, rows = self._check_rows(X)
         check_consistent_length(rows, y)
-        weights, groups = (
-            check_weights(sample_weight, rows.shape[0]),
-            check_groups(groups, rows.shape[0]),
-        )
+        weights = check_weights(sample_weight, rows.shape[0])
+        groups = check_groups(groups, rows.shape[0])
         self.estimator_ = self._choose_model(y, np.flatnonzero(weights))
         cv = models.splitter_of(self.estimator) if self.cv is None else self.cv
         if models.holds_trained_model(self.estimator):  # X_val alone calibrates it.

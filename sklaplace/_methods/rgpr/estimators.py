@@ -184,7 +184,7 @@ class _RGPR(IncrementalEstimator):
                 X = Partitioned.of(data.X).head if is_dask(data.X) else data.positive().X
                 outliers = outliers(X)
             rows = problem.trained.encode(computed(outliers), "outliers")
-        # A regressor's unfamiliar rows were found to gain nothing from more than the best.
+        # Only a classifier gains on unfamiliar rows from more variance than ordinary ones ask for.
         enlarge = objective == "auto" and problem.classifier
         return best_kernel_variance(
             base.posterior, base.likelihood, features, problem, rows, enlarge=enlarge

@@ -43,7 +43,7 @@ _SIZES = ("n_members", "width", "max_epochs")
 class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
     """A skorch net with its own training loop, and so with few of skorch's training settings."""
 
-    # What a net that was saved without them has.
+    # Defaults for an older saved net, which lacks these attributes.
     encoder: TabularEncoder | None = None
     lr: float | str = "auto"
     n_jobs: int | None = None
