@@ -25,7 +25,6 @@ import joblib
 import numpy as np
 import torch
 
-from sklaplace._checks import is_auto
 from sklaplace._training.fingerprint import Fingerprint, digest, import_path
 from sklaplace._training.replay import recording, replay
 from sklaplace._training.search import CURRENT, Search
@@ -249,7 +248,7 @@ def _across_workers(item: Any) -> CacheKey:
 
 def open_cache(memory: Any) -> Cache | None:
     """Return the cache that a ``memory`` parameter stands for, in the fit that is running."""
-    if is_auto(memory):
+    if isinstance(memory, str) and memory == "auto":
         return Cache(None, CURRENT.get())
     folder = memory.location if isinstance(memory, joblib.Memory) else memory
     if not isinstance(folder, str | os.PathLike | None):
