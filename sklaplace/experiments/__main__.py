@@ -32,6 +32,13 @@ from sklaplace.experiments._report import draw, write_csv
 from sklaplace.experiments._sources import load_source
 
 _READ_AS = re.compile(r"TabularEncoder\(read_as=\{['\"](.*?)['\"]: '(.*?)'\}\)")
+_REMEDIES = {
+    "standardize_target=True": "--standardize-target",
+    "give the column a categorical dtype": "pass --read-as COLUMN=category",
+    "give it a categorical dtype": "pass --read-as COLUMN=category",
+    " or, if they are right, pass TabularEncoder(robust=False)": "",
+    ", counting from 0": "",  # A file's rows have their own numbers.
+}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -43,6 +50,8 @@ def main(arguments: list[str] | None = None) -> None:
     with _plain_messages(parser.prog):
         _check_outputs(options, sources)
         methods = choose_methods(options.methods)
+        if (options.target or options.drop) and not any(Path(name).is_file() for name in sources):
+            warnings.warn("--target and --drop are for files, and are ignored.", stacklevel=1)
     settings = Settings(methods, options.standardize_target, options.quick, options.cache)
 
     sets, reports = [], []
@@ -93,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="COLUMN=HOW",
         help="as TabularEncoder's read_as: zip=category, or 'sold=day first'",
     )
-    add("--skip-rows", type=_count, default=0, metavar="N", help="the rows above the table")
+    add("--skip-rows", type=int, default=0, metavar="N", help="the rows above the table")
     add("--encoding", help="such as cp1251; default: UTF-8, UTF-16 or Windows-1252")
     add("--separator", choices=SEPARATORS, help="default: as the file shows")
     add("--decimal", choices=["point", "comma"], help="likewise")
@@ -151,8 +160,9 @@ def _plain_messages(source: str) -> Iterator[None]:
 
 def _with_flags(text: str) -> str:
     text = _READ_AS.sub(lambda found: "--read-as " + shlex.quote("=".join(found.groups())), text)
-    text = text.replace(", counting from 0", "")  # A file's rows have their own numbers.
-    return text.replace("standardize_target=True", "--standardize-target")
+    for words, flag in _REMEDIES.items():
+        text = text.replace(words, flag)
+    return text
 
 
 def _summary(data: Dataset) -> str:

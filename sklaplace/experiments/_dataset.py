@@ -14,6 +14,7 @@ from sklaplace._data.holdout import Folds
 from sklaplace._data.partitions import computed
 from sklaplace._data.rows import working_on
 from sklaplace._data.tables import take_rows
+from sklaplace._data.wild_targets import tame_weights
 from sklaplace._extras import import_extra
 from sklaplace.datasets import load_uci
 from sklaplace.preprocessing import _values
@@ -87,20 +88,16 @@ def read_dataset(
     table, target = Table(computed(X), "regression_outliers"), target_column(y)
     if len(target.values) != table.n_rows:
         raise ValueError(f"X has {table.n_rows} rows, but y has {len(target.values)}.")
-    y = read_target(target)
-    rows = np.flatnonzero(~np.isnan(y))
-    if len(rows) < FEWEST_ROWS:
-        raise ValueError(
-            f"It takes at least {FEWEST_ROWS} rows with a target to train and test; "
-            f"{target.name!r} has {len(rows)}."
-        )
-    if len(rows) < len(y):
-        warnings.warn(
-            f"Left out {len(y) - len(rows)} row(s) with no {target.name!r}.", stacklevel=3
-        )
-        table, y = Table(take_rows(table.data, rows), "regression_outliers"), y[rows]
+    read_as = dict(read_as or {})
+    is_own = target.name not in (table.labels or ())
+    y = read_target(target, read_as.pop(target.name, "number") if is_own else "number")
+    numbers = np.arange(len(y)) if numbers is None else numbers
+    with working_on(numbers):
+        kept = _usable_rows(table, y, target.name)
+    if len(kept) < len(y):
+        table, y = Table(take_rows(table.data, kept), "regression_outliers"), y[kept]
 
-    rows = rows if numbers is None else numbers[rows]
+    rows = numbers[kept]
     with working_on(rows):
         encoder = fit_for_model(TabularEncoder(read_as=read_as), table.data, y, None)
     columns = table.columns()
@@ -111,19 +108,34 @@ def read_dataset(
     splits = list(ShuffleSplit(n_trials, test_size=0.1, random_state=seed % 2**32).split(y))
     if any(np.ptp(y[train]) == 0 for train, _ in splits):
         raise ValueError(f"The target, {target.name!r}, hardly ever varies. Choose another.")
+    if copies := [label for label, c in frame.items() if np.array_equal(c.to_numpy(), y)]:
+        raise ValueError(f"The column {copies[0]!r} is the target itself. Drop it from the inputs.")
     encoded = encoder._encode(table.data, training=True)[0]
     if not all(np.ptp(encoded[train], axis=0).any() for train, _ in splits):
         raise ValueError(
             f"The columns {list(frame)} hardly ever vary, or only label the rows, so they predict "
             "nothing."
         )
-    asked = {j: how for key, how in (read_as or {}).items() for j in table.positions([key])}
+    asked = {j: how for key, how in read_as.items() for j in table.positions([key])}
     return Dataset(
         *(name, str(target.name), frame, y, rows, splits),
         graded=[j for j in _graded(frame) if encoder._layout.kinds[j] == _values.NUMBER],
         read_as={j: how for j, how in asked.items() if how in _LASTING},
         readings=encoder.readings_,
     )
+
+
+def _usable_rows(table: Table, y: np.ndarray, name: Any) -> np.ndarray:
+    """Return the rows whose target is neither missing nor wild. One such would set the unit."""
+    known = ~np.isnan(y)
+    if known.sum() < FEWEST_ROWS:
+        raise ValueError(
+            f"It takes at least {FEWEST_ROWS} rows with a target to train and test; {name!r} has "
+            f"{known.sum()}."
+        )
+    if not known.all():
+        warnings.warn(f"Left out {(~known).sum()} row(s) with no {name!r}.", stacklevel=4)
+    return np.flatnonzero(tame_weights(table.data, y[:, None], known.astype(float)))
 
 
 def target_column(y: Any) -> Column:

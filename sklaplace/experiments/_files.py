@@ -16,55 +16,75 @@ from sklaplace.preprocessing._cells import parse, tidy
 from sklaplace.preprocessing._values import CATEGORY, NUMBER
 
 SEPARATORS = {"tab": "\t", "semicolon": ";", "bar": "|", "comma": ",", "space": " "}
-#: What spreadsheets write for western languages. Any other code page changes only the letters.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+#: What spreadsheets write for western languages, beside UTF-16 with its byte-order mark.
+_ENCODINGS = ["utf-8", "windows-1252"]
 _SAMPLE_CHARACTERS = 20_000
-_TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|average|mean)\W*", re.IGNORECASE)
+#: The label of a row that sums up others, as in "Bonn Total".
+_SUMMARY = re.compile(
+    r"(\S+ ){0,3}"
+    r"((sub-?)?total[es]?|totaal|sum|summe|gesamt\w*|average|mean|mittelwert|moyenne)\W*",
+    re.IGNORECASE,
+)
+#: So many rows may follow the last total, such as a count and a maximum.
+_MOST_AFTER_SUMMARY = 4
 
 Rows = dict[int, list[str]]
 
 
-def read_rows(path: Path, encoding: str | None, separator: str | None) -> tuple[Rows, str]:
-    """Return each row's cells by its number, and the character that separated them."""
-    normalizer = import_extra("charset_normalizer", "experiments", "Reading a file")
-    clevercsv = import_extra("clevercsv", "experiments", "Reading a file")
-    encodings = [encoding] if encoding else _ENCODINGS
-    decoded = normalizer.from_path(path, cp_isolation=encodings, threshold=1.0).best()
-    if decoded is None:
+def read_text(path: Path, encoding: str | None) -> str:
+    """Return a file's text."""
+    bs4 = import_extra("bs4", "experiments", "Reading a file")
+    named = [encoding] if encoding else []
+    decoded = bs4.UnicodeDammit(path.read_bytes(), named, user_encodings=_ENCODINGS)
+    text, found = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    if "\0" in text or (encoding and found != encoding.lower()):
         raise ValueError(
             f"This is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save a workbook "
             "as CSV, unpack an archive, or name the file's encoding with --encoding."
         )
-    if not (text := str(decoded)).strip():
+    if not text.strip():
         raise ValueError("The file is empty.")
-    if "\0" in text:
-        raise ValueError("The text has NUL characters. Name the file's encoding with --encoding.")
+    if not (encoding or found.startswith("utf")):
+        warnings.warn(f"Read as {found}. If letters are wrong, pass --encoding.", stacklevel=2)
+    return text
+
+
+def split_rows(text: str, separator: str | None) -> tuple[Rows, str]:
+    """Return each row's cells by its number, and the character that separated them."""
+    clevercsv = import_extra("clevercsv", "experiments", "Reading a file")
     allowed = [SEPARATORS[separator]] if separator else list(SEPARATORS.values())
     dialect = clevercsv.Detector().detect(text[:_SAMPLE_CHARACTERS], allowed)
     if not (mark := allowed[0] if separator else dialect and dialect.delimiter):
         raise ValueError("No separator shows between the columns. Name it with --separator.")
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True)
     try:
-        return {number: list(map(tidy, cells)) for number, cells in enumerate(reader, 1)}, mark
+        rows = dict(enumerate(reader, 1))
     except csv.Error as error:
         raise ValueError(f"Line {reader.line_num}: {error}. Is a quote left open?") from None
+    for number, cells in rows.items():
+        if any("\n" in cell and cell.count(mark) >= len(cells) - 1 for cell in cells):
+            warnings.warn(
+                f"Row {number} has a cell that runs over several lines. If a stray quote has "
+                "swallowed rows there, remove it.",
+                stacklevel=2,
+            )
+            break
+    return {n: [" ".join(cell.split()) for cell in cells] for n, cells in rows.items()}, mark
 
 
 def to_table(rows: Rows, header: bool | None) -> Any:
     """Return a frame of text, indexed by the rows' numbers, without what is no row of the table."""
     pandas = import_extra("pandas", "experiments", "Reading a file")
-    # A title or a footnote fills one cell, whereas a row needs a feature and a target.
-    remarks = [number for number, cells in rows.items() if sum(map(bool, cells)) == 1]
-    kept = {number: cells for number, cells in rows.items() if sum(map(bool, cells)) > 1}
-    if len(kept) < 2 or len(remarks) > len(kept):
+    filled = {number: [cell for cell in cells if cell] for number, cells in rows.items()}
+    remarks = [n for n, cells in filled.items() if len(cells) == 1 and not _is_number(cells[0])]
+    kept = {n: rows[n] for n in sorted({n for n in rows if filled[n]} - set(remarks))}
+    if 2 * sum(len(filled[number]) > 1 for number in kept) <= max(2, len(kept) + len(remarks)):
         raise ValueError(
-            "The file has no rows of two or more columns under its first. It takes a feature and "
-            "a target; if they are there, name what separates them with --separator."
+            "Most rows have under two columns. It takes a feature and a target; if they are there, "
+            "name what separates them with --separator."
         )
-    while kept and _TOTAL.fullmatch(next(filter(None, kept[last := max(kept)]))):
-        remarks.append(last)
-        del kept[last]
-    _check_widths(kept)
+    remarks += (summaries := _summaries({n: filled[n][0] for n in list(kept)[1:]}))
+    _check_widths(kept := {n: cells for n, cells in kept.items() if n not in summaries})
     table = pandas.DataFrame.from_dict(kept, orient="index").fillna("")
     table = table.loc[:, table.ne("").any()]
     if _has_header(table) if header is None else header:
@@ -75,7 +95,7 @@ def to_table(rows: Rows, header: bool | None) -> Any:
         warnings.warn("There is no header, so the columns are named 1, 2 and so on.", stacklevel=2)
         table.columns = [str(j + 1) for j in range(table.shape[1])]
     if remarks:
-        shown = [f"{n} ({next(filter(None, rows[n]))[:40]!r})" for n in sorted(remarks)[:5]]
+        shown = [f"{number} ({filled[number][0][:40]!r})" for number in sorted(remarks)[:5]]
         warnings.warn(
             f"Left out {len(remarks)} title(s), note(s), total(s) or repeated header(s): row "
             f"{', '.join(shown)}{', ...' * (len(remarks) > 5)}.",
@@ -86,10 +106,24 @@ def to_table(rows: Rows, header: bool | None) -> Any:
 
 def find_column(name: str, names: list[str], flag: str) -> str:
     """Return the column of this name, or else the only one that differs in case or spaces."""
-    alike = [other for other in names if other.casefold() == tidy(name).casefold()]
+    alike = [other for other in names if tidy(other).casefold() == tidy(name).casefold()]
     if name not in names and len(alike) != 1:
         raise ValueError(f"There is no column {name!r} for {flag}. The columns are {names}.")
     return name if name in names else alike[0]
+
+
+def _is_number(cell: str) -> bool:
+    return parse(cell).kind == NUMBER
+
+
+def _summaries(labels: dict[int, str]) -> set[int]:
+    """Find the totals by the rows' first cells. A label that recurs is a category."""
+    counts = Counter(labels.values())
+    single = {number for number, label in labels.items() if counts[label] == 1}
+    found = {number for number in single if _SUMMARY.fullmatch(labels[number])}
+    after = {number for number in labels if found and number > max(found)}
+    worded = all(number in single and not _is_number(labels[number]) for number in after)
+    return found | after if len(after) <= _MOST_AFTER_SUMMARY and worded else found
 
 
 def _check_widths(rows: Rows) -> None:
@@ -107,11 +141,11 @@ def _check_widths(rows: Rows) -> None:
 
 
 def _has_header(table: Any) -> bool:
-    """Tell whether the first row has names: words, where the rows below have numbers or dates."""
+    """Tell whether the first row has names: words, where the rows below have numbers."""
     first, below = table.iloc[0].tolist(), table.iloc[1:21]
     kinds = [parse(cell).kind for cell in first]
     words = [j for j, kind in enumerate(kinds) if kind == CATEGORY]
-    if any(parse(cell).kind == NUMBER for j in words for cell in below.iloc[:, j]):
+    if any(_is_number(cell) for j in words for cell in below.iloc[:, j]):
         return True
     if words or first == [str(j) for j in range(len(first))]:
         raise ValueError(

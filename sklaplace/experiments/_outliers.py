@@ -24,6 +24,8 @@ TRIALS = 10
 _MOST_CHANGE, _LEAST_FAR = 0.05, 1900
 #: A model has learnt something if its RMSE is below this share of the training mean's.
 _LEARNT = 0.95
+#: On fewer test rows, in all the trials, noise can pass for that.
+_FEWEST_TESTED = 10
 #: The deviations of a target for which the paper's σ² is neither overwhelming nor negligible.
 _SMALLEST_TARGET, _LARGEST_TARGET = 0.5, 100
 
@@ -53,8 +55,8 @@ def regression_outliers(
         Raw rows, with text, dates and gaps, as a built-in network takes them; or one of
         ``datasets.UCI_NAMES``, which is then run on its standard splits.
     y : array-like of shape (n,), default=None
-        The target, as numbers or as text that spells them. Rows without one are left out, with a
-        warning. A named set has its own.
+        The target, as numbers or as text that spells them. Rows without one, or with a wild
+        one, are left out with a warning. A named set has its own.
     methods : list of {"LLL", "KFL", "SWAG", "SVGP", "default"}, default=None
         By default, all. The first four are the paper's: Laplace over the last layer and over all
         layers, and SWAG, on one hidden layer of 50; and a sparse Gaussian process. Each is run
@@ -65,7 +67,7 @@ def regression_outliers(
     standardize_target : bool, default=False
         Take σ², and give the figures, in standard deviations of the target, not in its units.
     read_as : dict, default=None
-        How to read some columns, as for ``TabularEncoder``.
+        How to read some columns, or the target, as for ``TabularEncoder``.
     quick : bool, default=False
         Train the paper's methods for a fifth of the steps or less, for rough figures.
     memory : "auto", path, joblib.Memory or None, default="auto"
@@ -96,8 +98,8 @@ def regression_outliers(
     n_trials = check_count_or("n_trials", n_trials, None) or (1 if quick else TRIALS)
     seed = resolve_seed(random_state)[0]
     if not isinstance(X, str):
-        if y is None:
-            raise ValueError("A table needs its target: pass y.")
+        if y is None or isinstance(y, str):
+            raise ValueError("A table needs its target's values: pass y, as in y=X.pop('price').")
         data = read_dataset(X, y, read_as, n_trials, seed)
     elif y is None and read_as is None:
         data = load_named(X, n_trials, progress=verbose)
@@ -146,6 +148,7 @@ def run(data: Dataset, settings: Settings, seed: int, *, verbose: bool) -> Outli
         doubts=doubts,
         readings=data.readings,
         n_trials=len(data.splits),
+        kernel_share=KERNEL_VARIANCE / (1 if settings.standardize_target else data.y.var()),
         standardized=bool(settings.standardize_target),
     )
 
@@ -178,6 +181,8 @@ def _doubts_about_unit(data: Dataset, settings: Settings) -> list[str]:
 
 
 def _doubts_about_learning(data: Dataset, inliers: Any) -> list[str]:
+    if (tested := len({row for _, test in data.splits for row in test})) < _FEWEST_TESTED:
+        return [f"{tested} test rows cannot show that anything was learnt. Run more trials."]
     inliers = inliers[~inliers.index.str.endswith("-RGPR")]  # RGPR keeps its base's mean.
     learnt = inliers["squared_error"] < _LEARNT**2 * inliers["squared_error_of_mean"]
     if learnt.all():

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,13 @@ from sklaplace._extras import import_extra
 from sklaplace.experiments._models import COVERAGE
 from sklaplace.experiments._trials import CLUSTER, FAR, INLIERS, KINDS, SPOILT, TAIL
 from sklaplace.plots._canvas import COLORS, GREY, MARKERS, as_percent
+
+#: Where a spreadsheet would start to read a value. Some split a line at semicolons or tabs.
+_NOT_TEXT = re.compile(
+    r"^(?=[\W\d_]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d)"
+    r"|(?<=[;\t\r\n])(?=[\s\"]*[-+=@])",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,6 +40,8 @@ class OutlierReport:
         How each column was read.
     n_trials : int
         The number of splits.
+    kernel_share : float
+        The paper's σ² over the target's variance. The smaller, the less RGPR changes.
     standardized : bool
         Whether error bars and RMSEs are in standard deviations of the target.
     """
@@ -41,6 +51,7 @@ class OutlierReport:
     doubts: list[str]
     readings: dict[Any, str]
     n_trials: int
+    kernel_share: float
     standardized: bool
 
     def __repr__(self) -> str:
@@ -50,6 +61,8 @@ class OutlierReport:
             f"{claim}: {'not for ' + ', '.join(failures) if failures else 'yes'}."
             for claim, failures in self.verdicts.items()
         ]
+        if verdicts:
+            verdicts.append(f"That is with σ² at {self.kernel_share:.1e} of the target's variance.")
         parts = [
             title,
             _markdown({method: self._error_bars(method) for method in methods}),
@@ -62,8 +75,8 @@ class OutlierReport:
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write ``table``, in UTF-8 with a byte-order mark, as spreadsheets expect.
 
-        A name that does not start with a letter gets an apostrophe before it, so that a
-        spreadsheet takes it for neither a formula nor a number.
+        A name that a spreadsheet could take for a formula, a number or a date gets an apostrophe
+        before it.
         """
         write_csv([self], path)
 
@@ -109,7 +122,7 @@ def write_csv(reports: Iterable[OutlierReport], path: str | os.PathLike[str]) ->
     pandas = import_extra("pandas", "experiments", "The experiments")
     table = pandas.concat([report.table for report in reports])
     for column in ("data", "target"):
-        table[column] = [text if text[:1].isalpha() else f"'{text}" for text in table[column]]
+        table[column] = [_NOT_TEXT.sub("'", text) for text in table[column]]
     table.to_csv(path, index=False, encoding="utf-8-sig", lineterminator="\r\n")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from sklaplace._data.frames import Column
 from sklaplace.datasets import UCI_NAMES
 from sklaplace.experiments._dataset import Dataset, load_named, read_dataset, read_target
-from sklaplace.experiments._files import find_column, read_rows, to_table
+from sklaplace.experiments._files import find_column, read_text, split_rows, to_table
 from sklaplace.preprocessing._spelling import NUMBER_STYLES, decimal_marks
 
 
@@ -20,7 +20,7 @@ def load_source(source: str, options: argparse.Namespace) -> Dataset:
         return load_named(source, options.trials, progress=True)
     if not Path(source).is_file():
         raise ValueError(f"This is neither a file nor one of {', '.join(UCI_NAMES)}.")
-    rows, separator = read_rows(Path(source), options.encoding, options.separator)
+    rows, separator = split_rows(read_text(Path(source), options.encoding), options.separator)
     table = to_table({n: row for n, row in rows.items() if n > options.skip_rows}, options.header)
 
     names = list(table)
@@ -67,10 +67,16 @@ def _decimal_styles(table: Any, decimal: str | None, separator: str) -> dict[str
         if len(styles) < 2:
             continue
         example = styles[NUMBER_STYLES[0]]
-        if len(chosen) == 1:
-            read_as[name] = chosen[0]
-        elif separator == "," and "," not in example:
+        if separator == "," and "," not in example and not decimal:
             read_as[name] = NUMBER_STYLES[0]
+        elif len(chosen) == 1:
+            read_as[name] = style = chosen[0]
+            if not decimal:
+                warnings.warn(
+                    f"{example!r}, in the column {name!r}, is read with a {style}, like "
+                    f"{found[shown[style]][style]!r} in {shown[style]!r}. If not, pass --read-as.",
+                    stacklevel=3,
+                )
         else:
             raise ValueError(
                 f"{example!r}, in the column {name!r}, may have a decimal point or a decimal "

@@ -42,6 +42,8 @@ SAME = {
     "a separator after the data only": PLAIN.replace("0\n", "0,\n").replace("5\n", "5,\n"),
     "title and footnote": f"Prices, 2024;;\n\n{GERMAN}Source: us\n",
     "total": PLAIN + "Total,400,\n",
+    "subtotals": PLAIN.replace("900\n", "900\nBonn Total,43,2100.25\n", 1) + "Summe,,9\nMax,4,5\n",
+    "euros without a byte-order mark": PLAIN.replace("900", "900 €").replace("-0", "−0"),
     "unlabelled total": PLAIN + "26,400,136802\n",
     "repeated header": PLAIN.replace("900\n", "900\ngröße,age,price\n"),
     "index": "".join(f"{i - 1 if i else ''},{x}\n" for i, x in enumerate(PLAIN.splitlines())),
@@ -71,9 +73,10 @@ REFUSED = {
     lines("0,1", "5,6", "7,8"): "names or a row of data",
     lines("a", "1", "2"): "--separator",
     lines("a,b", "1,2"): "at least 20 rows",
+    lines("a,b,c", "1,2,2", "3,4,4"): "'b' is the target itself",
     lines("a,b", "1,2", "3,2"): "'b', hardly ever varies",
     lines("a,b", "1,2", "1,3"): "predict nothing",
-    "a,b\n": "no rows",
+    "a,b\n": "under two columns",
     "\ufeff\n \n": "empty",
     gzip.compress(np.random.default_rng(0).bytes(999), mtime=0): "unpack an archive.*--encoding",
     PLAIN.replace("ö", "o").replace("ß", "ss").encode("utf-16-le"): "--encoding",
@@ -147,10 +150,23 @@ def test_a_flag_that_does_not_fit_is_named(read, flags, message):
         read(GERMAN, *flags.split())
 
 
-def test_one_column_shows_the_decimal_mark_of_the_others(read):
+def test_one_column_shows_the_decimal_mark_of_the_others(read, capsys):
     assert read(lines("a;b", "1,5;1.234", "2;5.678")).y[0] == 1234
     assert read(lines("a;b", "1.5;1.234", "2;5.678")).y[0] == 1.234
-    assert read(lines("a,b", "1,1.234", "2,5.678")).y[0] == 1.234
+    assert "'1.234', in the column 'b', is read with a decimal comma" in capsys.readouterr().err
+    assert read(lines("a,b", '"1,2",1.234', "2,5.678")).y[0] == 1.234
+
+
+def test_a_stray_quote_is_named(read, capsys):
+    rows = [f"{i % 9},Ulm,{i % 7}" for i in range(40)]
+    rows[5], rows[9] = '5,",5', '9,",2'
+    read("\n".join(["a,town,y", *rows]))
+    assert "Row 7 has a cell that runs over several lines" in capsys.readouterr().err
+
+
+def test_a_recurring_label_is_no_total_and_a_lone_target_is_a_row(read):
+    data = read(lines("brand,y", "Total,1", "Shell,2", ",3"))
+    assert data.y.tolist() == [1, 2, 3] * 12
 
 
 def test_a_file_without_a_header_keeps_its_first_row(read):
@@ -173,4 +189,5 @@ def test_warnings_name_flags_and_the_files_rows(read, capsys):
     notes = capsys.readouterr().err
     assert "--read-as 'sold=day first'" in notes
     assert "999999999 in row 53, which" in notes
+    assert "TabularEncoder" not in notes
     assert data.X["age"].max() == 50

@@ -3,6 +3,7 @@
 import csv
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -120,6 +121,37 @@ def test_no_verdict_in_a_unit_that_dwarfs_or_drowns_the_kernel(unit):
     pd.testing.assert_frame_equal(scaled.table, plain.table, rtol=1e-3)
 
 
+def test_a_wild_target_does_not_set_the_unit():
+    X, y = make_table()
+    options = {"methods": ["LLL"], "standardize_target": True, **QUICK}
+    with pytest.warns(UserWarning, match="99999 in row 149"):
+        wild = regression_outliers(X, y.mask(y.index == 149, 99999), **options)
+    pd.testing.assert_frame_equal(
+        wild.table, regression_outliers(X[:149], y[:149], **options).table
+    )
+
+
+@pytest.mark.filterwarnings("ignore:No (tail|cluster) is held out")
+def test_no_verdict_from_a_few_test_rows():
+    with pytest.warns(UserWarning, match="4 test rows"):
+        assert not regression_outliers(*make_table(40), methods=["LLL"], **QUICK).verdicts
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("größe", "größe"),
+        ("007", "'007"),
+        ("TRUE", "'TRUE"),
+        ("Jan-24", "'Jan-24"),
+        ("a;=1", "a;'=1"),
+    ],
+)
+def test_names_stay_text_in_the_csv(report, tmp_path, name, written):
+    replace(report, table=report.table.assign(target=name)).to_csv(tmp_path / "out.csv")
+    assert set(pd.read_csv(tmp_path / "out.csv", dtype=str)["target"]) == {written}
+
+
 def test_a_table_of_categories_has_no_tail_and_no_spoilt_cell():
     X, y = make_table()
     with pytest.warns(UserWarning, match="No (tail|cluster) is held out"):
@@ -138,6 +170,7 @@ def test_a_named_set_has_the_papers_figures(data_home):
     ("change", "message"),
     [
         ({"y": None}, "pass y"),
+        ({"y": "cost"}, "pass y"),
         ({"y": np.ones((150, 2))}, "one target, but y has 2"),
         ({"y": range(149)}, "X has 150 rows, but y has 149"),
         ({"y": ["a", "b"] * 75}, "cannot be read as 'number'"),
