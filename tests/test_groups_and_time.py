@@ -83,6 +83,18 @@ def test_few_subjects_get_students_t():
     assert 0.8 < np.mean([coverage(model) for model in models]) < 0.98
 
 
+def test_a_bound_far_from_the_targets_keeps_students_t():
+    groups, rng = np.arange(120) // 20, np.random.default_rng(2)
+    rows = np.random.default_rng(0).normal(size=(120, 2))
+    y = 100 + rows[:, 0] + rng.normal(size=6)[groups] + rng.normal(size=120)
+    free, bounded = (
+        sl.LaplaceRegressor(target_bounds=bounds).fit(rows, y, groups=groups)
+        for bounds in (None, (0, None))
+    )
+    assert (bounded.distribution_, bounded.target_bounds_) == ("student", (0, None))
+    np.testing.assert_allclose(bounded.predict_interval(rows), free.predict_interval(rows))
+
+
 def test_they_do_not_without_groups():
     assert coverage(sl.MAPRegressor().fit(X, Y)) < 0.6
 

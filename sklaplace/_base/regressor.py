@@ -20,9 +20,7 @@ from sklaplace._base.few_rows import fit_student
 from sklaplace._base.model import Model
 from sklaplace._base.noise import estimate_noise, training_likelihood
 from sklaplace._base.shape import LEAST_ROWS, fit_shape
-from sklaplace._checks import (
-    check_numbers_or,
-)
+from sklaplace._checks import check_numbers_or, is_auto
 from sklaplace._data.fit_data import FitData
 from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
 from sklaplace._likelihoods.distributions import Distribution
@@ -66,7 +64,7 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
             support = with_whole_numbers(given or atoms.with_natural_zero(y), atoms)
             if shape := self._fit_shape(problem, support):
                 warn_of_misfits(support, y)
-        shape = shape or self._plain_shape(problem, y)
+        shape = shape or self._plain_shape(problem, self._given_bounds(y))
         self._finish_like(replace(self._model, shape=shape, atoms=atoms))
 
     def _finish_more(self, earlier: Model, problem: Problem, data: FitData) -> None:
@@ -77,9 +75,10 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         if atoms and self._learns_shape() and len(problem.validation or ()) >= LEAST_ROWS:
             bounds = shape.support if shape else open_support(y.shape[1])
             shape = self._fit_shape(problem, with_whole_numbers(bounds, atoms))
-            shape = shape or self._plain_shape(problem, y, earlier)
+            shape = shape or self._plain_shape(problem, self._given_bounds(y), earlier)
         elif isinstance(shape, Student) and self._has_new_noise(earlier):
-            shape = self._plain_shape(problem, y, earlier)
+            bounds = shape.support if is_auto(self.target_bounds) else self._given_bounds(y)
+            shape = self._plain_shape(problem, bounds, earlier)
         self._finish_like(replace(earlier, shape=shape, atoms=atoms))
 
     def _learns_shape(self) -> bool:
@@ -88,14 +87,19 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
 
     def _fit_shape(self, problem: Problem, support: Support) -> Shape | None:
         force, varying = self.distribution == "flexible", self.noise != "constant"
-        return fit_shape(self._model, problem, support, force=force, varying=varying)
+        shape = fit_shape(self._model, problem, support, force=force, varying=varying)
+        if shape and not any(shape.noises):  # Bounds alone make the noise no better known.
+            return self._plain_shape(problem, shape.support)
+        return shape
+
+    def _given_bounds(self, y: np.ndarray) -> Support:
+        pairs = parse_bounds(self.target_bounds)
+        return open_support(y.shape[1]) if pairs is None else given_support(pairs, y)
 
     def _plain_shape(
-        self, problem: Problem, y: np.ndarray, earlier: Model | None = None
+        self, problem: Problem, bounds: Support, earlier: Model | None = None
     ) -> Shape | None:
-        """Return what stands in for a mixture: Student's t on few rows, within the given bounds."""
-        pairs = parse_bounds(self.target_bounds)
-        bounds = open_support(y.shape[1]) if pairs is None else given_support(pairs, y)
+        """Return what stands in for a mixture: Student's t on few rows, within the bounds."""
         n_earlier = float(earlier.trained.targets.moments.count) if earlier else 0
         if self._learns_shape() and (t := fit_student(self._model, problem, bounds, n_earlier)):
             return t

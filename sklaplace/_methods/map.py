@@ -162,7 +162,8 @@ class MAPRegressor(_MAP, GaussianRegressor):
     estimator_, net_ : object
         The fitted form of ``estimator``, and the skorch net in it.
     noise_ : ndarray of shape (n_targets,)
-        The noise's standard deviation; its root mean square over the training rows, if it varies.
+        The noise's standard deviation. If it varies, its root mean square over the training rows
+        or, under a mixture, over the held-out rows.
     noise_model_ : {"constant", "heteroscedastic"}
         Whether it does.
     distribution_, target_bounds_

@@ -92,10 +92,10 @@ class TailSplit(_Splitter):
     def _splits(self, table: Table, y: Any, units: np.ndarray) -> Folds:
         check_option("side", self.side, ("both", "high", "low"))
         check_fraction("test_size", self.test_size)
-        numbers = {j: _unit_means(v[:, None], units)[units, 0] for j, v in _numbers(table).items()}
-        numbers = {j: values for j, values in numbers.items() if np.ptp(values) > 1e-12}
+        numbers = {j: _known_means(values, units)[units] for j, values in _numbers(table).items()}
+        numbers = {j: v for j, v in numbers.items() if np.nanmax(v) - np.nanmin(v) > 1e-12}
         if self.columns is None:
-            chosen = _most_telling(numbers, y)
+            chosen = _most_telling({j: np.nan_to_num(v) for j, v in numbers.items()}, y)
         else:
             chosen = table.positions(self.columns)
         if unusable := [table.name(j) for j in chosen if j not in numbers]:
@@ -181,9 +181,19 @@ class ClusterSplit(_Splitter):
 
 
 def _numbers(table: Table) -> dict[int, np.ndarray]:
-    """Return the columns of numbers and dates by position, standardised, with zero in the gaps."""
+    """Return the columns of numbers and dates by position, standardised, with NaN in the gaps."""
     encoded, layout = encode_once(table.data, parse_text=True)
-    return dict(zip(layout.quantities.tolist(), encoded.T, strict=False))
+    columns, numbers = table.columns(), zip(layout.quantities.tolist(), encoded.T, strict=False)
+    return {
+        j: np.where(np.isnan(layout.read_quantities(j, columns[j])), np.nan, values)
+        for j, values in numbers
+    }
+
+
+def _known_means(values: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Return each unit's mean without its gaps, or NaN if it has nothing else."""
+    sums, counts = (np.bincount(units, v) for v in (np.nan_to_num(values), ~np.isnan(values)))
+    return sums / np.where(counts, counts, np.nan)
 
 
 def _points(table: Table) -> np.ndarray:
@@ -220,9 +230,10 @@ def _most_telling(numbers: dict[int, np.ndarray], y: Any) -> list[int]:
 
 
 def _top(values: np.ndarray, share: float) -> np.ndarray:
-    """Mark the values above the cut that leaves most nearly this share."""
-    levels, counts = np.unique(values, return_counts=True)
-    above = 1 - counts.cumsum()[:-1] / len(values)
+    """Mark the values above the cut that leaves most nearly this share, and no gap."""
+    known = ~np.isnan(values)
+    levels, counts = np.unique(values[known], return_counts=True)
+    above = known.mean() - counts.cumsum()[:-1] / len(values)
     return values > levels[abs(above - share).argmin()]
 
 

@@ -138,7 +138,10 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         return self.fit(X, y, **fit_params)._encode(X, training=True)[0]
 
     def transform(self, X: Any) -> np.ndarray:
-        """Encode rows, each without regard to the others.
+        """Encode rows.
+
+        A row's result depends on the others only where a column that held true numbers or dates
+        comes as text: the whole call then decides its convention.
 
         Parameters
         ----------

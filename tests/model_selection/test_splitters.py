@@ -68,6 +68,13 @@ def test_tails_of_prices_and_dates_as_text_with_gaps():
         held_out(TailSplit("shop"), table)
 
 
+@pytest.mark.parametrize("groups", [None, np.arange(100) // 5])
+def test_gaps_train_though_the_columns_mean_lies_in_its_tail(groups):
+    column = np.r_[np.arange(1.0, 90), 1e5, [np.nan] * 10]
+    _, test = next(TailSplit(0, side="high").split(column[:, None], groups=groups))
+    assert test.tolist() == list(range(75, 90))
+
+
 def blobs(n_blobs):
     blob = RNG.permutation(np.arange(30 * n_blobs) % n_blobs)
     centres = 30 * np.random.default_rng(1).normal(size=(n_blobs, 5))

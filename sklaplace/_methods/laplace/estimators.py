@@ -147,7 +147,8 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         How ``fit`` holds rows out for all its tuning: ``TimeSeriesSplit()`` for later dates, or
         :class:`~sklaplace.model_selection.ClusterSplit` for unfamiliar rows. An integer means that
         many shuffled folds, of whole ``groups`` if there are any. A built-in net still trains on
-        all the rows; a net of your own trains once, on the last split.
+        all the rows; a net of your own trains once: on the last split, or on folds joined to
+        leave out about a fifth of the rows.
     random_state : int, RandomState or None, default=0
         Seeds training and sampling. Without an integer, training is not cached.
     memory : "auto", path, joblib.Memory or None, default="auto"
@@ -241,7 +242,8 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
     estimator_, net_ : object
         The fitted form of ``estimator``, and the skorch net in it.
     noise_ : ndarray of shape (n_targets,)
-        The noise's standard deviation; its root mean square over the training rows, if it varies.
+        The noise's standard deviation. If it varies, its root mean square over the training rows
+        or, under a mixture, over the held-out rows.
     noise_model_ : {"constant", "heteroscedastic"}
         Whether it does.
     prior_precision_, log_marginal_likelihood_ : float
