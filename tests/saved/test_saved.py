@@ -1,7 +1,9 @@
 """Models saved by every release open, predict what they did, and carry on as they would have."""
 
+import gzip
 import json
 import pickle
+import pickletools
 import re
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from skorch.exceptions import DeviceWarning
 
 import sklaplace
 from sklaplace._saving.plain import FORMAT_VERSION
+from sklaplace._saving.tags import BY_TAG
 from tests.saved import make
 from tests.saved.results import description, is_numeric
 
@@ -80,7 +83,12 @@ def test_a_saved_model_carries_on_the_same(name, step):
 @pytest.mark.parametrize("name", [name for name in SAVED if case_of(name).fit is not make.leave])
 def test_a_clone_of_a_saved_model_fits(name):
     case = case_of(name)
-    assert np.isfinite(case.answer(case.fit(clone(load(name)), case))).all()
+    model = clone(load(name))
+    if name == f"format2/heteroscedastic_builtin{FROM_A_GPU}":  # A built-in net keeps its setting.
+        with pytest.raises(ValueError, match="'cuda:99' is not available"):
+            case.fit(model, case)
+        model.set_params(estimator__device="cpu")
+    assert np.isfinite(case.answer(case.fit(model, case))).all()
 
 
 @pytest.mark.parametrize("name", [name for name in SAVED if name != "format1/results"])
@@ -93,6 +101,20 @@ def test_the_present_format_has_every_case_and_estimator():
     assert not set(names) - set(SAVED), "Run python -m tests.saved.make."
     saved = {record(name)["description"].get("model") for name in names}
     assert saved >= {name for name in sklaplace.__all__ if hasattr(getattr(sklaplace, name), "fit")}
+
+
+def test_every_tag_of_the_present_format_is_in_a_saved_model():
+    """A tag that no saved model holds could change unnoticed."""
+    found = set()
+    for path in HERE.glob(f"format{FORMAT_VERSION}/*.pickle.gz"):
+        steps = pickletools.genops(gzip.decompress(path.read_bytes()))
+        found |= {value for _, value, _ in steps if isinstance(value, str)}
+    private = {tag for tag in BY_TAG if not tag.startswith("sklaplace.")}
+    forms = {"tensor", "device", "dtype", "packed", "net", "net_around_our_module"}
+    assert (private | forms) - found == {
+        "format1.restore",
+        "uncertainty",
+    }  # Only format 1 has them.
 
 
 @pytest.mark.parametrize("name", ["rgpr_regressor_raw", "svgp_regressor_raw", "swag_builtin"])
