@@ -23,6 +23,7 @@ def write_the_tutorials_file(data_home):
     table.to_csv("PSID7682.csv", index=False)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)])
 def test_the_code_runs(page, request, tmp_path, monkeypatch):
     if page == "tutorial.md":

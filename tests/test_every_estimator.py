@@ -122,6 +122,7 @@ joblib.dump([answers(model) for model in joblib.load(sys.argv[1])], sys.argv[1])
 """
 
 
+@pytest.mark.thorough
 def test_all_predict_the_same_in_a_new_process(tmp_path):
     joblib.dump([fitted(*case) for case in CASES], path := tmp_path / "models")
     command = [sys.executable, "-W", "error", "-c", LOADER, path]

@@ -57,6 +57,7 @@ def quick(kind=sl.LaplaceRegressor, **options):
     return kind(quick_builtin(False).set_params(max_epochs=5), **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "model",
     [
@@ -199,6 +200,7 @@ def test_with_X_val_a_users_net_need_hold_nothing_out():
     assert_array_equal(told.predict(NEW), model.fit(X, Y, **valid).predict(NEW))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("model", [sl.ResidualGPRegressor(Ridge()), quick()], ids=["gp", "net"])
 def test_nothing_is_learnt_of_the_groups_in_X_val(model):
     found = []
@@ -275,6 +277,7 @@ def test_so_does_rgpr_over_a_frozen_base():
         sl.RGPRRegressor(base).fit(X, Y, groups=GROUPS)
 
 
+@pytest.mark.thorough
 @every.every_case
 def test_every_estimator_follows_groups_and_cv(name, builtin):
     groups, weights = np.arange(30) % 6, (np.arange(30) != 4) * 1.0

@@ -307,6 +307,7 @@ def test_requests_for_weights_are_set_on_a_copy():
             run(neg_brier.set_score_request(sample_weight=None))
 
 
+@pytest.mark.thorough
 def test_scorers_pickle_and_run_in_other_processes():
     scoring = {
         "nll": neg_nll,

@@ -39,6 +39,7 @@ def concrete_module():
     return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1))
 
 
+@pytest.mark.thorough
 def test_a_grid_on_concrete_trains_four_times(data_home, trainings):
     X, y = load_uci("concrete", data_home=data_home, return_X_y=True)
     y = (y - y.mean()) / y.std()
@@ -75,6 +76,7 @@ def test_the_builtin_network_is_cached_alike(trainings, monkeypatch):
     assert_allclose(model.predict_interval(rows).mean(1), found.predict(X))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["threading", "loky"])
 def test_parallel_searches_agree_with_the_serial_one(backend, trainings, tmp_path):
     X, y = make_data(n=90)

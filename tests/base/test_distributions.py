@@ -231,6 +231,7 @@ def test_each_of_several_targets_has_its_own_shape():
         assert stats.kstest(column, "uniform").statistic < 0.07
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "model",
     [

@@ -54,6 +54,7 @@ def test_few_rows_of_noise_give_the_textbook_interval(n):
     assert 1 - 1e-4 < np.median(ratios) < 1.5
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n", [3, 6, 12])
 @pytest.mark.parametrize("options", [{}, {"max_epochs": 100}], ids=["underfitted", "memorising"])
 def test_few_rows_are_covered_over_a_users_net(n, options):

@@ -127,6 +127,7 @@ def test_a_moved_column_is_named_with_its_input():
         check_column_order(["b", "a"], ["a", "b"], "X_val")
 
 
+@pytest.mark.thorough
 def test_no_frame_library_is_needed():
     script = """
 import sys

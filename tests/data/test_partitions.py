@@ -48,6 +48,7 @@ def assert_same(model, reference, rows=NEW):
     assert_allclose(model.log_marginal_likelihood_, reference.log_marginal_likelihood_, rtol=1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("task", "make"),
     [
@@ -100,6 +101,7 @@ def test_workers_sum_their_own_chunks_and_one_may_die(client, tmp_path):
     client.wait_for_workers(2)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("task", ["multiclass", "targets"])
 def test_predictions_are_lazy_and_by_partition(client, task):
     X, y = make_data(task, 120)
@@ -142,6 +144,7 @@ def test_a_bad_value_in_a_later_chunk_is_located(client):
         model.fit(da.from_array(X, CHUNKS), y)
 
 
+@pytest.mark.thorough
 def test_a_search_runs_under_joblibs_backend(client):
     X, y = make_data()
     grid = {"prior_precision": [0.1, 10], "kernel_variance": [1e-3, 1]}
@@ -153,6 +156,7 @@ def test_a_search_runs_under_joblibs_backend(client):
     assert_allclose(*(each.cv_results_["mean_test_score"] for each in (search, serial)))
 
 
+@pytest.mark.thorough
 def test_an_ensemble_trains_its_members_on_the_workers(client):
     X, y = make_data()
     model = DeepEnsembleClassifier(make_net(), n_estimators=3, memory=None)

@@ -225,6 +225,7 @@ def test_the_command_checks_its_files_before_it_fits(tmp_path, monkeypatch, flag
         main(["own.csv", *flags.split()])
 
 
+@pytest.mark.thorough
 def test_without_the_extra_the_package_imports_and_the_command_names_it():
     code = "import runpy, sys; sys.modules['pandas'] = None; import sklaplace; "
     code += "runpy.run_module('sklaplace.experiments', run_name='__main__')"

@@ -60,6 +60,7 @@ def briefly(model):
     return clone(model).set_params(estimator__max_epochs=epochs)
 
 
+@pytest.mark.thorough
 @parametrize_with_checks(
     [briefly(model) for model in BUILTIN.values()],
     expected_failed_checks=lambda _: {

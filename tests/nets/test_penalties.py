@@ -359,6 +359,7 @@ def other_bases(net, classifier=True):
     return swag, deep(net, **short), residual(net, **short if classifier else {})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("builtin", [False, True])
 @pytest.mark.parametrize(
     ("way", "task"),

@@ -45,6 +45,7 @@ def lenet():
     )
 
 
+@pytest.mark.thorough
 def test_a_lenet_on_mnist(data_home):
     digits, letters = (np.load(data_home / f"images/{name}.npz") for name in ("mnist", "notmnist"))
     X, other = (np.float32(data["X"][:2500, None] / 255) for data in (digits, letters))

@@ -284,6 +284,7 @@ def test_a_frequent_value_among_identifiers_keeps_its_column():
     assert_array_equal(encoder.transform([["guest"], ["new"]]), np.eye(2, 4))
 
 
+@pytest.mark.thorough
 def test_a_new_process_knows_the_rare_values_and_imports_no_polars():
     encoder = TabularEncoder(max_categories=1).fit(column(list("aab")))
     script = (

@@ -79,6 +79,7 @@ def test_a_saved_model_carries_on_the_same(name, step):
     assert_same(results, record(name)[step.__name__], rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:The net holds a module instance")
 @pytest.mark.parametrize("name", [name for name in SAVED if case_of(name).fit is not make.leave])
 def test_a_clone_of_a_saved_model_fits(name):

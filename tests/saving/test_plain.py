@@ -72,6 +72,7 @@ def test_a_model_from_a_gpu_that_is_gone_predicts_on_the_cpu(task, monkeypatch):
     assert_array_equal(everything(model, X), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [*KINDS, "NoveltyDetector"])
 def test_a_builtin_model_survives_skops(name):
     skops = pytest.importorskip("skops.io")

@@ -281,6 +281,7 @@ for gain in (1, 5):
 """
 
 
+@pytest.mark.thorough
 def test_a_worker_process_sees_an_edit_to_a_scripts_class(tmp_path):
     (tmp_path / "script.py").write_text(f"FOLDER = {str(tmp_path)!r}" + SCRIPT)
     root = str(Path(__file__).parents[2])

@@ -236,6 +236,7 @@ GridSearchCV(model, {"prior_precision": [1, 2, 3, 4]}, cv=3, n_jobs=2).fit(*make
 """
 
 
+@pytest.mark.thorough
 def test_workers_share_the_training_of_a_scripts_class(notes, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     more = {"PYTHONPATH": str(Path(__file__).parents[2]), "TMPDIR": str(tmp_path)}

@@ -130,6 +130,7 @@ def serial():
     return everything(local_ensemble().fit(X, y), NEW)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["threading", "loky"])
 def test_workers_give_the_same_members(backend):
     with joblib.parallel_config(backend):

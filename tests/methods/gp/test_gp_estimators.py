@@ -79,6 +79,7 @@ def hurried(model):
     return clone(model).set_params(estimator__max_epochs=5) if trains_a_net(model) else model
 
 
+@pytest.mark.thorough
 @parametrize_with_checks(
     [
         *(hurried(model) for name, model in RAW.items() if name != "residual regressor"),
@@ -139,6 +140,7 @@ def test_a_saved_model_holds_nothing_of_gpytorch(name, request):
     assert_array_equal(everything(pickle.loads(saved), NEW), everything(fitted(name), NEW))
 
 
+@pytest.mark.thorough
 def test_the_package_imports_without_gpytorch():
     code = "import sys; sys.modules['gpytorch'] = None; import sklaplace; print(sklaplace.__name__)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "sklaplace"

@@ -59,6 +59,7 @@ def test_nll_is_as_good_as_a_brute_force_search(model, overfit_classifier):
     assert tuned < log_loss(y_val, net.predict_proba(X_val)) - 0.1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("curvature", ["ggn", "ef"])
 @pytest.mark.parametrize("prior", ["nll", 30.0])
 def test_noise_and_prior_are_tuned_together(curvature, prior, overfit_regressor):
@@ -111,6 +112,7 @@ def test_a_classifiers_left_out_variance_drops_the_rows_curvature(curvature):
     assert_allclose(covariances[0, 0], dense.latent(X[:1])[1][0], rtol=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("subset", ["all", "last_layer"])
 def test_an_overfit_regressor_covers_on_average_with_no_rows_held_out(subset):
     X_test, y_test = make_data("one_target", 2000, seed=99)

@@ -134,6 +134,7 @@ def on_people():
 
 
 # Most of the checks' tables are too small for the rate, which is rightly warned of.
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:false_alarm_rate=0.05 needs")
 @parametrize_with_checks(
     [NoveltyDetector()],

@@ -53,6 +53,7 @@ class SeededRegressor(TabularNetRegressor):
         return super().fit(X, y, sample_weight)
 
 
+@pytest.mark.thorough
 @parametrize_with_checks(
     [SeededClassifier(max_epochs=15, width=16), SeededRegressor(max_epochs=15, width=16)],
     expected_failed_checks=lambda _: {
