@@ -84,8 +84,9 @@ def to_table(rows: Rows, header: bool | None) -> Any:
             "name what separates them with --separator."
         )
     remarks += (summaries := _summaries({n: filled[n][0] for n in list(kept)[1:]}))
-    _check_widths(kept := {n: cells for n, cells in kept.items() if n not in summaries})
-    table = pandas.DataFrame.from_dict(kept, orient="index").fillna("")
+    kept = {n: cells for n, cells in kept.items() if n not in summaries}
+    width = _width(kept)
+    table = pandas.DataFrame([cells[:width] for cells in kept.values()], index=list(kept))
     table = table.loc[:, table.ne("").any()]
     if _has_header(table) if header is None else header:
         names = table.iloc[0]
@@ -126,8 +127,8 @@ def _summaries(labels: dict[int, str]) -> set[int]:
     return found | after if len(after) <= _MOST_AFTER_SUMMARY and worded else found
 
 
-def _check_widths(rows: Rows) -> None:
-    """Refuse rows whose cells would land in the wrong columns. Empty ones at the end are spare."""
+def _width(rows: Rows) -> int:
+    """Return the number of columns, and refuse a row of more or fewer, but for empty last cells."""
     usual = Counter(map(len, rows.values())).most_common(1)[0][0]
     filled = {n: max(j + 1 for j, cell in enumerate(cells) if cell) for n, cells in rows.items()}
     width = max(filled[number] for number, cells in rows.items() if len(cells) == usual)
@@ -138,6 +139,7 @@ def _check_widths(rows: Rows) -> None:
                 "missing or extra separator, an open quote, or a decimal comma without quotes. "
                 "Pass --skip-rows for lines above the table, or name the --separator."
             )
+    return width
 
 
 def _has_header(table: Any) -> bool:
