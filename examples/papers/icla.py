@@ -104,7 +104,8 @@ def feature_norms(plain: Any, task: Task) -> dict[str, float]:
             torch.cat([features(batch.to(device)).norm(dim=1) for batch in batches]).mean().item()
         )
 
-    return {name: mean_norm(X) / mean_norm(task.test.X) for name, X in task.outliers.items()}
+    usual = mean_norm(task.test.X)
+    return {name: mean_norm(X) / usual for name, X in task.outliers.items()}
 
 
 def table(title: str, first: str, results: Results, columns: dict[str, str], error: bool) -> None:

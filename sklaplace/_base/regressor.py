@@ -64,7 +64,7 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
             support = with_whole_numbers(given or atoms.with_natural_zero(y), atoms)
             if shape := self._fit_shape(problem, support):
                 warn_of_misfits(support, y)
-        shape = shape or self._plain_shape(problem, self._given_bounds(y))
+        shape = shape or self._plain_shape(problem, given or open_support(y.shape[1]))
         self._finish_like(replace(self._model, shape=shape, atoms=atoms))
 
     def _finish_more(self, earlier: Model, problem: Problem, data: FitData) -> None:

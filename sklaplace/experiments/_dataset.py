@@ -105,7 +105,7 @@ def read_dataset(
     frame = frame.astype({j: "category" for j, c in enumerate(columns) if c.categorical})
     frame.columns = [str(column.name) for column in columns]
 
-    splits = list(ShuffleSplit(n_trials, test_size=0.1, random_state=seed % 2**32).split(y))
+    splits = list(ShuffleSplit(n_trials, test_size=0.1, random_state=seed).split(y))
     if any(np.ptp(y[train]) == 0 for train, _ in splits):
         raise ValueError(f"The target, {target.name!r}, hardly ever varies. Choose another.")
     if copies := [label for label, c in frame.items() if np.array_equal(c.to_numpy(), y)]:

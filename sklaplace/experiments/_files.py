@@ -5,6 +5,7 @@ Messages name the command's flags, and count rows as a spreadsheet does, from 1.
 
 import csv
 import io
+import math
 import re
 import warnings
 from collections import Counter
@@ -51,11 +52,7 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 def split_rows(text: str, separator: str | None) -> tuple[Rows, str]:
     """Return each row's cells by its number, and the character that separated them."""
-    clevercsv = import_extra("clevercsv", "experiments", "Reading a file")
-    allowed = [SEPARATORS[separator]] if separator else list(SEPARATORS.values())
-    dialect = clevercsv.Detector().detect(text[:_SAMPLE_CHARACTERS], allowed)
-    if not (mark := allowed[0] if separator else dialect and dialect.delimiter):
-        raise ValueError("No separator shows between the columns. Name it with --separator.")
+    mark = SEPARATORS[separator] if separator else _find_separator(text)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True)
     try:
         rows = dict(enumerate(reader, 1))
@@ -113,6 +110,14 @@ def find_column(name: str, names: list[str], flag: str) -> str:
     return name if name in names else alike[0]
 
 
+def _find_separator(text: str) -> str:
+    clevercsv = import_extra("clevercsv", "experiments", "Reading a file")
+    dialect = clevercsv.Detector().detect(text[:_SAMPLE_CHARACTERS], list(SEPARATORS.values()))
+    if not (dialect and dialect.delimiter):
+        raise ValueError("No separator shows between the columns. Name it with --separator.")
+    return str(dialect.delimiter)
+
+
 def _is_number(cell: str) -> bool:
     return parse(cell).kind == NUMBER
 
@@ -122,9 +127,10 @@ def _summaries(labels: dict[int, str]) -> set[int]:
     counts = Counter(labels.values())
     single = {number for number, label in labels.items() if counts[label] == 1}
     found = {number for number in single if _SUMMARY.fullmatch(labels[number])}
-    after = {number for number in labels if found and number > max(found)}
-    worded = all(number in single and not _is_number(labels[number]) for number in after)
-    return found | after if len(after) <= _MOST_AFTER_SUMMARY and worded else found
+    last = max(found, default=math.inf)
+    after = {number for number in labels if number > last}
+    worded = (number in single and not _is_number(labels[number]) for number in after)
+    return found | after if len(after) <= _MOST_AFTER_SUMMARY and all(worded) else found
 
 
 def _width(rows: Rows) -> int:

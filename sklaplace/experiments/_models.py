@@ -18,9 +18,11 @@ from torch import nn
 from sklaplace._methods.gp.svgp import SVGPRegressor
 from sklaplace._methods.laplace.estimators import LaplaceRegressor
 from sklaplace._methods.rgpr.estimators import RGPRRegressor
+from sklaplace._methods.rgpr.kernel import spline_variance
 from sklaplace._methods.swag.estimators import SWAGRegressor
 from sklaplace.datasets import far_away
 from sklaplace.experiments._dataset import Dataset
+from sklaplace.metrics import interval_coverage
 from sklaplace.nets import TabularNetRegressor
 from sklaplace.preprocessing import TabularEncoder
 
@@ -74,10 +76,10 @@ class Fitted:
     def errors(self, inputs: Any, y: np.ndarray) -> dict[str, float]:
         """Return the root mean squared error, and the share of targets that intervals cover."""
         mean = self.offset + self.scale * self.model.predict(inputs)
-        low, high = self.offset + self.scale * self.model.predict_interval(inputs, COVERAGE).T
+        intervals = self.offset + self.scale * self.model.predict_interval(inputs, COVERAGE)
         return {
             "rmse": np.sqrt(np.mean((mean - y) ** 2)),
-            "coverage": np.mean((low <= y) & (y <= high)),
+            "coverage": interval_coverage(y, intervals),
         }
 
 
@@ -109,7 +111,7 @@ def fit_models(data: Dataset, train: np.ndarray, settings: Settings, seed: int) 
 
 def input_kernel_error_bar(far: np.ndarray) -> float:
     """Return the mean error bar that RGPR's kernel on standardised inputs gives by itself."""
-    return float(np.sqrt(KERNEL_VARIANCE * np.mean(np.abs(far) ** 3, axis=1) / 3).mean())
+    return float((KERNEL_VARIANCE * spline_variance(torch.from_numpy(far))).sqrt().mean())
 
 
 def one_hidden_layer(n_inputs: int) -> nn.Module:

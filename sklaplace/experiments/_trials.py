@@ -90,8 +90,8 @@ def _measure(data: Dataset, trial: Trial, model: Fitted) -> Iterator[dict[str, A
         yield figures(trial.kind, model.inputs(data.X.iloc[rows]), data.y[rows])
         return
     errors = model.errors(inliers, y)
-    of_the_mean = np.sqrt(np.mean((y - data.y[trial.train].mean()) ** 2))
-    squares = {"squared_error": errors["rmse"] ** 2, "squared_error_of_mean": of_the_mean**2}
+    of_the_mean = np.mean((y - data.y[trial.train].mean()) ** 2)
+    squares = {"squared_error": errors["rmse"] ** 2, "squared_error_of_mean": of_the_mean}
     yield {"rows": INLIERS, "error_bar": usual.mean()} | errors | squares
     if model.far is not None:
         encoded = model.encoder is not None
