@@ -124,8 +124,7 @@ def test_the_default_device_is_not_used(name):
     assert_alike(found, results(fitted(name, "cpu")), 0)
 
 
-def test_rows_on_a_cluster_are_worked_on_the_gpu():
-    chunked = pytest.importorskip("dask.array").from_array
+def test_rows_on_a_cluster_are_worked_on_the_gpu(chunked):
     X, y = make_data("one_target", 6000)
     net = sl.nets.freeze(fitted("MAPRegressor").net_.module_)
     models = [sl.RGPRRegressor(net).fit(rows, y) for rows in (chunked(X, (2500, 4)), X)]
