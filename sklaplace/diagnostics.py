@@ -159,9 +159,9 @@ def curvature_spectrum(
     check_option("hessian_structure", structure, ("auto", *STRUCTURES))
     check_option("curvature", kind, ("ggn", "ef"))
     with estimator._working():
-        problem = estimator._problem_for(FitData.checked(estimator, X, y, sample_weight))
-        approximation = choose(problem, names, str(structure), cast(CurvatureKind, kind))
-        return _spectrum(approximation.compute(problem, estimator._model.likelihood))
+        context = estimator._context_for(FitData.checked(estimator, X, y, sample_weight))
+        approximation = choose(context, names, str(structure), cast(CurvatureKind, kind))
+        return _spectrum(approximation.compute(context, estimator._model.likelihood))
 
 
 def _spectrum(curvature: Curvature) -> np.ndarray:

@@ -133,10 +133,10 @@ class Logistic(Likelihood, LikelihoodModel):
 
 
 class WithLogisticNoise:
-    def _estimate_likelihood(self, problem):
+    def _estimate_likelihood(self, context):
         return LikelihoodEstimate(Logistic())
 
-    def _training_likelihood(self, problem):
+    def _training_likelihood(self, context):
         return Logistic()
 
 

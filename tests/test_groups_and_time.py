@@ -147,8 +147,8 @@ def test_a_held_out_rows_variance_is_that_of_the_curvature_without_its_fold():
     model = quick(
         subset_of_weights="last_layer", noise="constant", distribution="normal", cv=GroupKFold(3)
     )
-    problem = model._fit(FitData.checked(model, X, Y, groups=GROUPS))
-    found = model._model.posterior.held_out(problem, model._model.likelihood)
+    context = model._fit(FitData.checked(model, X, Y, groups=GROUPS))
+    found = model._model.posterior.held_out(context, model._model.likelihood)
     net = model.net_
 
     def design(encoded):

@@ -14,7 +14,7 @@ from sklaplace._likelihoods.base import LikelihoodEstimate
 from sklaplace._likelihoods.categorical import Categorical, ClassDistribution, Link
 from sklaplace._likelihoods.links import entropy, normal_draws
 from sklaplace._scoring import ClassifierMixin
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 from sklaplace.nets import TabularNetClassifier
 
 _LINKS = ("auto", "probit", "centered_probit", "mc")
@@ -38,10 +38,10 @@ class GaussianClassifier(ClassifierMixin, LatentMixin, GaussianEstimator):
         check_count("n_mc_samples", self.n_mc_samples)
         check_option("ood_score", self.ood_score, SCORES)
 
-    def _estimate_likelihood(self, problem: Problem) -> LikelihoodEstimate:
-        link, network = self._default_link if self.link == "auto" else self.link, problem.network
+    def _estimate_likelihood(self, context: FitContext) -> LikelihoodEstimate:
+        link, network = self._default_link if self.link == "auto" else self.link, context.network
         draws = normal_draws(
-            int(self.n_mc_samples), network.n_outputs, problem.seed, network.device
+            int(self.n_mc_samples), network.n_outputs, context.seed, network.device
         )
         return LikelihoodEstimate(Categorical(link, draws))
 

@@ -10,7 +10,7 @@ from skorch import NeuralNet
 
 from sklaplace._base.model import Model
 from sklaplace._base.posterior import Posterior
-from sklaplace._base.typical import Typical
+from sklaplace._base.reference_row import ReferenceRow
 from sklaplace._base.wrapper import Wrapper
 from sklaplace._checks import resolve_seed
 from sklaplace._data.fit_data import FitData
@@ -19,9 +19,9 @@ from sklaplace._saving.tags import saved
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.cache import open_cache
 from sklaplace._training.class_weights import refuse_reweighting, weigh_classes
+from sklaplace._training.context import FitContext
 from sklaplace._training.fitting import Request, train
 from sklaplace._training.frozen import refuse_unwrapped, without_splits
-from sklaplace._training.problem import Problem
 from sklaplace._unwrap import thaw
 
 
@@ -43,9 +43,9 @@ class Uncertainty(NamedTuple):
 
 
 class Inference(NamedTuple):
-    """What a method returns. Its ``problem`` is the one it got, unless it moved the weights."""
+    """What a method returns. Its ``context`` is the one it got, unless it moved the weights."""
 
-    problem: Problem
+    context: FitContext
     posterior: Posterior
     likelihood: LikelihoodModel
 
@@ -62,7 +62,7 @@ class GaussianEstimator(Wrapper):
     _learns_outputs: ClassVar[bool] = False
     _model: Model
 
-    def _fit(self, data: FitData) -> Problem:
+    def _fit(self, data: FitData) -> FitContext:
         self._check_parameters()
         self._check_targets(data)
         data = self._weigh_classes(data)
@@ -72,11 +72,11 @@ class GaussianEstimator(Wrapper):
         request = Request(name, seed, repeatable, cache, last_layer_name, self._inspect)
 
         split = self._split(data.loaded(lazily=self._sums_rows()), seed, self.cv)
-        problem = self._train(split, request)
-        problem, posterior, likelihood = self._infer(problem)
-        self._store(problem, posterior, likelihood.measured(problem.network, problem.training))
-        self._finish(problem, data)
-        return problem
+        context = self._train(split, request)
+        context, posterior, likelihood = self._infer(context)
+        self._store(context, posterior, likelihood.measured(context.network, context.training))
+        self._finish(context, data)
+        return context
 
     def _check_parameters(self) -> None:
         """Refuse bad parameters, before any work is done."""
@@ -90,8 +90,8 @@ class GaussianEstimator(Wrapper):
             refuse_reweighting(self.class_weight)
         return weigh_classes(data, self.class_weight, self.estimator)
 
-    def _inspect(self, problem: Problem) -> None:
-        """Refuse a network that cannot serve, given a problem in which it is not yet trained."""
+    def _inspect(self, context: FitContext) -> None:
+        """Refuse a network that cannot serve, given a context in which it is not yet trained."""
 
     def _split(self, data: FitData, seed: int, cv: Any) -> FitData:
         """Decide which rows are held out. Without a ``cv``, a built-in net's counts."""
@@ -100,52 +100,54 @@ class GaussianEstimator(Wrapper):
         inner = self.estimator.cv if isinstance(self.estimator, BuiltinNet) else None
         return data.split_by(inner if cv is None else cv, seed)
 
-    def _train(self, data: FitData, request: Request) -> Problem:
+    def _train(self, data: FitData, request: Request) -> FitContext:
         """Get the trained network, with the rows encoded for it."""
         frozen = isinstance(self.estimator, FrozenEstimator)
-        self.net_, problem = train(self._net(), data, request, frozen=frozen)
+        self.net_, context = train(self._net(), data, request, frozen=frozen)
         self.estimator_ = self.estimator if frozen else self.net_
-        return problem
+        return context
 
-    def _infer(self, problem: Problem) -> Inference:
+    def _infer(self, context: FitContext) -> Inference:
         """Fit the posterior, starting from ``_estimate_likelihood``."""
         raise NotImplementedError
 
-    def _estimate_likelihood(self, problem: Problem) -> LikelihoodEstimate:
+    def _estimate_likelihood(self, context: FitContext) -> LikelihoodEstimate:
         """Return the likelihood that the parameters ask for, as far as the network alone tells."""
         raise NotImplementedError
 
-    def _training_likelihood(self, problem: Problem) -> Likelihood:
+    def _training_likelihood(self, context: FitContext) -> Likelihood:
         """Return the likelihood under which to train the network further, on the training rows."""
-        return self._estimate_likelihood(problem).model.at(problem.network, problem.training.rows)
+        return self._estimate_likelihood(context).model.at(context.network, context.training.rows)
 
-    def _store(self, problem: Problem, posterior: Posterior, likelihood: LikelihoodModel) -> None:
+    def _store(
+        self, context: FitContext, posterior: Posterior, likelihood: LikelihoodModel
+    ) -> None:
         """Keep the model, without the rows, and show its columns and its likelihood."""
-        trained = replace(problem.trained, folds=None, noise_features=None)
-        self._model = Model(trained, posterior, likelihood, typical=self._typical(problem))
+        trained = replace(context.trained, folds=None, noise_features=None)
+        self._model = Model(trained, posterior, likelihood, typical=self._reference_row(context))
         self._show(trained.encoding.columns() | likelihood.attributes(trained.targets))
 
-    def _typical(self, problem: Problem) -> Typical | None:
+    def _reference_row(self, context: FitContext) -> ReferenceRow | None:
         """Describe the ordinary rows, those of an earlier ``partial_fit`` among them."""
-        encoding, fitted = problem.trained.encoding, self.__sklearn_is_fitted__()
-        new = problem.memo("typical row", lambda: Typical.of(encoding, problem.training))
+        encoding, fitted = context.trained.encoding, self.__sklearn_is_fitted__()
+        new = context.memo("typical row", lambda: ReferenceRow.of(encoding, context.training))
         earlier = self._model.typical if fitted else None
         return earlier.joined(new, blend=encoding.raw) if earlier and new else new
 
-    def _finish(self, problem: Problem, data: FitData) -> None:
+    def _finish(self, context: FitContext, data: FitData) -> None:
         """Complete the stored model with whatever the task can only fit after the posterior."""
 
-    def _finish_more(self, earlier: Model, problem: Problem, data: FitData) -> None:
+    def _finish_more(self, earlier: Model, context: FitContext, data: FitData) -> None:
         """Complete it after rows have been added to an ``earlier`` one."""
 
     def _finish_like(self, other: Model) -> None:
         """Complete it as another model of the same network was."""
 
-    def _problem_for(self, data: FitData) -> Problem:
+    def _context_for(self, data: FitData) -> FitContext:
         """Encode rows for the fitted model, taking them to be its training rows."""
         trained, data = self._model.trained, data.loaded(lazily=self._sums_rows())
         data = data.weighted_by(trained.targets.factors) if data.classifier else data
-        return Problem.of(trained, data.with_rows(trained.encoding.of_training(data.X)))
+        return FitContext.of(trained, data.with_rows(trained.encoding.of_training(data.X)))
 
     def _sums_rows(self) -> bool:
         """Tell whether fitting only sums over the rows, which then need not come all at once."""

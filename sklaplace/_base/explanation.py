@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse
 
 from sklaplace._base.model import Model
-from sklaplace._base.typical import MOST_VALUES, Typical, count_values
+from sklaplace._base.reference_row import MOST_VALUES, ReferenceRow, count_values
 from sklaplace._data.encoding import COUNTS
 from sklaplace._data.rows import slices
 from sklaplace._data.targets import Values
@@ -101,7 +101,7 @@ class _Prober:
                 "to compare with. Fit it again; a Laplace or RGPR estimator can do so without "
                 "training, over FrozenEstimator(model.net_)."
             )
-        self._typical = model.typical or Typical.standard(width)
+        self._typical = model.typical or ReferenceRow.standard(width)
         self._origin, cells = encoding.origin(width), encoding.surprises(X)
         self._counts = [
             sparse.csr_array((cells.sizes * kind, (cells.rows, cells.columns)), self.shape)
@@ -136,7 +136,7 @@ class _Prober:
         return np.concatenate(found, axis=1).reshape(2, *shape, -1)
 
     def oddness(self, part: slice) -> np.ndarray:
-        """Return each cell's variance for a surprise, and ``Typical.outside``: ``(2, rows, d)``."""
+        """Return each cell's unseen-value variance and share out of range: ``(2, rows, d)``."""
         sizes, x = (self._counts[0][part] + self._counts[1][part]).toarray(), self._flat(part)
         outside, own = np.zeros(sizes.shape), self._origin >= 0
         np.maximum.at(outside.T, self._origin[own], self._typical.outside(x).T[own])

@@ -16,7 +16,7 @@ from sklaplace._base.posterior import Posterior
 from sklaplace._data.fit_data import FitData
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._training.class_weights import refuse_reweighting
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 from sklaplace._unwrap import thaw
 
 #: The parameters that nothing summed so far depends on.
@@ -77,28 +77,30 @@ class IncrementalEstimator(GaussianEstimator):
 
     __metadata_request__partial_fit: ClassVar = {"X_val": True, "y_val": True}
 
-    def _update(self, data: FitData) -> Problem:
+    def _update(self, data: FitData) -> FitContext:
         """Add rows to this fitted estimator."""
         self._check_parameters()
         self._check_targets(data)
-        earlier, problem = self._model, self._problem_for(data)
+        earlier, context = self._model, self._context_for(data)
         if data.classes is not None:
             earlier.trained.targets.encode(data.classes, "classes")
         trained = replace(earlier.trained, targets=earlier.trained.targets.joined(data.targets()))
-        problem, posterior, likelihood = self._infer_more(replace(problem, trained=trained))
-        likelihood = likelihood.measured(problem.network, problem.training, earlier.likelihood)
-        self._store(problem, posterior, likelihood)
-        self._finish_more(earlier, problem, data)
-        return problem
+        context, posterior, likelihood = self._infer_more(replace(context, trained=trained))
+        likelihood = likelihood.measured(context.network, context.training, earlier.likelihood)
+        self._store(context, posterior, likelihood)
+        self._finish_more(earlier, context, data)
+        return context
 
-    def _infer_more(self, problem: Problem) -> Inference:
-        """Add a problem's training rows to the model's posterior."""
+    def _infer_more(self, context: FitContext) -> Inference:
+        """Add a context's training rows to the model's posterior."""
         raise NotImplementedError
 
-    def _store(self, problem: Problem, posterior: Posterior, likelihood: LikelihoodModel) -> None:
-        first = problem.validation is None and not self.__sklearn_is_fitted__()
-        super()._store(problem, posterior, likelihood)
-        n_tuned = len(problem.training) if first else None
+    def _store(
+        self, context: FitContext, posterior: Posterior, likelihood: LikelihoodModel
+    ) -> None:
+        first = context.validation is None and not self.__sklearn_is_fitted__()
+        super()._store(context, posterior, likelihood)
+        n_tuned = len(context.training) if first else None
         self._model = replace(self._model, settings=self._settings(), n_tuned=n_tuned)
 
     def _settings(self) -> dict[str, str]:

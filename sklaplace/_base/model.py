@@ -9,7 +9,7 @@ from scipy import sparse
 from torch import Tensor
 
 from sklaplace._base.posterior import Posterior
-from sklaplace._base.typical import Typical
+from sklaplace._base.reference_row import ReferenceRow
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.distributions import Distribution, Rescaled
@@ -47,7 +47,7 @@ class Model:
     n_tuned: int | None = None
     shape: Shape | None = None
     atoms: Support | None = None
-    typical: Typical | None = None
+    typical: ReferenceRow | None = None
 
     def predictive(self, rows: Rows, view: View, read: Callable[[Any], T]) -> Iterator[T]:
         """Yield what ``read`` makes of each batch's distribution. The network runs once for it."""

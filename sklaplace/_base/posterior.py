@@ -12,7 +12,7 @@ from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View, concatenate
 from sklaplace._network.network import Network
 from sklaplace._network.recording import Batch
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Posterior(ABC):
         """
 
     @abstractmethod
-    def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
+    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOutPredictions:
         """Return predictions for a method on top to tune on."""
 
     def covariance(self, rows: Rows) -> Tensor:
@@ -72,8 +72,8 @@ class Posterior(ABC):
         """Draw ``(normals.count, n, k)`` outputs less their means, jointly over both last axes."""
         raise NotImplementedError(f"{type(self).__name__} cannot draw jointly over rows.")
 
-    def update(self, problem: Problem) -> "Posterior":
-        """Return the posterior with a problem's training rows added, where that can be done."""
+    def update(self, context: FitContext) -> "Posterior":
+        """Return the posterior with a context's training rows added, where that can be done."""
         raise NotImplementedError(f"{type(self).__name__} cannot take in more rows.")
 
     def means(self, rows: Rows) -> Tensor:

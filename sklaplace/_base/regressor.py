@@ -28,7 +28,7 @@ from sklaplace._likelihoods.flexible.shape import Shape
 from sklaplace._likelihoods.noise import Noise
 from sklaplace._likelihoods.student import Student
 from sklaplace._likelihoods.support import Support
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 from sklaplace.nets import TabularNetRegressor
 
 
@@ -55,41 +55,41 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
             if data.y_val is not None and data.y_val.shape[1] == data.y.shape[1]:
                 given_support(pairs, data.y_val)
 
-    def _finish(self, problem: Problem, data: FitData) -> None:
+    def _finish(self, context: FitContext, data: FitData) -> None:
         """Choose the distribution. The Gaussian noise has set the curvature, and stays for it."""
         y, weights = _all_targets(data)
         atoms, pairs, shape = Support.of_atoms(y, weights), parse_bounds(self.target_bounds), None
         given = None if pairs is None else given_support(pairs, y)
         if self._learns_shape():
             support = with_whole_numbers(given or atoms.with_natural_zero(y), atoms)
-            if shape := self._fit_shape(problem, support):
+            if shape := self._fit_shape(context, support):
                 warn_of_misfits(support, y)
-        shape = shape or self._plain_shape(problem, given or open_support(y.shape[1]))
+        shape = shape or self._plain_shape(context, given or open_support(y.shape[1]))
         self._finish_like(replace(self._model, shape=shape, atoms=atoms))
 
-    def _finish_more(self, earlier: Model, problem: Problem, data: FitData) -> None:
+    def _finish_more(self, earlier: Model, context: FitContext, data: FitData) -> None:
         """Drop the bounds that new targets break, and learn the shape anew on validation rows."""
         y, shape = _all_targets(data)[0], earlier.shape
         atoms = earlier.atoms and earlier.atoms.loosened(y)
         shape = shape and replace(shape, support=shape.support.loosened(y))
-        if atoms and self._learns_shape() and len(problem.validation or ()) >= LEAST_ROWS:
+        if atoms and self._learns_shape() and len(context.validation or ()) >= LEAST_ROWS:
             bounds = shape.support if shape else open_support(y.shape[1])
-            shape = self._fit_shape(problem, with_whole_numbers(bounds, atoms))
-            shape = shape or self._plain_shape(problem, self._given_bounds(y), earlier)
+            shape = self._fit_shape(context, with_whole_numbers(bounds, atoms))
+            shape = shape or self._plain_shape(context, self._given_bounds(y), earlier)
         elif isinstance(shape, Student) and self._has_new_noise(earlier):
             bounds = shape.support if is_auto(self.target_bounds) else self._given_bounds(y)
-            shape = self._plain_shape(problem, bounds, earlier)
+            shape = self._plain_shape(context, bounds, earlier)
         self._finish_like(replace(earlier, shape=shape, atoms=atoms))
 
     def _learns_shape(self) -> bool:
         learnt = isinstance(self.noise, str) and isinstance(self._model.likelihood, Noise)
         return learnt and self.distribution != "normal"
 
-    def _fit_shape(self, problem: Problem, support: Support) -> Shape | None:
+    def _fit_shape(self, context: FitContext, support: Support) -> Shape | None:
         force, varying = self.distribution == "flexible", self.noise != "constant"
-        shape = fit_shape(self._model, problem, support, force=force, varying=varying)
+        shape = fit_shape(self._model, context, support, force=force, varying=varying)
         if shape and not any(shape.noises):  # Bounds alone make the noise no better known.
-            return self._plain_shape(problem, shape.support)
+            return self._plain_shape(context, shape.support)
         return shape
 
     def _given_bounds(self, y: np.ndarray) -> Support:
@@ -97,11 +97,11 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         return open_support(y.shape[1]) if pairs is None else given_support(pairs, y)
 
     def _plain_shape(
-        self, problem: Problem, bounds: Support, earlier: Model | None = None
+        self, context: FitContext, bounds: Support, earlier: Model | None = None
     ) -> Shape | None:
         """Return what stands in for a mixture: Student's t on few rows, within the bounds."""
         n_earlier = float(earlier.trained.targets.moments.count) if earlier else 0
-        if self._learns_shape() and (t := fit_student(self._model, problem, bounds, n_earlier)):
+        if self._learns_shape() and (t := fit_student(self._model, context, bounds, n_earlier)):
             return t
         return Shape.gaussian(bounds) if bounds.bounded.any() else None
 
@@ -116,11 +116,11 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
                 self.noise_[j] = noise.deviation
                 self.noise_model_ = "heteroscedastic" if noise.varies else "constant"
 
-    def _estimate_likelihood(self, problem: Problem) -> LikelihoodEstimate:
-        return estimate_noise(problem, self.noise)
+    def _estimate_likelihood(self, context: FitContext) -> LikelihoodEstimate:
+        return estimate_noise(context, self.noise)
 
-    def _training_likelihood(self, problem: Problem) -> Likelihood:
-        return training_likelihood(problem)
+    def _training_likelihood(self, context: FitContext) -> Likelihood:
+        return training_likelihood(context)
 
     def _distribution(self, X: Any) -> Distribution:
         return self._model.distribution(X)

@@ -25,8 +25,8 @@ from sklaplace._likelihoods.flexible.training import Errors, train
 from sklaplace._likelihoods.flexible.tuning import tune
 from sklaplace._likelihoods.noise import LogLinear, Noise
 from sklaplace._likelihoods.support import Support
+from sklaplace._training.context import FitContext
 from sklaplace._training.fingerprint import digest
-from sklaplace._training.problem import Problem
 from sklaplace._training.seeding import seeded
 
 #: "auto" stays Gaussian with fewer held-out rows, or more targets: each has a network of its own.
@@ -59,16 +59,16 @@ class HeldOutGaussians(NamedTuple):
 
 
 def fit_shape(
-    model: Model, problem: Problem, support: Support, *, force: bool, varying: bool
+    model: Model, context: FitContext, support: Support, *, force: bool, varying: bool
 ) -> Shape | None:
     """Give each target a mixture where that does better, or by ``force``.
 
     Return ``None`` if no target needs anything but the Gaussian. ``varying`` lets the noise
     depend on the row.
     """
-    if not force and (len(problem.training) < LEAST_ROWS or len(support.low) > MOST_TARGETS):
+    if not force and (len(context.training) < LEAST_ROWS or len(support.low) > MOST_TARGETS):
         return None
-    held_out = _held_out(model, problem, varying)
+    held_out = _held_out(model, context, varying)
     examples = held_out.examples
     if (n := min(len(examples), count_independent(examples, LEAST_ROWS))) < LEAST_ROWS:
         if force:
@@ -78,7 +78,7 @@ def fit_shape(
             )
         return None
     noises = tuple(
-        _fit_noise(held_out, problem, support, j, force, varying) for j in range(len(support.low))
+        _fit_noise(held_out, context, support, j, force, varying) for j in range(len(support.low))
     )
     flexible = np.array([noise is not None for noise in noises])
     support = replace(support, whole=support.whole & flexible)
@@ -87,7 +87,7 @@ def fit_shape(
     return Shape(support, noises, held_out.columns, held_out.noise_ratio)
 
 
-def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOutGaussians:
+def _held_out(model: Model, context: FitContext, varying: bool) -> HeldOutGaussians:
     """Gather what a mixture may learn from, without letting a row's own target leak in.
 
     An estimate that leaves one row out differs from the network's output by that row's error,
@@ -95,22 +95,22 @@ def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOutGaussians
     out come with their columns; and not even those if they have groups that are not known, which
     the columns would give away.
     """
-    trained, found = problem.trained, model.posterior.held_out(problem, model.likelihood)
+    trained, found = context.trained, model.posterior.held_out(context, model.likelihood)
     examples, noise = found.examples, cast(Noise, model.likelihood)
     normal, shrinkage = found.likelihood.predictive(found.latent), np.ones(len(noise.level))
-    source, ratio, unseen = noise.shape, None, problem.validation is not None
+    source, ratio, unseen = noise.shape, None, context.validation is not None
 
-    if not unseen and trained.folds is not None and problem.held_out.examples is examples:
+    if not unseen and trained.folds is not None and context.held_out.examples is examples:
         # Go back to the folds' own outputs, which have been moved towards their targets.
         unseen, shrinkage = True, shrinkage * trained.folds.shrinkage
         targets, variance = examples.targets.cpu().numpy(), normal.noise
-        if source is not None and (logs := problem.held_out.log_variance) is not None:
+        if source is not None and (logs := context.held_out.log_variance) is not None:
             ratio = source.of_features(logs).cpu().numpy()
             variance = noise.level.cpu().numpy() * ratio
         loc = targets + (normal.loc - targets) / shrinkage
         normal = NormalDistribution(loc, variance / shrinkage**2, normal.latent / shrinkage**2)
     elif source is not None and (unseen or source.features.head is None):
-        ratio = source.at(problem.network, examples.rows).cpu().numpy()
+        ratio = source.at(context.network, examples.rows).cpu().numpy()
 
     columns = table = None
     unknown_groups = examples.holdout is not None and examples.holdout.is_guess
@@ -124,14 +124,14 @@ def _held_out(model: Model, problem: Problem, varying: bool) -> HeldOutGaussians
 
 def _fit_noise(
     held_out: HeldOutGaussians,
-    problem: Problem,
+    context: FitContext,
     support: Support,
     j: int,
     force: bool,
     varying: bool,
 ) -> FlexibleNoise | None:
     """Return target ``j``'s mixture, or ``None`` to keep its Gaussian."""
-    examples, units, own = held_out.examples, problem.trained.targets, support[j]
+    examples, units, own = held_out.examples, context.trained.targets, support[j]
     y = _snapped(units.decode(examples.targets.cpu().numpy())[:, j], own, units.scale[j])
     normal = one_target(held_out.normal, j)
     if not np.ptp(y):
@@ -141,15 +141,15 @@ def _fit_noise(
     if not force and _look_gaussian((y - normal.loc) / normal.std(), normal.loc):
         return None
 
-    folds = _folds(examples, problem.seed)
+    folds = _folds(examples, context.seed)
     weights, holdout = examples.weights.cpu().numpy(), examples.holdout
 
     def fit(table: np.ndarray | None) -> tuple[FlexibleNoise, np.ndarray]:
         features = noise_inputs(len(y), table, held_out.ratio, j)
         errors = Errors(features, normal.loc, y, weights, own, folds, holdout)
-        key = digest([errors.features, errors.predicted, y, own, varying, problem.seed])
-        network = problem.memo(
-            ("mixture", key), lambda: train(errors, problem.seed, varying=varying)
+        key = digest([errors.features, errors.predicted, y, own, varying, context.seed])
+        network = context.memo(
+            ("mixture", key), lambda: train(errors, context.seed, varying=varying)
         )
         return tune(network, errors, normal, float(held_out.shrinkage[j]))
 

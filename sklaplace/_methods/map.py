@@ -11,13 +11,13 @@ from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import GaussianEstimator, Inference
 from sklaplace._base.posterior import HeldOutPredictions, Posterior
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._base.surprise import Surprise
+from sklaplace._base.unseen_values import UnseenValueVariance
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 
 @saved("posterior.point")
@@ -25,7 +25,7 @@ from sklaplace._training.problem import Problem
 class PointMass(Posterior):
     """All the mass is on the trained weights."""
 
-    surprise: Surprise = field(default=Surprise())
+    surprise: UnseenValueVariance = field(default=UnseenValueVariance())
 
     @property
     def surprise_variance(self) -> float:
@@ -43,8 +43,8 @@ class PointMass(Posterior):
         shape = normals.count, len(rows), self.network.n_outputs
         return torch.zeros(shape, dtype=torch.float64, device=rows.device)
 
-    def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
-        held_out, likelihood = problem.held_out, likelihood.without_sampling()
+    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOutPredictions:
+        held_out, likelihood = context.held_out, likelihood.without_sampling()
         local = likelihood.at(self.network, held_out.examples.rows)
         latent = _certain(held_out.outputs, likelihood.view)
         return HeldOutPredictions(held_out.examples, latent, local)
@@ -55,14 +55,14 @@ def _certain(outputs: Tensor, view: View) -> Gaussian:
 
 
 class _MAP(GaussianEstimator):
-    def _infer(self, problem: Problem) -> Inference:
-        likelihood, _, cross_validated = self._estimate_likelihood(problem)
+    def _infer(self, context: FitContext) -> Inference:
+        likelihood, _, cross_validated = self._estimate_likelihood(context)
         if cross_validated is not None:
             # The noise was fitted to these errors, so understates them.
-            examples, outputs = problem.held_out.examples, problem.held_out.outputs
+            examples, outputs = context.held_out.examples, context.held_out.outputs
             misfit = cross_validated.misfit(outputs, examples.targets)
             likelihood = likelihood.scaled(examples.average(misfit).clamp_min(1))
-        return Inference(problem, PointMass(problem.network), likelihood)
+        return Inference(context, PointMass(context.network), likelihood)
 
     def _expect_surprises(self, X: Any, weights: np.ndarray) -> None:
         """From now on, add variance for values that the encoder has not seen, given a few rows.
@@ -73,7 +73,7 @@ class _MAP(GaussianEstimator):
         if trained.encoding.raw:
             latent = self._model.posterior.latent(trained.encode(X))
             most = trained.encoding.most_surprises
-            surprise = Surprise.of(latent, latent.mean.new_tensor(weights), most)
+            surprise = UnseenValueVariance.of(latent, latent.mean.new_tensor(weights), most)
             self._model = replace(self._model, posterior=PointMass(trained.network, surprise))
 
 

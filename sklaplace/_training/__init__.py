@@ -1,1 +1,1 @@
-"""From an estimator's skorch net to a ``Problem``: adapting, training, seeding and the cache."""
+"""From an estimator's skorch net to a ``FitContext``: adapting, training, seeding and the cache."""

@@ -1,4 +1,4 @@
-"""From ``FitData`` and a skorch net, trained here or frozen, to a ``Problem``."""
+"""From ``FitData`` and a skorch net, trained here or frozen, to a ``FitContext``."""
 
 import copy
 import math
@@ -28,8 +28,8 @@ from sklaplace._training.adapter import adapt, as_arrays, match_outputs
 from sklaplace._training.builtin import BuiltinNet
 from sklaplace._training.cache import Cache, Memo
 from sklaplace._training.class_weights import remember_factors
+from sklaplace._training.context import FitContext
 from sklaplace._training.held_out import OutOfFold
-from sklaplace._training.problem import Problem
 from sklaplace._training.reuse import TrainingResult, fit_once
 from sklaplace._training.seeding import seeded
 from sklaplace._training.supervision import Split, fit_supervised
@@ -55,7 +55,7 @@ class Request:
     repeatable: bool
     cache: Cache | None
     last_layer_name: Any
-    inspect: Callable[[Problem], None]
+    inspect: Callable[[FitContext], None]
 
     @property
     def training_cache(self) -> Cache | None:
@@ -64,7 +64,7 @@ class Request:
 
 def train(
     net: NeuralNet, data: FitData, request: Request, *, frozen: bool
-) -> tuple[NeuralNet, Problem]:
+) -> tuple[NeuralNet, FitContext]:
     """Train a clone of ``net``, or find it in the cache, or take a ``frozen`` net as it is."""
     if not frozen:
         data.targets().require_trainable()
@@ -73,17 +73,17 @@ def train(
     result, trained, data = prepare(net, data, request, frozen)
     if data.classifier and not frozen:
         remember_factors(result.net, data.factors)
-    problem = replace(Problem.of(trained, data, result.split), seed=request.seed)
+    context = replace(FitContext.of(trained, data, result.split), seed=request.seed)
 
     if frozen and not isinstance(data.X, Partitioned):
         identity = [data.X, data.weights, trained.network]
     elif result.key is not None:  # Training is not always repeatable, so the weights count too.
         identity = [result.key, result.net.module_.state_dict()]
     else:
-        return result.net, problem
-    scope: list[Any] = [identity, data.kept, problem.training.targets, trained.network.device]
-    scope += [request.last_layer_name, data.holdout, data.X_val is not None and problem.validation]
-    return result.net, replace(problem, memo=Memo(request.cache, scope))
+        return result.net, context
+    scope: list[Any] = [identity, data.kept, context.training.targets, trained.network.device]
+    scope += [request.last_layer_name, data.holdout, data.X_val is not None and context.validation]
+    return result.net, replace(context, memo=Memo(request.cache, scope))
 
 
 def _trained_network(
@@ -164,7 +164,7 @@ def _train_own(
     if network is not None:
         # The net may hold rows out, so only a need that half of them would have is certain.
         half = Split(np.arange((len(positive.y) + 1) // 2))
-        request.inspect(Problem.of(untrained, replace(positive, X_val=None), half))
+        request.inspect(FitContext.of(untrained, replace(positive, X_val=None), half))
         sample = network.rows(positive.X).sample()
         with torch.no_grad():
             _require_loss_takes(fresh, network.run(sample.clone()))

@@ -30,9 +30,9 @@ from sklaplace._methods.map import MAPClassifier
 from sklaplace._scoring import ClassifierMixin
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.class_weights import weigh_classes
+from sklaplace._training.context import FitContext
 from sklaplace._training.fitting import warn_if_instance, warn_if_trained
 from sklaplace._training.frozen import without_splits
-from sklaplace._training.problem import Problem
 from sklaplace.nets._tabular.net import TabularNet
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
 
@@ -45,8 +45,8 @@ def _log_probabilities(logits: np.ndarray, temperature: float) -> np.ndarray:
     return np.asarray(log_softmax(np.logaddexp(logits / temperature, math.log(_LEAST_ODDS)), 1))
 
 
-def _tune_temperature(problem: Problem) -> float:
-    sample = problem.held_out
+def _tune_temperature(context: FitContext) -> float:
+    sample = context.held_out
     examples, logits = sample.examples, sample.outputs.cpu().numpy()
     labels, weights = examples.targets.cpu().numpy(), examples.weights.cpu().numpy()
 
@@ -165,13 +165,13 @@ class DUQClassifier(ClassifierMixin, Wrapper):
 
         # The built-in net trains on all the rows, so another finds the temperature without some.
         twice = table is not None and splits is not None
-        plain, problem = self._fit_plain(net, data, None if twice else splits, table is not None)
-        tuning = self._fit_plain(net, data, splits, True)[1] if twice and tuned else problem
+        plain, context = self._fit_plain(net, data, None if twice else splits, table is not None)
+        tuning = self._fit_plain(net, data, splits, True)[1] if twice and tuned else context
         if frozen:  # Its weights have learnt these rows too.
-            network = problem.network
+            network = context.network
             network.trainable = [name for name, _ in network.module.named_parameters()]
         self.temperature_ = _tune_temperature(tuning) if tuned else float(self.temperature)
-        trained = replace(problem.trained, encoding=table or problem.trained.encoding)
+        trained = replace(context.trained, encoding=table or context.trained.encoding)
         self._model = replace(plain._model, trained=trained)
         self._inherit(plain, "classes_", "estimator_", "net_")
         self._show(trained.encoding.columns())
@@ -180,7 +180,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
 
     def _fit_plain(
         self, net: NeuralNet, data: FitData, cv: Any, builtin: bool
-    ) -> tuple[MAPClassifier, Problem]:
+    ) -> tuple[MAPClassifier, FitContext]:
         """Have a plain network validate, train and cache. Its logits are the kernel values'."""
         plain = MAPClassifier(net, cv=cv, random_state=self.random_state, memory=self.memory)
         with ExitStack() as stack:

@@ -23,7 +23,7 @@ from sklaplace._methods.gp.posterior import HeldOutLatent, Sample, tuning_size
 from sklaplace._methods.gp.variational import VariationalEstimator, condition_on_all_rows
 from sklaplace._network.layers import last_layers_if_any
 from sklaplace._network.network import Network
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 _MOST_COMPONENT_ROWS = 1000
 
@@ -45,33 +45,33 @@ class _DeepKernel(VariationalEstimator):
         super()._check_parameters()
         check_positive("net_learning_rate", self.net_learning_rate, zero=True)
 
-    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[FittedGP, Sample]:
-        sample, seed = Sample.of(problem.training, None), problem.seed
-        points = _fit_points(problem, sample)
+    def _learn(self, context: FitContext, noise: Tensor | None) -> tuple[FittedGP, Sample]:
+        sample, seed = Sample.of(context.training, None), context.seed
+        points = _fit_points(context, sample)
         data = ProcessData.of(
-            problem, sample, *locate(points, problem.network, sample.examples.rows)
+            context, sample, *locate(points, context.network, sample.examples.rows)
         )
-        final = self._train_jointly(problem, points, data, noise, np.arange(len(data.z)))
-        if problem.validation is not None:
+        final = self._train_jointly(context, points, data, noise, np.arange(len(data.z)))
+        if context.validation is not None:
             left_out, sample = final.data.left_out(final.posterior, final.noise, seed)
             return FittedGP(points, final.posterior, left_out, final.weights), sample
 
-        held_out = Sample.of(problem.held_out, None).head(tuning_size(len(data.unit)))
-        if data.splits() and problem.trained.folds is not None:
-            left_out, held_out = self._out_of_fold(problem, points, data, noise, held_out)
+        held_out = Sample.of(context.held_out, None).head(tuning_size(len(data.unit)))
+        if data.splits() and context.trained.folds is not None:
+            left_out, held_out = self._out_of_fold(context, points, data, noise, held_out)
             return FittedGP(points, final.posterior, left_out, final.weights), held_out
-        left_out = _left_out(problem, points, final, held_out)
+        left_out = _left_out(context, points, final, held_out)
         # Joint training learns the rows again. So each row's mean comes from a run without it.
         for fold in _folds(len(held_out.examples), len(data.z)) if final.weights else ():
             others = np.flatnonzero(~np.isin(sample.checksums, held_out.checksums[fold]))
-            without_fold = self._train_jointly(problem, points, data, noise, others)
-            mean = _left_out(problem, points, without_fold, held_out).latent.mean
+            without_fold = self._train_jointly(context, points, data, noise, others)
+            mean = _left_out(context, points, without_fold, held_out).latent.mean
             left_out.latent.mean[fold] = mean[fold]
         return FittedGP(points, final.posterior, left_out, final.weights), held_out
 
     def _out_of_fold(
         self,
-        problem: Problem,
+        context: FitContext,
         points: FeaturePoints,
         data: ProcessData,
         noise: Tensor | None,
@@ -82,9 +82,9 @@ class _DeepKernel(VariationalEstimator):
         tests, parts = [], []
         for split in np.unique(tested.tester):
             some = data.take(np.flatnonzero(whole.trains[split]))
-            joint = self._train_jointly(problem, points, some, noise, np.arange(len(some.z)))
+            joint = self._train_jointly(context, points, some, noise, np.arange(len(some.z)))
             means, z = locate(points, joint.network, held_out.examples.rows)
-            mean, variance, _ = joint.posterior.moments(z + _held_out_shift(problem, held_out, z))
+            mean, variance, _ = joint.posterior.moments(z + _held_out_shift(context, held_out, z))
             tests.append(np.flatnonzero(tested.tester == split))
             index = torch.tensor(tests[-1], device=z.device)
             parts.append(Gaussian((means + mean)[index], variance[index]))
@@ -92,14 +92,14 @@ class _DeepKernel(VariationalEstimator):
 
     def _train_jointly(
         self,
-        problem: Problem,
+        context: FitContext,
         points: FeaturePoints,
         data: ProcessData,
         noise: Tensor | None,
         positions: np.ndarray,
     ) -> _JointFit:
         """Train the kernel and the net on some of the rows, and then condition on them all."""
-        network, some = problem.network, data.take(positions)
+        network, some = context.network, data.take(positions)
         weights = self._trainable_weights(network)
 
         def current_points(batch: np.ndarray) -> Tensor:
@@ -107,13 +107,13 @@ class _DeepKernel(VariationalEstimator):
 
         if weights:
             group = {"params": list(weights.values()), "lr": float(self.net_learning_rate)}
-            models = self._train_processes(some, noise, problem.seed, current_points, [group])
+            models = self._train_processes(some, noise, context.seed, current_points, [group])
             weights = {name: weight.detach() for name, weight in weights.items()}
             network = network.with_state(weights)
             data = replace(data, z=locate(points, network, data.sample.examples.rows)[1])
         else:
-            models = self._train_processes(some, noise, problem.seed)
-        return _JointFit(network, weights, data, *condition_on_all_rows(data, models, problem.seed))
+            models = self._train_processes(some, noise, context.seed)
+        return _JointFit(network, weights, data, *condition_on_all_rows(data, models, context.seed))
 
     def _trainable_weights(self, network: Network) -> dict[str, Tensor]:
         """Return copies of the weights that train along with the process."""
@@ -126,14 +126,14 @@ class _DeepKernel(VariationalEstimator):
         }
 
 
-def _fit_points(problem: Problem, sample: Sample) -> FeaturePoints:
-    layers = last_layers_if_any(problem.network, problem.sample)
+def _fit_points(context: FitContext, sample: Sample) -> FeaturePoints:
+    layers = last_layers_if_any(context.network, context.sample)
     examples = sample.examples
-    constant = examples.weights.new_zeros(problem.network.n_outputs)
-    if not problem.classifier:
+    constant = examples.weights.new_zeros(context.network.n_outputs)
+    if not context.classifier:
         constant = examples.average(examples.targets)
     few = sample.head(_MOST_COMPONENT_ROWS).examples
-    return FeaturePoints.of(problem.network, layers, few, constant)
+    return FeaturePoints.of(context.network, layers, few, constant)
 
 
 def _folds(n_held_out: int, n_rows: int) -> list[slice]:
@@ -144,7 +144,7 @@ def _folds(n_held_out: int, n_rows: int) -> list[slice]:
 
 
 def _left_out(
-    problem: Problem, points: FeaturePoints, joint: _JointFit, held_out: Sample
+    context: FitContext, points: FeaturePoints, joint: _JointFit, held_out: Sample
 ) -> HeldOutLatent:
     """Predict each row as if neither the process nor the net had trained on it.
 
@@ -152,20 +152,20 @@ def _left_out(
     """
     means, z = locate(points, joint.network, held_out.examples.rows)
     data, posterior = replace(joint.data, sample=held_out, means=means, z=z), joint.posterior
-    left_out, _ = data.left_out(posterior, joint.noise, problem.seed)
+    left_out, _ = data.left_out(posterior, joint.noise, context.seed)
     shift = (
-        posterior.moments(z + _held_out_shift(problem, held_out, z))[0] - posterior.moments(z)[0]
+        posterior.moments(z + _held_out_shift(context, held_out, z))[0] - posterior.moments(z)[0]
     )
     return replace(left_out, latent=replace(left_out.latent, mean=left_out.latent.mean + shift))
 
 
-def _held_out_shift(problem: Problem, sample: Sample, z: Tensor) -> Tensor:
+def _held_out_shift(context: FitContext, sample: Sample, z: Tensor) -> Tensor:
     """Regress the points on the outputs, and return their shift under the held-out outputs."""
     assert sample.outputs is not None
     examples = sample.examples
-    in_sample = problem.network.outputs(examples.rows)
+    in_sample = context.network.outputs(examples.rows)
     change = sample.outputs - in_sample
-    if problem.classifier and in_sample.shape[1] > 1:  # A shift of all the logits means nothing.
+    if context.classifier and in_sample.shape[1] > 1:  # A shift of all the logits means nothing.
         in_sample, change = (v - v.mean(1, keepdim=True) for v in (in_sample, change))
     root = examples.weights.sqrt()[:, None]
     design, response = ((v - examples.average(v)) * root for v in (in_sample, z))
@@ -243,10 +243,10 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
         self.memory = memory
         self.verbose = verbose
 
-    def _infer(self, problem: Problem) -> Inference:
+    def _infer(self, context: FitContext) -> Inference:
         posterior: Any
-        problem, posterior, likelihood = super()._infer(problem)
-        held_out = posterior.held_out(problem, likelihood)
+        context, posterior, likelihood = super()._infer(context)
+        held_out = posterior.held_out(context, likelihood)
         examples = held_out.examples
 
         def scaled(latent: Gaussian, factor: float) -> Gaussian:
@@ -261,7 +261,7 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
         processes = replace(posterior.processes, unit=factor * posterior.processes.unit)
         left_out = replace(posterior.left_out, latent=scaled(posterior.left_out.latent, factor))
         posterior = replace(posterior, processes=processes, left_out=left_out)
-        return Inference(problem, posterior.with_surprise(problem), likelihood)
+        return Inference(context, posterior.with_surprise(context), likelihood)
 
 
 class DeepKernelRegressor(_DeepKernel, GaussianRegressor):

@@ -18,7 +18,7 @@ from sklaplace._methods.gp.inference.points import Points
 from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._methods.gp.posterior import HeldOutLatent, ProcessPosterior, Sample, tuning_size
 from sklaplace._training.cache import Memo
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 # Left out of the cache key: what the memo's scope covers, and what the fit does not depend on.
 _IN_MEMO = {"estimator", "cv", "device", "random_state"}
@@ -34,57 +34,57 @@ class FittedGP:
     left_out: HeldOutLatent
     weights: dict[str, Tensor] | None = None
 
-    def as_posterior(self, problem: Problem) -> tuple[Problem, ProcessPosterior]:
-        """Return the problem under these weights, and the posterior over its network."""
+    def as_posterior(self, context: FitContext) -> tuple[FitContext, ProcessPosterior]:
+        """Return the context under these weights, and the posterior over its network."""
         if self.weights:  # Cached results belong to the old weights.
-            trained = problem.trained.with_state(self.weights)
-            problem = replace(problem, trained=trained, memo=Memo())
-        posterior = ProcessPosterior(problem.network, self.points, self.processes, self.left_out)
-        return problem, posterior.with_surprise(problem)
+            trained = context.trained.with_state(self.weights)
+            context = replace(context, trained=trained, memo=Memo())
+        posterior = ProcessPosterior(context.network, self.points, self.processes, self.left_out)
+        return context, posterior.with_surprise(context)
 
 
 class ProcessEstimator(GaussianEstimator):
     """Predicts with a Gaussian process. A method supplies ``_learn``."""
 
-    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[FittedGP, Sample]:
+    def _learn(self, context: FitContext, noise: Tensor | None) -> tuple[FittedGP, Sample]:
         """Fit the process, under a noise variance if one is given, and return its left-out rows."""
         raise NotImplementedError
 
-    def _infer(self, problem: Problem) -> Inference:
+    def _infer(self, context: FitContext) -> Inference:
         params = self.get_params(deep=False)
         settings = sorted((name, params[name]) for name in params.keys() - _NOT_IN_KEY)
-        # A given noise is in the targets' own units, which the problem's rows have lost.
-        key = type(self), settings, problem.seed, problem.trained.targets
-        fitted, noise = problem.memo(key, lambda: self._fit_process(problem))
+        # A given noise is in the targets' own units, which the context's rows have lost.
+        key = type(self), settings, context.seed, context.trained.targets
+        fitted, noise = context.memo(key, lambda: self._fit_process(context))
         self.n_inducing_ = max(len(process.mean) for process in fitted.processes.processes)
         if "max_iter" in params:
             self.n_iter_ = int(params["max_iter"])
-        likelihood = noise or self._estimate_likelihood(problem).model
-        return Inference(*fitted.as_posterior(problem), likelihood)
+        likelihood = noise or self._estimate_likelihood(context).model
+        return Inference(*fitted.as_posterior(context), likelihood)
 
-    def _fit_process(self, problem: Problem) -> tuple[FittedGP, Noise | None]:
+    def _fit_process(self, context: FitContext) -> tuple[FittedGP, Noise | None]:
         """Fit the process, and the noise if that is not given. The result is cached."""
         setting = getattr(self, "noise", None)
         if not isinstance(setting, str):
-            given: Any = None if problem.classifier else self._estimate_likelihood(problem).model
-            return self._learn(problem, given and given.level)[0], None
-        fitted, sample = self._learn(problem, None)
-        (problem, posterior), latent = fitted.as_posterior(problem), fitted.left_out.latent
-        if problem.validation is not None:
-            size = tuning_size(problem.network.n_outputs)
-            sample, latent = posterior.held_out_sample(problem, size)
-        return fitted, _fit_noise(problem, sample, latent, setting)
+            given: Any = None if context.classifier else self._estimate_likelihood(context).model
+            return self._learn(context, given and given.level)[0], None
+        fitted, sample = self._learn(context, None)
+        (context, posterior), latent = fitted.as_posterior(context), fitted.left_out.latent
+        if context.validation is not None:
+            size = tuning_size(context.network.n_outputs)
+            sample, latent = posterior.held_out_sample(context, size)
+        return fitted, _fit_noise(context, sample, latent, setting)
 
 
-def _fit_noise(problem: Problem, sample: Sample, latent: Gaussian, setting: str) -> Noise:
+def _fit_noise(context: FitContext, sample: Sample, latent: Gaussian, setting: str) -> Noise:
     """Return the noise that, added to the latent variance, best explains held-out errors."""
     examples = sample.examples
-    level = problem.mean_square(examples, latent.mean)
+    level = context.mean_square(examples, latent.mean)
     options = [(Noise(level), Normal(level.expand(len(examples), -1)))]
     if setting != "constant":
         errors = HeldOutOutputs(examples, latent.mean, True, sample.log_variance)
-        source, force = noise_features(problem), setting != "auto"
-        if varying := fit_varying_noise(problem.network, source, errors, level, force=force):
+        source, force = noise_features(context), setting != "auto"
+        if varying := fit_varying_noise(context.network, source, errors, level, force=force):
             options = [varying] if force else [*options, varying]
 
     def loss(normal: Normal, j: int, factor: float) -> Tensor:

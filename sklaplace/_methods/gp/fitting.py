@@ -34,7 +34,7 @@ from sklaplace._methods.gp.inference.stochastic import (
     refine_posterior,
 )
 from sklaplace._methods.gp.posterior import HeldOutLatent, Sample, tuning_size
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 _MOST_EVIDENCE_ROWS = 800  # Each step of the search inverts a matrix of this side.
 _N_DRAWS, _N_FOLDS = 64, 5
@@ -51,11 +51,11 @@ class ProcessData:
     classifier: bool
 
     @classmethod
-    def of(cls, problem: Problem, sample: Sample, means: Tensor, z: Tensor) -> "ProcessData":
+    def of(cls, context: FitContext, sample: Sample, means: Tensor, z: Tensor) -> "ProcessData":
         """Take the residuals' root mean square as their unit, or 1 for logits."""
-        if problem.classifier:
+        if context.classifier:
             return cls(sample, means, z, z.new_ones(means.shape[1]), True)
-        return cls(sample, means, z, problem.mean_square(sample.examples, means).sqrt(), False)
+        return cls(sample, means, z, context.mean_square(sample.examples, means).sqrt(), False)
 
     def take(self, positions: np.ndarray) -> "ProcessData":
         """Return some of the rows, in the same unit."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._base.posterior import HeldOutPredictions, Posterior
-from sklaplace._base.surprise import Surprise
+from sklaplace._base.unseen_values import UnseenValueVariance
 from sklaplace._data.duplicates import row_hashes
 from sklaplace._data.examples import Examples, HeldOutOutputs
 from sklaplace._data.memory import require_memory, total_memory
@@ -19,7 +19,7 @@ from sklaplace._methods.gp.inference.points import Points, locate
 from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 
 def tuning_size(n_outputs: int) -> int:
@@ -110,7 +110,7 @@ class ProcessPosterior(Posterior):
     points: Points
     processes: Processes
     left_out: HeldOutLatent
-    surprise: Surprise = field(default=Surprise())
+    surprise: UnseenValueVariance = field(default=UnseenValueVariance())
 
     @property
     def n_kernel_parameters(self) -> int:
@@ -157,19 +157,19 @@ class ProcessPosterior(Posterior):
         require_memory(6 * 8 * len(rows) ** 2, total_memory(rows.device), what, remedy)
         return locate(self.points, self.network, rows)[1]
 
-    def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
+    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOutPredictions:
         k, view = self.network.n_outputs, likelihood.view
         sample, latent = self.held_out_sample(
-            problem, tuning_size(50 * k if view == "joint" else k)
+            context, tuning_size(50 * k if view == "joint" else k)
         )
         latent = Gaussian.independent(latent.mean, latent.variance, view)
         local = likelihood.at(self.network, sample.examples.rows)
         return HeldOutPredictions(sample.examples, latent, local)
 
-    def held_out_sample(self, problem: Problem, count: int) -> tuple[Sample, Gaussian]:
+    def held_out_sample(self, context: FitContext, count: int) -> tuple[Sample, Gaussian]:
         """Return validation rows, or else left-out training rows, with their Gaussians."""
-        validation = problem.validation
-        sample = Sample.of(validation or problem.training, problem.own_columns)
+        validation = context.validation
+        sample = Sample.of(validation or context.training, context.own_columns)
         known = np.isin(sample.checksums, self.left_out.checksums)
         among = validation is not None and known.sum() == len(self.left_out.checksums)
         if among or (validation is None and known.any()):  # It has trained on the others too.
@@ -177,10 +177,10 @@ class ProcessPosterior(Posterior):
         sample = sample.head(count)
         return sample, self.left_out.substitute(sample, self.latent(sample.examples.rows))
 
-    def with_surprise(self, problem: Problem) -> "ProcessPosterior":
+    def with_surprise(self, context: FitContext) -> "ProcessPosterior":
         """Set the extra variance for rows with values that the table's encoder has not seen."""
-        encoding, latent = problem.trained.encoding, self.left_out.latent
+        encoding, latent = context.trained.encoding, self.left_out.latent
         if not encoding.raw:
             return self
         even = torch.ones_like(latent.mean[:, 0])
-        return replace(self, surprise=Surprise.of(latent, even, encoding.most_surprises))
+        return replace(self, surprise=UnseenValueVariance.of(latent, even, encoding.most_surprises))

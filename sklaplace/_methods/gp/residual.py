@@ -19,7 +19,7 @@ from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._methods.gp.posterior import Sample
 from sklaplace._methods.rgpr.spline import fit_spline_features
 from sklaplace._network.layers import code_columns
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 _KERNELS = ("rio", "rbf", "matern", "dscs")
 
@@ -47,65 +47,65 @@ class ResidualGP(ProcessEstimator):
         """Return the posterior, and a regression's noise variances."""
         raise NotImplementedError
 
-    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[FittedGP, Sample]:
-        sample, numeric = self._sample(problem), self._numeric(problem)
+    def _learn(self, context: FitContext, noise: Tensor | None) -> tuple[FittedGP, Sample]:
+        sample, numeric = self._sample(context), self._numeric(context)
 
         def learn(read_outputs: bool) -> tuple[FittedGP, Sample]:
-            points, data = self._observe(problem, sample, numeric, read_outputs)
+            points, data = self._observe(context, sample, numeric, read_outputs)
             kernel = self._kernel(int(numeric.sum()), data.z.shape[1])
-            condition = partial(self._condition, kernel=kernel, noise=noise, seed=problem.seed)
+            condition = partial(self._condition, kernel=kernel, noise=noise, seed=context.seed)
             posterior, level = condition(data)
             if data.splits():
                 left_out, rows = data.out_of_fold(lambda some: condition(some)[0])
             else:
-                left_out, rows = data.left_out(posterior, level, problem.seed)
+                left_out, rows = data.left_out(posterior, level, context.seed)
             return FittedGP(points, posterior, left_out), rows
 
         found = learn(self.kernel == "rio")
-        estimated = sample.outputs is not None and problem.trained.folds is None
+        estimated = sample.outputs is not None and context.trained.folds is None
         if (
             self.kernel == "rio"
             and estimated
             and bool(numeric.any())
-            and _leaks_targets(problem, *found)
+            and _leaks_targets(context, *found)
         ):
             return learn(False)
         return found
 
-    def _sample(self, problem: Problem) -> Sample:
+    def _sample(self, context: FitContext) -> Sample:
         """Return the rows whose residuals are modelled."""
         if self.residuals == "out_of_sample":
-            if problem.validation is not None:
-                return Sample.of(problem.validation, problem.own_columns)
-            if problem.own_columns is None:  # A frozen regressor has no held-out predictions.
-                return Sample.of(problem.held_out, None)
-        return Sample.of(problem.training, problem.own_columns)
+            if context.validation is not None:
+                return Sample.of(context.validation, context.own_columns)
+            if context.own_columns is None:  # A frozen regressor has no held-out predictions.
+                return Sample.of(context.held_out, None)
+        return Sample.of(context.training, context.own_columns)
 
     def _observe(
-        self, problem: Problem, sample: Sample, numeric: Tensor, read_outputs: bool
+        self, context: FitContext, sample: Sample, numeric: Tensor, read_outputs: bool
     ) -> tuple[InputPoints, ProcessData]:
-        network, examples, d = problem.network, sample.examples, int(numeric.sum())
+        network, examples, d = context.network, sample.examples, int(numeric.sum())
         what = f"A kernel on {len(examples):,} rows of {d:,} numbers"
         remedy = "Pass fewer rows as X_val, or use a deep kernel estimator"
         require_memory(4 * 8 * len(examples) * d, total_memory(numeric.device), what, remedy)
 
         outputs = network.outputs(examples.rows) if sample.outputs is None else sample.outputs
         points = InputPoints(numeric)
-        if not problem.trained.encoding.raw:  # An encoded table is on one scale already.
-            found = fit_spline_features(network, problem.training, (), numeric)
+        if not context.trained.encoding.raw:  # An encoded table is on one scale already.
+            found = fit_spline_features(network, context.training, (), numeric)
             points = replace(points, inputs=Scaling(found.means[0], found.scales[0]))
         if read_outputs:
             points = replace(points, outputs=Scaling.of(outputs, examples.weights))
         means, z = locate(points, network, examples.rows, outputs)
-        return points, ProcessData.of(problem, sample, means, z)
+        return points, ProcessData.of(context, sample, means, z)
 
-    def _numeric(self, problem: Problem) -> Tensor:
+    def _numeric(self, context: FitContext) -> Tensor:
         """Return a mask of the input columns that the kernel reads."""
-        if problem.own_columns is not None:
-            numeric = problem.own_columns.clone()
+        if context.own_columns is not None:
+            numeric = context.own_columns.clone()
         else:
-            numeric = ~code_columns(problem.network, problem.training.rows)
-        if problem.trained.encoding.raw and not isinstance(self.kernel, str):
+            numeric = ~code_columns(context.network, context.training.rows)
+        if context.trained.encoding.raw and not isinstance(self.kernel, str):
             numeric[COUNTS] = False  # A user's length scales are for the columns alone.
         if self.kernel != "rio" and not bool(numeric.any()):
             raise ValueError(
@@ -123,17 +123,17 @@ class ResidualGP(ProcessEstimator):
         return Sum(tuple(part for part in parts if part.last > part.first))
 
 
-def _leaks_targets(problem: Problem, fitted: FittedGP, sample: Sample) -> bool:
+def _leaks_targets(context: FitContext, fitted: FittedGP, sample: Sample) -> bool:
     """Tell whether the targets leaked to the process through the net's leave-one-out outputs.
 
     Those are biased away from their own targets, strongly so if the net is undertrained. A process
     that exploits this does better with them than with the net's real outputs for the same rows.
     """
     examples = sample.examples
-    means, z = locate(fitted.points, problem.network, examples.rows)
+    means, z = locate(fitted.points, context.network, examples.rows)
 
     def misfit(mean: Tensor) -> float:
-        if problem.classifier:
+        if context.classifier:
             losses = -log_softmax(mean).gather(1, examples.targets[:, None])
         else:
             losses = ((examples.targets - mean) / fitted.processes.unit).square()

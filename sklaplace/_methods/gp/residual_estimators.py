@@ -30,8 +30,8 @@ from sklaplace._methods.gp.residual import ResidualGP
 from sklaplace._methods.gp.tabular import RegressorEncoding, fit_encoding, prior_mean_network
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.cache import Memo
+from sklaplace._training.context import FitContext
 from sklaplace._training.fitting import Request
-from sklaplace._training.problem import Problem
 from sklaplace._training.regressors import cross_fit
 from sklaplace._training.trained import TrainedNetwork
 from sklaplace._unwrap import thaw
@@ -152,7 +152,7 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         counts = regressor and data.groups is not None
         return super()._split(data, seed, None if is_integer(cv) and not counts else cv)
 
-    def _train(self, data: FitData, request: Request) -> Problem:
+    def _train(self, data: FitData, request: Request) -> FitContext:
         if not _is_non_net(thaw(self.estimator)):
             return super()._train(data, request)
         table, targets, k = fit_encoding(data), data.targets().standardized(), data.y.shape[1]
@@ -161,15 +161,15 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         encoding = RegressorEncoding(table.encoder, model, targets)
         data = data.with_rows(encoding.with_predictions(data.X, encoded))
         network = prior_mean_network(data.X.shape[1], k, torch.device("cpu"), given=True)
-        problem = Problem.of(TrainedNetwork(encoding, network, targets), data)
+        context = FitContext.of(TrainedNetwork(encoding, network, targets), data)
         if out_of_fold is not None:  # The same rows, as predicted by models that lacked them.
             tested = np.flatnonzero(~np.isnan(out_of_fold[:, 0]))
-            examples = problem.training.take(tested)
+            examples = context.training.take(tested)
             numbers = examples.rows.array()
             numbers[:, :k] = targets.encode(out_of_fold[tested])
-            problem = replace(problem, validation=replace(examples, rows=network.rows(numbers)))
-        memo = Memo(request.training_cache, [problem.training, problem.validation])
-        return replace(problem, memo=memo, seed=request.seed)
+            context = replace(context, validation=replace(examples, rows=network.rows(numbers)))
+        memo = Memo(request.training_cache, [context.training, context.validation])
+        return replace(context, memo=memo, seed=request.seed)
 
     def _train_regressor(
         self, data: FitData, encoded: np.ndarray, request: Request
@@ -311,9 +311,9 @@ class ResidualGPClassifier(ResidualGP, GaussianClassifier):
         check_count("n_inducing", self.n_inducing)
         check_count("max_iter", self.max_iter)
 
-    def _inspect(self, problem: Problem) -> None:
-        k = problem.network.n_outputs
-        require_batches(problem.training.weights, self.n_inducing, _BATCH_SIZE, k)
+    def _inspect(self, context: FitContext) -> None:
+        k = context.network.n_outputs
+        require_batches(context.training.weights, self.n_inducing, _BATCH_SIZE, k)
 
     def _condition(
         self, data: ProcessData, kernel: Kernel, noise: Tensor | None, seed: int

@@ -18,8 +18,8 @@ from sklaplace._methods.gp.tabular import fit_encoding, prior_mean_network
 from sklaplace._methods.gp.variational import VariationalEstimator, condition_on_all_rows
 from sklaplace._network.device import resolve_device
 from sklaplace._training.cache import Memo
+from sklaplace._training.context import FitContext
 from sklaplace._training.fitting import Request
-from sklaplace._training.problem import Problem
 from sklaplace._training.trained import TrainedNetwork
 
 
@@ -31,7 +31,7 @@ class _SVGP(VariationalEstimator):
         super()._check_parameters()
         resolve_device(self.device)
 
-    def _train(self, data: FitData, request: Request) -> Problem:
+    def _train(self, data: FitData, request: Request) -> FitContext:
         encoding, targets = fit_encoding(data), data.targets()
         targets.require_trainable()
         if data.classifier:
@@ -41,22 +41,22 @@ class _SVGP(VariationalEstimator):
         device = resolve_device(self.device, data.X)
         data = data.with_rows(encoding.of_training(data.X))
         network = prior_mean_network(data.X.shape[1], n_outputs, device, given=False)
-        problem = Problem.of(TrainedNetwork(encoding, network, targets), data)
-        self._inspect(problem)
-        memo = Memo(request.training_cache, [problem.training, problem.validation])
-        return replace(problem, memo=memo, seed=request.seed)
+        context = FitContext.of(TrainedNetwork(encoding, network, targets), data)
+        self._inspect(context)
+        memo = Memo(request.training_cache, [context.training, context.validation])
+        return replace(context, memo=memo, seed=request.seed)
 
-    def _learn(self, problem: Problem, noise: Tensor | None) -> tuple[FittedGP, Sample]:
-        sample, seed = Sample.of(problem.training, None), problem.seed
-        points = InputPoints(torch.ones_like(problem.sample[0], dtype=torch.bool))
-        means, z = locate(points, problem.network, sample.examples.rows)
-        data = ProcessData.of(problem, sample, means, z)
+    def _learn(self, context: FitContext, noise: Tensor | None) -> tuple[FittedGP, Sample]:
+        sample, seed = Sample.of(context.training, None), context.seed
+        points = InputPoints(torch.ones_like(context.sample[0], dtype=torch.bool))
+        means, z = locate(points, context.network, sample.examples.rows)
+        data = ProcessData.of(context, sample, means, z)
 
         def fit(some: ProcessData) -> tuple[Processes, Tensor | None]:
             return condition_on_all_rows(some, self._train_processes(some, noise, seed), seed)
 
         posterior, level = fit(data)
-        if problem.validation is None and data.splits():
+        if context.validation is None and data.splits():
             left_out, sample = data.out_of_fold(lambda some: fit(some)[0])
         else:
             left_out, sample = data.left_out(posterior, level, seed)

@@ -22,7 +22,7 @@ from sklaplace._methods.gp.inference.processes import (
 )
 from sklaplace._methods.gp.inference.stochastic import Schedule, refine_posterior
 from sklaplace._training.arithmetic import steady_arithmetic
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 from sklaplace._training.seeding import seeded
 
 
@@ -47,9 +47,9 @@ class VariationalEstimator(ProcessEstimator):
             raise missing_extra("gpytorch", "gp", type(self).__name__) from error
         return training
 
-    def _inspect(self, problem: Problem) -> None:
-        k = problem.network.n_outputs
-        require_batches(problem.training.weights, self.n_inducing, self.batch_size, k)
+    def _inspect(self, context: FitContext) -> None:
+        k = context.network.n_outputs
+        require_batches(context.training.weights, self.n_inducing, self.batch_size, k)
 
     def _train_processes(
         self,

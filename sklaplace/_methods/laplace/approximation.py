@@ -16,7 +16,7 @@ from sklaplace._network.jacobians import Linearization, WeightLayout
 from sklaplace._network.layout import MOST_WORK, Subset, affordable_subset
 from sklaplace._network.output_curvature import CurvatureKind
 from sklaplace._saving.tags import saved
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 # What "auto" will spend: seconds of one core to fit, and about a millisecond to predict a row.
 _MOST_MEMORY = 3e7  # Held by a structure.
@@ -40,22 +40,22 @@ class Approximation:
     kind: CurvatureKind
     automatic: bool = False
 
-    def curvature(self, problem: Problem, model: LikelihoodModel, key: str) -> Curvature:
+    def curvature(self, context: FitContext, model: LikelihoodModel, key: str) -> Curvature:
         """Return ``compute``, from an earlier fit if there was one. ``key`` is the cache key."""
-        return problem.memo(("curvature", key), lambda: self.compute(problem, model))
+        return context.memo(("curvature", key), lambda: self.compute(context, model))
 
-    def compute(self, problem: Problem, model: LikelihoodModel) -> Curvature:
+    def compute(self, context: FitContext, model: LikelihoodModel) -> Curvature:
         """Return its curvature under a likelihood, by a pass over the training rows."""
-        network, training, layout = problem.network, problem.training, problem.layout(self.subset)
-        n_vectors = _n_vectors(problem, self.kind)
+        network, training, layout = context.network, context.training, context.layout(self.subset)
+        n_vectors = _n_vectors(context, self.kind)
         structure_type = cheapest(self.structure, layout, n_vectors, not self.automatic)
-        empty = structure_type.start(layout, partial(_sample_blocks, problem, layout))
+        empty = structure_type.start(layout, partial(_sample_blocks, context, layout))
         curvature = fit_curvature(network, empty, self.kind, training, model)
         return replace(curvature, downdated=self.automatic or self.structure == "lowrank")
 
     def extend(
         self,
-        problem: Problem,
+        context: FitContext,
         model: LikelihoodModel,
         earlier: Curvature,
         n_rows: int | None = None,
@@ -68,21 +68,21 @@ class Approximation:
         saved models, since an ``automatic`` structure now keeps no rows.
         """
         layout, name = earlier.structure.layout, self.structure
-        n_vectors = _n_vectors(problem, self.kind, n_rows)
+        n_vectors = _n_vectors(context, self.kind, n_rows)
         if auto and earlier.structure.keeps_rows:
-            name = _choose_structure(problem, layout, n_vectors, growing=True)
+            name = _choose_structure(context, layout, n_vectors, growing=True)
         structure_type = cheapest(name, layout, n_vectors, not self.automatic)
         if not earlier.structure.can_become(structure_type):
             name, structure_type = self.structure, cheapest(self.structure, layout, n_vectors)
-        _check_size(problem, self.subset, name, layout, n_vectors)
+        _check_size(context, self.subset, name, layout, n_vectors)
         opened = earlier.structure.reopened(structure_type)
-        network, training = problem.network, problem.training
+        network, training = context.network, context.training
         curvature = fit_curvature(network, opened, self.kind, training, model, earlier)
         return replace(self, structure=name), curvature
 
 
 def choose(
-    problem: Problem,
+    context: FitContext,
     subset: str | Subset = "auto",
     structure: str = "auto",
     kind: CurvatureKind = "ggn",
@@ -93,45 +93,47 @@ def choose(
 
     ``growing`` says that more rows may be added later.
     """
-    n_vectors, named = _n_vectors(problem, kind), structure != "auto"
-    if subset == "auto" and problem.network.last_layer is not None:
+    n_vectors, named = _n_vectors(context, kind), structure != "auto"
+    if subset == "auto" and context.network.last_layer is not None:
         subset = "last_layer"
     elif subset == "auto":
         name = "kron" if structure == "auto" else structure
         subset = affordable_subset(
-            problem.network,
+            context.network,
             n_vectors,
-            problem.layout,
+            context.layout,
             lambda it: _is_cheap(name, it, n_vectors, named),
         )
-    layout = problem.layout(cast(Subset, subset))
+    layout = context.layout(cast(Subset, subset))
     if structure == "auto":
-        structure = _choose_structure(problem, layout, n_vectors, growing)
-    _check_size(problem, subset, structure, layout, n_vectors)
+        structure = _choose_structure(context, layout, n_vectors, growing)
+    _check_size(context, subset, structure, layout, n_vectors)
     return Approximation(cast(Subset, subset), structure, kind, not named)
 
 
-def _n_vectors(problem: Problem, kind: CurvatureKind, n_rows: int | None = None) -> int:
-    per_row = vectors_per_row(problem.network.n_outputs, kind, problem.classifier)
-    return (n_rows or len(problem.training)) * per_row
+def _n_vectors(context: FitContext, kind: CurvatureKind, n_rows: int | None = None) -> int:
+    per_row = vectors_per_row(context.network.n_outputs, kind, context.classifier)
+    return (n_rows or len(context.training)) * per_row
 
 
-def _sample_blocks(problem: Problem, layout: WeightLayout, count: int) -> list[Block]:
+def _sample_blocks(context: FitContext, layout: WeightLayout, count: int) -> list[Block]:
     """Return the Jacobians of every output on some random training rows, the same each time."""
-    rows = problem.training.rows
+    rows = context.training.rows
     chosen = rows.take(np.random.default_rng(0).permutation(len(rows))[:count])
-    linearization = Linearization(problem.network, layout, chosen.tensor())
+    linearization = Linearization(context.network, layout, chosen.tensor())
     outputs = linearization.outputs
     return linearization.blocks(identity(outputs.shape[1], outputs).expand(len(chosen), -1, -1))
 
 
-def _choose_structure(problem: Problem, layout: WeightLayout, n_vectors: int, growing: bool) -> str:
-    k = problem.network.n_outputs
+def _choose_structure(
+    context: FitContext, layout: WeightLayout, n_vectors: int, growing: bool
+) -> str:
+    k = context.network.n_outputs
     suits = {
         "full": k <= _MOST_FULL_OUTPUTS,
         # Kronecker factors count each row once in every layer. A classifier's prior makes up for
         # that, but a regressor's noise would be taken for the weights' uncertainty.
-        "lowrank": not (problem.classifier or growing or layout.output_only)
+        "lowrank": not (context.classifier or growing or layout.output_only)
         and k <= _MOST_LOW_RANK_OUTPUTS,
     }
     names = [name for name in STRUCTURES if suits.get(name, True)]
@@ -152,12 +154,12 @@ def _is_cheap(structure: str, layout: WeightLayout, n_vectors: int, named: bool 
 
 
 def _check_size(
-    problem: Problem, subset: str | Subset, structure: str, layout: WeightLayout, n_vectors: int
+    context: FitContext, subset: str | Subset, structure: str, layout: WeightLayout, n_vectors: int
 ) -> None:
     def needed(name: str) -> int:
         return 4 * 8 * _memory_cost(name, layout, n_vectors)  # A decomposition holds four copies.
 
-    available = total_memory(problem.training.rows.device)
+    available = total_memory(context.training.rows.device)
     remedies = [f"hessian_structure={n!r}" for n in STRUCTURES if needed(n) <= available / 2]
     remedies += ["subset_of_weights='last_layer'"] * (subset == "all")
     remedies += ["smaller submodules in subset_of_weights"] * isinstance(subset, tuple)

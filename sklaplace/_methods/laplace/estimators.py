@@ -18,7 +18,7 @@ from sklaplace._methods.laplace.noise import covering_residuals, evidence_noise
 from sklaplace._methods.laplace.posterior import LaplacePosterior, cache_key
 from sklaplace._methods.laplace.structures import STRUCTURES
 from sklaplace._methods.laplace.subsets import check_subset, require_builtin_layers
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 
 class _Laplace(IncrementalEstimator):
@@ -36,39 +36,39 @@ class _Laplace(IncrementalEstimator):
         check_option("curvature", self.curvature, ("ggn", "ef"))
         check_positive_or("prior_precision", self.prior_precision, ("auto", "marglik", "nll"))
 
-    def _choose(self, problem: Problem) -> Approximation:
+    def _choose(self, context: FitContext) -> Approximation:
         settings = check_subset(self.subset_of_weights), self.hessian_structure, self.curvature
-        return choose(problem, *settings, growing=isinstance(self.estimator, FrozenEstimator))
+        return choose(context, *settings, growing=isinstance(self.estimator, FrozenEstimator))
 
-    def _inspect(self, problem: Problem) -> None:
+    def _inspect(self, context: FitContext) -> None:
         named = self.last_layer_name is not None or self.hessian_structure != "auto"
         if named or self.subset_of_weights not in ("auto", "all"):
-            self._choose(problem)
+            self._choose(context)
 
-    def _infer(self, problem: Problem) -> Inference:
-        approximation = self._choose(problem)
-        likelihood, fit_noise, cross_validated = self._estimate_likelihood(problem)
+    def _infer(self, context: FitContext) -> Inference:
+        approximation = self._choose(context)
+        likelihood, fit_noise, cross_validated = self._estimate_likelihood(context)
         key = cache_key(approximation, likelihood)
         posterior = LaplacePosterior(
-            problem.network,
-            approximation.curvature(problem, likelihood, key),
+            context.network,
+            approximation.curvature(context, likelihood, key),
             likelihood,
             key,
             approximation,
-            n_rows=len(problem.training),
+            n_rows=len(context.training),
             auto_structure=self.hessian_structure == "auto",
             fit_noise=fit_noise,
         )
-        return self._conclude(problem, posterior, self._tune(problem, posterior, cross_validated))
+        return self._conclude(context, posterior, self._tune(context, posterior, cross_validated))
 
-    def _infer_more(self, problem: Problem) -> Inference:
-        posterior: Any = self._model.posterior.update(problem)
-        if problem.validation is not None or self._uses_evidence(posterior):
-            return self._conclude(problem, posterior, self._tune(problem, posterior))
+    def _infer_more(self, context: FitContext) -> Inference:
+        posterior: Any = self._model.posterior.update(context)
+        if context.validation is not None or self._uses_evidence(posterior):
+            return self._conclude(context, posterior, self._tune(context, posterior))
         given = fixed_prior(self.prior_precision)
         self._warn_if_tuned_on_few("the noise" if given else "the prior precision")
         at = replace(posterior.at, prior=given or posterior.at.prior)
-        return self._conclude(problem, posterior, at)
+        return self._conclude(context, posterior, at)
 
     def _uses_evidence(self, posterior: LaplacePosterior) -> bool:
         """Tell whether no held-out rows are needed: the evidence decides, or nothing is open."""
@@ -76,18 +76,18 @@ class _Laplace(IncrementalEstimator):
         return self.prior_precision == "marglik" or bool(given and not posterior.fit_noise)
 
     def _tune(
-        self, problem: Problem, posterior: LaplacePosterior, local: Likelihood | None = None
+        self, context: FitContext, posterior: LaplacePosterior, local: Likelihood | None = None
     ) -> Hyperparameters:
         prior, fit_noise, anchor = fixed_prior(self.prior_precision), posterior.fit_noise, None
         if self._uses_evidence(posterior):
             return maximize_evidence(posterior.curvature, prior=prior, fit_noise=fit_noise)
         if self.prior_precision == "auto":
             anchor = maximize_evidence(posterior.curvature, fit_noise=fit_noise).prior
-        at = posterior.tune(problem, local, prior=prior, fit_noise=fit_noise, anchor=anchor)
-        return covering_residuals(at, posterior, problem) if fit_noise else at
+        at = posterior.tune(context, local, prior=prior, fit_noise=fit_noise, anchor=anchor)
+        return covering_residuals(at, posterior, context) if fit_noise else at
 
     def _conclude(
-        self, problem: Problem, posterior: LaplacePosterior, at: Hyperparameters
+        self, context: FitContext, posterior: LaplacePosterior, at: Hyperparameters
     ) -> Inference:
         """Set the fitted attributes, and return the posterior and the likelihood at ``at``."""
         curvature, approximation = posterior.curvature, posterior.approximation
@@ -95,10 +95,10 @@ class _Laplace(IncrementalEstimator):
         self.subset_of_weights_ = subset if isinstance(subset, str) else list(subset)
         self.hessian_structure_ = approximation.structure
         self.prior_precision_ = at.prior
-        units = curvature.count * problem.trained.targets.log_scale
+        units = curvature.count * context.trained.targets.log_scale
         self.log_marginal_likelihood_ = log_evidence(curvature, at) - units
         likelihood = posterior.likelihood.scaled(at.noise)
-        return Inference(problem, posterior.with_hyperparameters(at, problem), likelihood)
+        return Inference(context, posterior.with_hyperparameters(at, context), likelihood)
 
 
 def fixed_prior(prior_precision: Any) -> float | None:
@@ -296,8 +296,8 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         self.memory = memory
         self.verbose = verbose
 
-    def _estimate_likelihood(self, problem: Problem) -> LikelihoodEstimate:
+    def _estimate_likelihood(self, context: FitContext) -> LikelihoodEstimate:
         constant = isinstance(self.noise, str) and self.noise != "heteroscedastic"
         if constant and self.prior_precision == "marglik":
-            return LikelihoodEstimate(evidence_noise(problem, self._choose(problem)), True)
-        return super()._estimate_likelihood(problem)
+            return LikelihoodEstimate(evidence_noise(context, self._choose(context)), True)
+        return super()._estimate_likelihood(context)

@@ -19,7 +19,7 @@ from sklaplace._methods.laplace.evidence import (
 from sklaplace._methods.laplace.posterior import DIAGONAL_FISHER, IdentityPosterior, cache_key
 from sklaplace._methods.laplace.structures import Flat
 from sklaplace._network.layout import find_layout
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 
 class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
@@ -103,39 +103,39 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
         check_positive_or("prior_precision", self.prior_precision, ("marglik", "nll"))
         check_option("tuning_curvature", self.tuning_curvature, ("ef", "identity"))
 
-    def _inspect(self, problem: Problem) -> None:
-        find_layout(problem.network, "last_layer", problem.sample)
+    def _inspect(self, context: FitContext) -> None:
+        find_layout(context.network, "last_layer", context.sample)
 
-    def _infer(self, problem: Problem) -> Inference:
-        network, fisher = problem.network, None
-        likelihood = self._estimate_likelihood(problem).model
+    def _infer(self, context: FitContext) -> Inference:
+        network, fisher = context.network, None
+        likelihood = self._estimate_likelihood(context).model
         if self.tuning_curvature == "ef":
             key = cache_key(DIAGONAL_FISHER, likelihood)
-            fisher = DIAGONAL_FISHER.curvature(problem, likelihood, key)
+            fisher = DIAGONAL_FISHER.curvature(context, likelihood, key)
             layout = fisher.structure.layout
         else:  # Not through the cache, whose key would read all the rows.
-            layout = find_layout(network, "last_layer", problem.sample)
+            layout = find_layout(network, "last_layer", context.sample)
         flat = Curvature(Flat(layout, network.device))
         posterior = IdentityPosterior(network, flat, likelihood, "flat", fisher)
-        return self._conclude(problem, posterior, self._tune(problem, posterior))
+        return self._conclude(context, posterior, self._tune(context, posterior))
 
-    def _infer_more(self, problem: Problem) -> Inference:
-        posterior: Any = self._model.posterior.update(problem)
-        if problem.validation is not None or self.prior_precision != "nll":
-            return self._conclude(problem, posterior, self._tune(problem, posterior))
+    def _infer_more(self, context: FitContext) -> Inference:
+        posterior: Any = self._model.posterior.update(context)
+        if context.validation is not None or self.prior_precision != "nll":
+            return self._conclude(context, posterior, self._tune(context, posterior))
         self._warn_if_tuned_on_few("the prior precision")
-        return self._conclude(problem, posterior, posterior.at)
+        return self._conclude(context, posterior, posterior.at)
 
-    def _tune(self, problem: Problem, posterior: IdentityPosterior) -> Hyperparameters:
+    def _tune(self, context: FitContext, posterior: IdentityPosterior) -> Hyperparameters:
         if self.prior_precision == "nll":
-            return posterior.tune(problem)
+            return posterior.tune(context)
         given, layout = fixed_prior(self.prior_precision), posterior.curvature.structure.layout
         if posterior.fisher is not None:
             return maximize_evidence(posterior.fisher, prior=given)
         return Hyperparameters(given or identity_prior(layout.size, layout.squared_norm))
 
     def _conclude(
-        self, problem: Problem, posterior: IdentityPosterior, at: Hyperparameters
+        self, context: FitContext, posterior: IdentityPosterior, at: Hyperparameters
     ) -> Inference:
         """Set the fitted attributes, and return the posterior at ``at``."""
         layout = posterior.curvature.structure.layout
@@ -145,4 +145,4 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
             if posterior.fisher is not None
             else -0.5 * (at.prior * layout.squared_norm + layout.size * math.log1p(1 / at.prior))
         )
-        return Inference(problem, posterior.with_hyperparameters(at, problem), posterior.likelihood)
+        return Inference(context, posterior.with_hyperparameters(at, context), posterior.likelihood)

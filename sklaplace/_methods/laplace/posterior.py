@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from sklaplace._base.posterior import HeldOutPredictions, Posterior
-from sklaplace._base.surprise import Surprise
+from sklaplace._base.unseen_values import UnseenValueVariance
 from sklaplace._data.examples import HeldOutOutputs
 from sklaplace._data.moments import Moments
 from sklaplace._data.rows import Rows
@@ -29,8 +29,8 @@ from sklaplace._methods.laplace.variances import (
 )
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
+from sklaplace._training.context import FitContext
 from sklaplace._training.fingerprint import digest
-from sklaplace._training.problem import Problem
 
 DIAGONAL_FISHER = Approximation("last_layer", "diag", "ef")
 _MOST_SAMPLED_CLASSES = 32
@@ -60,7 +60,7 @@ class LinearizedPosterior(Posterior):
     likelihood: LikelihoodModel
     key: str
     at: Hyperparameters = field(default=Hyperparameters(1.0), kw_only=True)
-    surprise: Surprise = field(default=Surprise(), kw_only=True)
+    surprise: UnseenValueVariance = field(default=UnseenValueVariance(), kw_only=True)
     outputs: Moments | None = field(default=None, kw_only=True)
 
     @property
@@ -94,56 +94,61 @@ class LinearizedPosterior(Posterior):
         unit = joint.deviations(self.network, structure, rows, self.at.prior * scale, normals)
         return unit.mul_(scale**0.5)
 
-    def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
-        held_out, path, local = self._variance_path(problem)
+    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOutPredictions:
+        held_out, path, local = self._variance_path(context)
         latent = path.latent(held_out.outputs, self.curvature, self.at)
         return HeldOutPredictions(held_out.examples, latent, local.scaled(self.at.noise))
 
     def tune(
-        self, problem: Problem, cross_validated: Likelihood | None = None, **options: Any
+        self, context: FitContext, cross_validated: Likelihood | None = None, **options: Any
     ) -> Hyperparameters:
         """Minimise the held-out loss. ``options`` are those of ``tuning.tune``."""
 
         def search() -> Hyperparameters:
-            held_out, path, local = self._variance_path(problem)
+            held_out, path, local = self._variance_path(context)
             return tune(self.curvature, path, held_out, cross_validated or local, **options)
 
         link = None if self.likelihood.affects_curvature else self.likelihood  # Else in the key.
-        return problem.memo(("tuned", self.key, link, options), search)
+        return context.memo(("tuned", self.key, link, options), search)
 
-    def with_hyperparameters(self, at: Hyperparameters, problem: Problem) -> Self:
+    def with_hyperparameters(self, at: Hyperparameters, context: FitContext) -> Self:
         """Set the hyperparameters, and size the variance for unseen values to match them."""
-        plain, encoding = replace(self, at=at, surprise=Surprise()), problem.trained.encoding
+        plain, encoding = (
+            replace(self, at=at, surprise=UnseenValueVariance()),
+            context.trained.encoding,
+        )
         if not encoding.raw:
             return plain
-        training = problem.training
+        training = context.training
         few = training.take(np.unique(np.linspace(0, len(training) - 1, 64).astype(int)))
         # A shift of all the logits is held by the prior alone, and most links ignore it.
         centered = training.classifier and self.likelihood.view != "marginal"
         view: View = "centered" if centered else "marginal"
-        latent = problem.memo(("typical", self.key, at, view), lambda: plain.latent(few.rows, view))
+        latent = context.memo(("typical", self.key, at, view), lambda: plain.latent(few.rows, view))
         means = latent.mean @ directions(view, latent.mean)
         outputs = Moments.of(means, few.weights * training.weights.sum() / few.weights.sum())
         outputs = outputs if self.outputs is None else self.outputs.joined(outputs)
-        surprise = Surprise.of(latent, few.weights, encoding.most_surprises, outputs)
+        surprise = UnseenValueVariance.of(latent, few.weights, encoding.most_surprises, outputs)
         return replace(plain, surprise=surprise, outputs=outputs)
 
-    def _variance_path(self, problem: Problem) -> tuple[HeldOutOutputs, VariancePath, Likelihood]:
+    def _variance_path(
+        self, context: FitContext
+    ) -> tuple[HeldOutOutputs, VariancePath, Likelihood]:
         """Return the held-out rows, their covariances under every prior, and their likelihood."""
-        held_out, model, k = problem.held_out, self.likelihood, self.network.n_outputs
+        held_out, model, k = context.held_out, self.likelihood, self.network.n_outputs
         if k > _MOST_SAMPLED_CLASSES:
             model = model.without_sampling()
         if model.view == "joint":
             held_out = held_out.take(subsample(len(held_out.examples), k * k, 1000))
         local = model.at(self.network, held_out.examples.rows)
-        path = problem.memo(
+        path = context.memo(
             ("path", self.key, model.view),
-            lambda: self._compute_path(problem, held_out, local, model.view),
+            lambda: self._compute_path(context, held_out, local, model.view),
         )
         return held_out, path, local
 
     def _compute_path(
-        self, problem: Problem, held_out: HeldOutOutputs, local: Likelihood, view: View
+        self, context: FitContext, held_out: HeldOutOutputs, local: Likelihood, view: View
     ) -> VariancePath:
         return variance_path(self.network, self.curvature, held_out, local, view)
 
@@ -178,23 +183,23 @@ class LaplacePosterior(LinearizedPosterior):
     auto_structure: bool
     fit_noise: bool
 
-    def update(self, problem: Problem) -> "LaplacePosterior":
-        n_rows = self.n_rows + len(problem.training)
+    def update(self, context: FitContext) -> "LaplacePosterior":
+        n_rows = self.n_rows + len(context.training)
         approximation, curvature = self.approximation.extend(
-            problem, self.likelihood, self.curvature, n_rows, self.auto_structure
+            context, self.likelihood, self.curvature, n_rows, self.auto_structure
         )
         return replace(self, approximation=approximation, curvature=curvature, n_rows=n_rows)
 
     def _compute_path(
-        self, problem: Problem, held_out: HeldOutOutputs, local: Likelihood, view: View
+        self, context: FitContext, held_out: HeldOutOutputs, local: Likelihood, view: View
     ) -> VariancePath:
-        training, holdout = problem.training, problem.training.holdout
-        if holdout is None or not held_out.trained_on or problem.trained.folds is None:
-            return super()._compute_path(problem, held_out, local, view)
+        training, holdout = context.training, context.training.holdout
+        if holdout is None or not held_out.trained_on or context.trained.folds is None:
+            return super()._compute_path(context, held_out, local, view)
 
         def curvature_of(split: int) -> Curvature:
             some = training.take(np.flatnonzero(holdout.trains[split]))
-            return self.approximation.compute(replace(problem, training=some), self.likelihood)
+            return self.approximation.compute(replace(context, training=some), self.likelihood)
 
         examples = held_out.examples
         return split_variance_path(self.network, self.curvature, examples, curvature_of, view)
@@ -207,9 +212,9 @@ class IdentityPosterior(LinearizedPosterior):
 
     fisher: Curvature | None
 
-    def update(self, problem: Problem) -> "IdentityPosterior":
+    def update(self, context: FitContext) -> "IdentityPosterior":
         if self.fisher is None:
             return self
         return replace(
-            self, fisher=DIAGONAL_FISHER.extend(problem, self.likelihood, self.fisher)[1]
+            self, fisher=DIAGONAL_FISHER.extend(context, self.likelihood, self.fisher)[1]
         )

@@ -11,8 +11,8 @@ from skorch import NeuralNet
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._base.incremental import IncrementalEstimator
+from sklaplace._base.reference_row import ReferenceRow
 from sklaplace._base.regressor import GaussianRegressor
-from sklaplace._base.typical import Typical
 from sklaplace._checks import broadcast, check_numbers_or
 from sklaplace._data.encoding import COUNTS
 from sklaplace._data.fit_data import FitData
@@ -24,8 +24,8 @@ from sklaplace._methods.rgpr.spline import SplineFeatures, fit_spline_features
 from sklaplace._network.layers import code_columns, hidden_layers
 from sklaplace._network.recording import INPUT_SUFFIX
 from sklaplace._training.class_weights import refuse_reweighting
+from sklaplace._training.context import FitContext
 from sklaplace._training.frozen import without_splits
-from sklaplace._training.problem import Problem
 from sklaplace._unwrap import thaw
 
 
@@ -109,54 +109,54 @@ class _RGPR(IncrementalEstimator):
         base = self.estimator
         return base._sums_rows() if isinstance(base, GaussianEstimator) else super()._sums_rows()
 
-    def _fit(self, data: FitData) -> Problem:
+    def _fit(self, data: FitData) -> FitContext:
         self._check_parameters()
         base = self._make_base()
         if base.__sklearn_is_fitted__():
             self.estimator_ = FrozenEstimator(base._copy())
-            problem = base._problem_for(without_splits(data, self.cv))
+            context = base._context_for(without_splits(data, self.cv))
         else:
             self.estimator_ = base
-            problem = base._fit(data)
-        features = problem.memo(("spline", self.layers), lambda: self._fit_features(problem))
-        self._extend_base(problem, features, self._kernel_variance(problem, features, data))
-        return problem
+            context = base._fit(data)
+        features = context.memo(("spline", self.layers), lambda: self._fit_features(context))
+        self._extend_base(context, features, self._kernel_variance(context, features, data))
+        return context
 
-    def _update(self, data: FitData) -> Problem:
+    def _update(self, data: FitData) -> FitContext:
         self._check_parameters()
         earlier: Any = self._model.posterior
         self.estimator_ = base = self.estimator_._copy()
         base.prior_precision = self._make_base().get_params()["prior_precision"]
-        problem = base._update(data)
+        context = base._update(data)
         names, numeric = earlier.features.layer_names, earlier.features.numeric
         features = fit_spline_features(
-            problem.network, problem.training, names, numeric, earlier.features
+            context.network, context.training, names, numeric, earlier.features
         )
-        if problem.validation is None and self._objective() is not None:
+        if context.validation is None and self._objective() is not None:
             self._warn_if_tuned_on_few("the kernel variance")
-            self._extend_base(problem, features, earlier.kernel_variance)
+            self._extend_base(context, features, earlier.kernel_variance)
         else:
-            self._extend_base(problem, features, self._kernel_variance(problem, features, data))
-        return problem
+            self._extend_base(context, features, self._kernel_variance(context, features, data))
+        return context
 
     def _extend_base(
-        self, problem: Problem, features: SplineFeatures, variance: np.ndarray
+        self, context: FitContext, features: SplineFeatures, variance: np.ndarray
     ) -> None:
         """Store the fitted base's model, with its posterior wrapped."""
         base = thaw(self.estimator_)
-        posterior = RGPRPosterior(problem.network, base._model.posterior, features, variance)
-        self._store(problem, posterior, base._model.likelihood)
+        posterior = RGPRPosterior(context.network, base._model.posterior, features, variance)
+        self._store(context, posterior, base._model.likelihood)
         self._finish_like(base._model)
         self.layers_ = list(features.layer_names)
         self._inherit(base, "net_", "prior_precision_", "log_marginal_likelihood_")
 
-    def _typical(self, problem: Problem) -> Typical | None:
-        return thaw(self.estimator_)._model.typical or super()._typical(problem)
+    def _reference_row(self, context: FitContext) -> ReferenceRow | None:
+        return thaw(self.estimator_)._model.typical or super()._reference_row(context)
 
-    def _fit_features(self, problem: Problem) -> SplineFeatures:
-        network, numeric = problem.network, problem.own_columns
+    def _fit_features(self, context: FitContext) -> SplineFeatures:
+        network, numeric = context.network, context.own_columns
         if isinstance(self.layers, str):
-            names = hidden_layers(network, problem.sample)
+            names = hidden_layers(network, context.sample)
         else:
             names, known = self.layers, [name for name, _ in network.module.named_modules() if name]
             if unknown := [name for name in names if name.removesuffix(INPUT_SUFFIX) not in known]:
@@ -165,13 +165,13 @@ class _RGPR(IncrementalEstimator):
                     f"{known[:40]}{' and more' if len(known) > 40 else ''}."
                 )
         if numeric is None:
-            numeric = ~code_columns(network, problem.training.rows)
-        if problem.trained.encoding.raw:  # The counts of surprises are the base's to weigh.
+            numeric = ~code_columns(network, context.training.rows)
+        if context.trained.encoding.raw:  # The counts of surprises are the base's to weigh.
             numeric = numeric.clone()
             numeric[COUNTS] = False
-        return fit_spline_features(network, problem.training, tuple(names), numeric)
+        return fit_spline_features(network, context.training, tuple(names), numeric)
 
-    def _kernel_variance(self, problem: Problem, features: SplineFeatures, data: FitData) -> Any:
+    def _kernel_variance(self, context: FitContext, features: SplineFeatures, data: FitData) -> Any:
         """Return the σ² that were given, or tune them."""
         if (objective := self._objective()) is None:
             names = list(features.layer_names)
@@ -183,11 +183,11 @@ class _RGPR(IncrementalEstimator):
             if callable(outliers):  # Of Dask data, it gets the first partition.
                 X = Partitioned.of(data.X).head if is_dask(data.X) else data.positive().X
                 outliers = outliers(X)
-            rows = problem.trained.encode(computed(outliers), "outliers")
+            rows = context.trained.encode(computed(outliers), "outliers")
         # Only a classifier gains on unfamiliar rows from more variance than ordinary ones ask for.
-        enlarge = objective == "auto" and problem.classifier
+        enlarge = objective == "auto" and context.classifier
         return best_kernel_variance(
-            base.posterior, base.likelihood, features, problem, rows, enlarge=enlarge
+            base.posterior, base.likelihood, features, context, rows, enlarge=enlarge
         )
 
 

@@ -15,7 +15,7 @@ from sklaplace._methods.rgpr.spline import SplineFeatures
 from sklaplace._methods.rgpr.tuning import LossTerm, enlarged, tune_kernel_variance
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 _OUTLIER_WEIGHT = 0.5
 _MOST_OUTLIERS = 5000
@@ -83,8 +83,8 @@ class RGPRPosterior(Posterior):
                 start += len(own)
         return result
 
-    def held_out(self, problem: Problem, likelihood: LikelihoodModel) -> HeldOutPredictions:
-        found = self.base.held_out(problem, likelihood)
+    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOutPredictions:
+        found = self.base.held_out(context, likelihood)
         added = self._added(self.features.variances(self.network, found.examples.rows))
         return replace(found, latent=found.latent.widened(added))
 
@@ -99,7 +99,7 @@ def best_kernel_variance(
     base: Posterior,
     likelihood: LikelihoodModel,
     features: SplineFeatures,
-    problem: Problem,
+    context: FitContext,
     outliers: Rows | None,
     *,
     enlarge: bool,
@@ -108,7 +108,7 @@ def best_kernel_variance(
 
     With ``enlarge``, go on from there as far as the held-out rows allow.
     """
-    network, near = base.network, base.held_out(problem, likelihood)
+    network, near = base.network, base.held_out(context, likelihood)
     examples, view = near.examples, near.latent.view
     terms = [
         LossTerm(
@@ -127,7 +127,7 @@ def best_kernel_variance(
                 base.latent(rows, view),
                 features.variances(network, rows),
                 examples.weights.new_full((len(rows),), _OUTLIER_WEIGHT / len(rows)),
-                lambda latent: far.outlier_loss(latent, problem.training),
+                lambda latent: far.outlier_loss(latent, context.training),
             )
         )
     unit = near.likelihood.unit_variance(near.latent, examples.weights)

@@ -19,7 +19,7 @@ from sklaplace._network.jacobians import WeightLayout
 from sklaplace._network.network import Network, graph_free_memo
 from sklaplace._saving.tags import saved
 from sklaplace._training.cache import Memo
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 
 T = TypeVar("T")
 
@@ -123,21 +123,24 @@ class _PrefixedMemo(Memo):
 
 
 def at_the_mean(
-    problem: Problem, average: Average, key: object, likelihood_of: Callable[[Problem], Likelihood]
-) -> Problem:
-    """Return the problem for the network at the mean. ``key`` is the cache key of ``average``.
+    context: FitContext,
+    average: Average,
+    key: object,
+    likelihood_of: Callable[[FitContext], Likelihood],
+) -> FitContext:
+    """Return the context for the network at the mean. ``key`` is the cache key of ``average``.
 
     The networks that made the out-of-fold outputs did not move. What the mean gains on those rows
     may be overfitting, and is not counted; what it loses there is real.
     """
-    trained, folds = problem.trained.with_state(average.state), problem.trained.folds
+    trained, folds = context.trained.with_state(average.state), context.trained.folds
     if folds is not None:
-        examples = problem.training.take(folds.positions)
-        before = problem.network.outputs(examples.rows)
+        examples = context.training.take(folds.positions)
+        before = context.network.outputs(examples.rows)
         own = before.new_tensor(folds.outputs)
         shifted = own + trained.network.outputs(examples.rows) - before
-        likelihood = likelihood_of(Problem(trained, examples))
+        likelihood = likelihood_of(FitContext(trained, examples))
         fits = [likelihood.log_likelihood(outputs, examples.targets) for outputs in (own, shifted)]
         if bool(examples.average(fits[1]) < examples.average(fits[0])):
             trained = replace(trained, folds=folds._replace(outputs=shifted.cpu().numpy()))
-    return replace(problem, trained=trained, memo=_PrefixedMemo(problem.memo, key))
+    return replace(context, trained=trained, memo=_PrefixedMemo(context.memo, key))

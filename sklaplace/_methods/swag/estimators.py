@@ -20,7 +20,7 @@ from sklaplace._methods.swag.iterates import SGDSchedule
 from sklaplace._network.jacobians import WeightLayout
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.cache import Memo
-from sklaplace._training.problem import Problem
+from sklaplace._training.context import FitContext
 from sklaplace._training.seeding import seeded
 
 _LEAST = {"rank": 0, "n_iterates": 2, "steps_per_iterate": 1, "batch_size": 2}
@@ -37,28 +37,28 @@ class _SWAG(GaussianEstimator):
         for name, least in _LEAST.items():
             check_count(name, getattr(self, name), least=least)
 
-    def _schedule(self, problem: Problem) -> SGDSchedule:
+    def _schedule(self, context: FitContext) -> SGDSchedule:
         return SGDSchedule(
             None if isinstance(self.learning_rate, str) else float(self.learning_rate),
             int(self.batch_size),
             int(self.n_iterates),
             int(self.steps_per_iterate),
             int(min(self.rank, self.n_iterates)),
-            redraw=problem.trained.encoding.raw,  # A built-in net.
+            redraw=context.trained.encoding.raw,  # A built-in net.
         )
 
-    def _inspect(self, problem: Problem) -> None:
-        self._choose(problem)
+    def _inspect(self, context: FitContext) -> None:
+        self._choose(context)
 
-    def _choose(self, problem: Problem) -> tuple[str, WeightLayout]:
+    def _choose(self, context: FitContext) -> tuple[str, WeightLayout]:
         """Resolve ``subset_of_weights``, and refuse what cannot fit in memory."""
-        few = problem.training.take(np.arange(min(len(problem.training), _MOST_JACOBIAN_ROWS)))
-        problem = replace(problem, training=few, memo=Memo())
-        approximation = choose(problem, self.subset_of_weights, "diag")
-        layout, network = problem.layout(approximation.subset), problem.network
+        few = context.training.take(np.arange(min(len(context.training), _MOST_JACOBIAN_ROWS)))
+        context = replace(context, training=few, memo=Memo())
+        approximation = choose(context, self.subset_of_weights, "diag")
+        layout, network = context.layout(approximation.subset), context.network
         n_vectors = 1 if layout.output_only else network.n_outputs
         fixed = 8 * (_WORKING_COPIES * layout.size + layout.memory_per_row(network, n_vectors))
-        rank, available = self._schedule(problem).rank, total_memory(few.rows.device)
+        rank, available = self._schedule(context).rank, total_memory(few.rows.device)
         most = int((available / 2 - fixed) // (16 * layout.size))
         remedies = [f"rank={most}"] * (most >= 0)
         remedies += ["subset_of_weights='last_layer'"] * (approximation.subset == "all")
@@ -67,10 +67,10 @@ class _SWAG(GaussianEstimator):
         require_memory(fixed + 16 * rank * layout.size, available, what, remedy)
         return str(approximation.subset), layout
 
-    def _infer(self, problem: Problem) -> Inference:
-        key = ("swag", self.subset_of_weights, self._schedule(problem), problem.seed)
-        self.subset_of_weights_, average = problem.memo(key, lambda: self._run_sgd(problem))
-        moved = at_the_mean(problem, average, key, self._training_likelihood)
+    def _infer(self, context: FitContext) -> Inference:
+        key = ("swag", self.subset_of_weights, self._schedule(context), context.seed)
+        self.subset_of_weights_, average = context.memo(key, lambda: self._run_sgd(context))
+        moved = at_the_mean(context, average, key, self._training_likelihood)
 
         # The covariance's multiplier is tuned as the prior precision that is its reciprocal.
         likelihood, fit_noise, cross_validated = self._estimate_likelihood(moved)
@@ -86,15 +86,15 @@ class _SWAG(GaussianEstimator):
         posterior = posterior.with_hyperparameters(at, moved)
         return Inference(moved, posterior, likelihood.scaled(at.noise))
 
-    def _run_sgd(self, problem: Problem) -> tuple[str, Average]:
+    def _run_sgd(self, context: FitContext) -> tuple[str, Average]:
         """Return the subset of the weights that moved, and the iterates' Gaussian."""
-        (subset, layout), schedule = self._choose(problem), self._schedule(problem)
-        network, training, seed = problem.network, problem.training, problem.seed
+        (subset, layout), schedule = self._choose(context), self._schedule(context)
+        network, training, seed = context.network, context.training, context.seed
         with (
             seeded(seed, network.device),
             steady_arithmetic() if schedule.redraw else nullcontext(),
         ):
-            likelihood = self._training_likelihood(problem)
+            likelihood = self._training_likelihood(context)
             return subset, average_iterates(network, layout, training, likelihood, schedule, seed)
 
 

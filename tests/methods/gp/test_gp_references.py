@@ -157,7 +157,7 @@ def test_rows_are_left_out_as_a_refit_would():
     kernel = ConstantKernel(1, "fixed") * RBF(2, "fixed")
     model = ResidualGPRegressor(line, kernel=kernel, residuals="training", noise=NOISE).fit(X, y)
     unseen = model._model.posterior.held_out(
-        model._problem_for(FitData.checked(model, X, y)), model._model.likelihood
+        model._context_for(FitData.checked(model, X, y)), model._model.likelihood
     )
     row, residuals = unseen.examples.rows.index[0], y - line.predict(X)
     gp = GaussianProcessRegressor(np.mean(residuals**2) * kernel, alpha=NOISE**2, optimizer=None)

@@ -80,10 +80,10 @@ def test_noise_and_prior_are_tuned_together(curvature, prior, overfit_regressor)
 def test_leave_one_out_equals_refitting_a_linear_model(n):
     (X, Y), prior, noise = make_data("targets", n), 2.0, [0.5, 1.1]
     model = LaplaceRegressor(ridge_net(X, Y, prior, noise)[0], prior_precision=prior, noise=noise)
-    problem = model._fit(FitData.checked(model, X, Y))
-    likelihood = model._model.likelihood.at(problem.network, problem.training.rows)
-    arguments = problem.network, model._model.posterior.curvature, problem.training, likelihood
-    means = problem.held_out.outputs
+    context = model._fit(FitData.checked(model, X, Y))
+    likelihood = model._model.likelihood.at(context.network, context.training.rows)
+    arguments = context.network, model._model.posterior.curvature, context.training, likelihood
+    means = context.held_out.outputs
     ((_, _, variances),) = left_out_covariances(*arguments, [prior], "marginal")
 
     for i in range(n):
@@ -100,11 +100,11 @@ def test_a_classifiers_left_out_variance_drops_the_rows_curvature(curvature):
     X, y = make_data(n=15)
     net = frozen_net("multiclass", X, y)
     model = LaplaceClassifier(net, prior_precision=0.5, curvature=curvature)
-    problem = model._fit(FitData.checked(model, X, y))
+    context = model._fit(FitData.checked(model, X, y))
     arguments = (
-        problem.network,
+        context.network,
         model._model.posterior.curvature,
-        problem.training,
+        context.training,
         model._model.likelihood,
     )
     ((_, _, covariances),) = left_out_covariances(*arguments, [0.5], "joint")

@@ -228,8 +228,8 @@ class UnitPosterior(Posterior):
         covariance = torch.eye(3, dtype=mean.dtype).expand(len(mean), 3, 3)
         return Gaussian(mean, narrow(covariance, view), view)
 
-    def held_out(self, problem, likelihood):
-        return HeldOutPredictions(problem.training, self.latent(problem.training.rows), likelihood)
+    def held_out(self, context, likelihood):
+        return HeldOutPredictions(context.training, self.latent(context.training.rows), likelihood)
 
 
 class UnitVariance(GaussianClassifier):
@@ -241,9 +241,9 @@ class UnitVariance(GaussianClassifier):
     def __init__(self, estimator=None):
         self.estimator = estimator
 
-    def _infer(self, problem):
-        likelihood = self._estimate_likelihood(problem).model
-        return Inference(problem, UnitPosterior(problem.network), likelihood)
+    def _infer(self, context):
+        likelihood = self._estimate_likelihood(context).model
+        return Inference(context, UnitPosterior(context.network), likelihood)
 
 
 def test_a_new_base_needs_only_the_protocol():

@@ -23,7 +23,7 @@ def count_values(encoding: Encoding, rows: Rows) -> int:
 
 @saved("typical")
 @dataclass(frozen=True)
-class Typical:
+class ReferenceRow:
     """An encoded ``row`` from the middle of the training rows, and each of its numbers' range."""
 
     row: np.ndarray

@@ -14,7 +14,7 @@ from sklaplace._saving.tags import saved
 
 @saved("surprise")
 @dataclass(frozen=True)
-class Surprise:
+class UnseenValueVariance:
     """Each unseen category, or gap in a column that had none, adds ``variance`` to every output.
 
     The encoder can only blank such a cell, which makes the row look more ordinary, not less. It
@@ -27,7 +27,7 @@ class Surprise:
     @classmethod
     def of(
         cls, latent: Gaussian, weights: Tensor, most: int, outputs: Moments | None = None
-    ) -> "Surprise":
+    ) -> "UnseenValueVariance":
         """Take the training rows' mean variance, plus the outputs' own over the ``most`` surprises.
 
         ``outputs`` describes them, if there are more training rows than these.

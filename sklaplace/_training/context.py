@@ -22,7 +22,7 @@ _ENOUGH_NEW = 40
 
 
 @dataclass(frozen=True)
-class Problem:
+class FitContext:
     """It lives for one ``fit``, so that a fitted estimator need not keep the rows.
 
     Attributes
@@ -42,7 +42,7 @@ class Problem:
     seed: int = 0
 
     @classmethod
-    def of(cls, trained: TrainedNetwork, data: Any, split: Any = None) -> "Problem":
+    def of(cls, trained: TrainedNetwork, data: Any, split: Any = None) -> "FitContext":
         """Take ``FitData`` whose ``X`` is already encoded, and the ``Split`` that training made."""
         examples = _examples(trained, data.X, data.y, data.weights, "y", data.kept)
         if (holdout := data.holdout) is not None:
