@@ -15,7 +15,7 @@ from skorch import NeuralNet
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._checks import check_option
 from sklaplace._data.fit_data import FitData, check_labels
-from sklaplace._data.sums import sums_by
+from sklaplace._data.tensors import sums_by
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.laplace.approximation import Approximation, choose
 from sklaplace._methods.laplace.curvature import Curvature

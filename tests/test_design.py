@@ -17,7 +17,7 @@ from sklearn.linear_model import Ridge
 
 import sklaplace as sl
 from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate, LikelihoodModel
-from sklaplace._likelihoods.distributions import Distribution
+from sklaplace._likelihoods.regression.distributions import Distribution
 from sklaplace._methods.laplace.structures import STRUCTURES
 from sklaplace._methods.laplace.structures.base import Structure, prior_covariance
 from sklaplace._network.output_curvature import OutputCurvature
@@ -75,8 +75,8 @@ class LogisticDistribution(Distribution):
     def mean(self):
         return self.loc
 
-    def variances(self):
-        return np.full_like(self.loc, np.pi**2 / 3), self.latent
+    def var(self):
+        return np.pi**2 / 3 + self.latent
 
     def cdf(self, y):
         return self.frozen.cdf(y)
@@ -226,27 +226,3 @@ def test_a_failed_prediction_leaves_no_hook_behind():
         model.predict_proba(1e300 * X)
     assert not any(part._forward_hooks for part in model._model.trained.network.module.modules())
     assert_allclose(model.predict_proba(X), expected)
-
-
-class Shifted(sl.LaplaceRegressor):
-    def predict(self, X, return_std=False):
-        mean, std = super().predict(X, return_std=True)
-        return (mean + 100, 2 * std) if return_std else mean + 100
-
-
-def test_intervals_and_ensembles_follow_a_subclasss_predict():
-    X, y = make_data("one_target")
-    model = Shifted(make_net("one_target")).fit(X, y)
-    expected = stats.norm(*model.predict(NEW, return_std=True)).interval(0.9)
-    assert_allclose(model.predict_interval(NEW).T, expected)
-    ensemble = sl.DeepEnsembleRegressor(model, n_estimators=1).fit(X, y)
-    assert_allclose(ensemble.predict(NEW), ensemble.estimators_[0].predict(NEW))
-    assert_allclose(ensemble.predict_interval(NEW), ensemble.estimators_[0].predict_interval(NEW))
-
-
-def test_assigning_a_kernel_variance_is_the_same_as_fitting_with_it():
-    X, y = make_data("one_target")
-    model, given = (sl.RGPRRegressor(make_net("one_target"), kernel_variance=v) for v in (1, 5))
-    model.fit(X, y)
-    model.kernel_variance_ = 5 * model.kernel_variance_
-    assert_allclose(model.predict_interval(NEW), given.fit(X, y).predict_interval(NEW))

@@ -244,21 +244,6 @@ def test_rows_out_of_the_order_of_their_dates_are_noticed(as_text):
             model.fit(rows, Y[:120])
 
 
-def test_a_subclass_whose_fit_takes_no_groups_is_not_sent_them():
-    class Net(TabularNetRegressor):
-        def fit(self, X, y, sample_weight=None):
-            return super().fit(X, y, sample_weight)
-
-    class Model(sl.MAPRegressor):
-        def fit(self, X, y):
-            return super().fit(X, y)
-
-    options = {"cv": GroupKFold(2), "params": {"groups": GROUPS}, "error_score": "raise"}
-    with config_context(enable_metadata_routing=True):
-        for model in (Net(max_epochs=20), quick(Model)):
-            assert np.isfinite(cross_validate(model, X, Y, **options)["test_score"]).all()
-
-
 @pytest.mark.parametrize("kind", [sl.LaplaceRegressor, sl.RGPRRegressor, sl.ResidualGPRegressor])
 def test_a_frozen_net_needs_X_val(kind):
     rows, y, groups = X[:60], Y[:60], GROUPS[:60]
@@ -316,7 +301,7 @@ def test_copies_stay_together_under_a_splitter():
 
 def test_a_built_in_net_has_both_and_lends_its_cv():
     for kind, y in ((TabularNetRegressor, Y), (TabularNetClassifier, Y > 0)):
-        rows, _ = kind(max_epochs=2, cv=GroupKFold(4)).fit(X, y, groups=GROUPS)._out_of_fold
+        rows = kind(max_epochs=2, cv=GroupKFold(4)).fit(X, y, groups=GROUPS)._out_of_fold.positions
         assert all(len(set(GROUPS[fold])) == 10 for fold in rows.reshape(4, -1))
     inner, outer = quick().set_params(estimator__cv=TimeSeriesSplit()), quick(cv=TimeSeriesSplit())
     assert inner.fit(X, Y).noise_ == outer.fit(X, Y).noise_

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sklaplace._checks import is_auto
-from sklaplace._likelihoods.support import Support
+from sklaplace._likelihoods.regression.support import Support
 
 #: A value between the bounds is worth a warning if it has this share of the rows, and this many.
 _SPIKE_SHARE, _SPIKE_ROWS = 0.2, 20
@@ -84,8 +84,8 @@ def warn_of_misfits(support: Support, y: np.ndarray) -> None:
             )
 
 
-def shown_bounds(support: Support | None, n_targets: int) -> Any:
+def shown_bounds(support: Support) -> Any:
     """Return ``target_bounds_``: a pair, or a list of pairs for several targets."""
-    ends = np.full((n_targets, 2), np.inf) if support is None else np.c_[support.low, support.high]
+    ends = np.c_[support.low, support.high]
     pairs = [tuple(float(end) if np.isfinite(end) else None for end in pair) for pair in ends]
-    return pairs[0] if n_targets == 1 else pairs
+    return pairs[0] if len(pairs) == 1 else pairs

@@ -22,8 +22,6 @@ from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import count_rows
 from sklaplace._data.targets import Values
-from sklaplace._likelihoods.distributions import Distribution, NormalDistribution
-from sklaplace._likelihoods.student import Student
 from sklaplace._scoring import RegressorMixin
 
 
@@ -36,24 +34,22 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
 
     __metadata_request__predict: ClassVar = {"return_std": True, "return_cov": True}
 
-    # Defaults for an older saved model, which lacks these attributes.
-    distribution: str = "normal"
-    target_bounds: Any = "auto"
+    _model: Any  # A ``Regression``.
+    distribution: str
+    target_bounds: Any
 
     @property
     def distribution_(self) -> str:
         """``"flexible"`` if any target's noise is a mixture; else ``"student"`` or ``"normal"``."""
         check_is_fitted(self)
-        noises = [noise for model in self._models() if model.shape for noise in model.shape.noises]
-        student = any(isinstance(model.shape, Student) for model in self._models())
-        return "flexible" if any(noises) else "student" if student else "normal"
+        names = {model.noise.name for model in self._models()}
+        return min(names, key=("flexible", "student", "normal").index)
 
     @property
     def target_bounds_(self) -> Any:
         """The ``(low, high)`` in force, ``None`` being an open end; a list for several targets."""
         check_is_fitted(self)
-        shape = self._models()[0].shape
-        return shown_bounds(shape.support if shape else None, len(self._targets().scale))
+        return shown_bounds(self._models()[0].noise.support)
 
     def _check_distribution(self) -> None:
         check_option("distribution", self.distribution, ("auto", "normal", "flexible"))
@@ -66,36 +62,12 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
             k: v for k, v in own.items() if str(v) not in ("auto", str(getattr(wrapped, k, "")))
         }
 
-    def _distribution(self, X: Any) -> Distribution:
-        """Return the predictive distribution, in the targets' units."""
-        raise NotImplementedError
-
-    def _mean(self, X: Any) -> np.ndarray:
-        """Return what ``predict`` does, at the least cost."""
-        raise NotImplementedError
-
-    def _latent(self, X: Any) -> Latent:
-        """Return the noise-free target's moments."""
-        raise NotImplementedError
-
-    def _covariance(self, X: Any, distribution: Any) -> np.ndarray:
-        """Return ``(k, n, n)`` covariances, with the distribution's epistemic variances."""
-        raise NotImplementedError
-
     def _targets(self) -> Values:
         """Return what is known of the training targets."""
         return self._models()[0].trained.targets
 
-    def _point(self, X: Any, distribution: Distribution) -> tuple[np.ndarray, np.ndarray]:
-        """Return what ``predict`` does, and its bias: a user's own net keeps its output."""
-        mean = distribution.mean()
-        own = any(model.shape and not model.trained.encoding.raw for model in self._models())
-        point = self._mean(X) if own else mean
-        return point, point - mean
-
-    def _mean_and_std(self, X: Any, distribution: Distribution) -> tuple[np.ndarray, np.ndarray]:
-        point, bias = self._point(X, distribution)
-        return point, np.hypot(distribution.std(), bias)
+    def _sample_latent(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self._model.sample_latent(X, count, rng)
 
     def predict(self, X: Any, return_std: bool = False, *, return_cov: bool = False) -> Any:
         """Return the predictive mean and, if asked, its standard deviation or its covariance.
@@ -121,9 +93,9 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
     @prediction
     def _predict(self, X: Any, return_std: bool) -> Any:
         if not return_std:
-            return _shaped(self._mean(X))
-        mean, std = self._mean_and_std(X, self._distribution(X))
-        return _shaped(mean), _shaped(std)
+            return _shaped(self._model.predict(X))
+        mean, aleatoric, epistemic = self._model.predict_variances(X)
+        return _shaped(mean), _shaped(np.sqrt(aleatoric + epistemic))
 
     @prediction
     def _predict_jointly(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -133,12 +105,13 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         available = min(total_memory(), total_memory(network.device))
         require_memory(4 * 8 * n * n * network.n_outputs, available, what, remedy)
 
-        distribution = self._distribution(X)
-        (point, bias), covariance = self._point(X, distribution), self._covariance(X, distribution)
-        for own, offset, std in zip(covariance, bias.T, distribution.std().T, strict=True):
+        (point, aleatoric, epistemic), covariance = (
+            self._model.predict_variances(X),
+            self._model.latent_covariance(X),
+        )
+        for own, variance in zip(covariance, (aleatoric + epistemic).T, strict=True):
             own[:] = (own + own.T) / 2
-            np.fill_diagonal(own, std**2)
-            own += np.outer(offset, offset)
+            np.fill_diagonal(own, variance)
         return _shaped(point), covariance[0] if len(covariance) == 1 else covariance.T
 
     @prediction
@@ -148,7 +121,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         The result is ``(n_samples, 2)``, or ``(n_samples, n_targets, 2)``: lower ends, then upper.
         """
         check_fraction("coverage", coverage)
-        return _shaped(np.stack(distribution_of(self, X).interval(coverage), axis=-1))
+        return _shaped(np.stack(self._model.predict_distribution(X).interval(coverage), axis=-1))
 
     @prediction
     def predict_quantiles(self, X: Any, quantiles: Any) -> np.ndarray:
@@ -163,7 +136,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
                 "quantiles must be a list of levels strictly between 0 and 1, such as "
                 f"[0.1, 0.5, 0.9]; got {quantiles!r}."
             )
-        found = distribution_of(self, X).ppf(levels.astype(float)[:, None, None])
+        found = self._model.predict_distribution(X).ppf(levels.astype(float)[:, None, None])
         return _shaped(np.moveaxis(found, 0, -1))
 
     def predict_distribution(self, X: Any) -> PredictiveDistribution:
@@ -174,20 +147,18 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         """
         check_is_fitted(self)
         with self._working():
-            found = distribution_of(self, computed(X))
+            found = self._model.predict_distribution(computed(X))
         return PredictiveDistribution(found, len(self._targets().scale), self._models()[0].atoms)
 
     @prediction
     def predict_latent(self, X: Any) -> Latent:
         """Return the noise-free target's ``mean`` and ``variance``: ``(n_samples, n_targets)``."""
-        return self._latent(X)
+        return Latent(*self._model.predict_latent(X))
 
     @prediction
     def predict_uncertainty(self, X: Any) -> Uncertainty:
         """Split the predictive variance into noise (``aleatoric``) and the rest (``epistemic``)."""
-        distribution = self._distribution(X)
-        (aleatoric, epistemic), bias = distribution.variances(), self._point(X, distribution)[1]
-        aleatoric, epistemic = _shaped(aleatoric), _shaped(epistemic + bias**2)
+        _, aleatoric, epistemic = map(_shaped, self._model.predict_variances(X))
         return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 
     @prediction
@@ -197,21 +168,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         That is minus the latent standard deviation, as a share of the target's deviation in
         training, averaged over the targets.
         """
-        return -(np.sqrt(self._latent(X).variance) / self._targets().deviation).mean(axis=1)
-
-
-def distribution_of(regressor: Any, X: Any) -> Distribution:
-    """Return the model's distribution, or a Gaussian where a subclass has changed ``predict``."""
-    own = regressor._distribution(X) if isinstance(regressor, DistributionRegressor) else None
-    if own is not None and type(regressor).predict is DistributionRegressor.predict:
-        return own
-    mean, std = (
-        np.reshape(part, (len(part), -1)) for part in regressor.predict(X, return_std=True)
-    )
-    if own is not None and np.array_equal([mean, std], regressor._mean_and_std(X, own)):
-        return own
-    latent = 0 * std if own is None else np.minimum(own.variances()[1], std**2)
-    return NormalDistribution(mean, std**2 - latent, latent)
+        return -(np.sqrt(self._model.predict_latent(X)[1]) / self._targets().deviation).mean(axis=1)
 
 
 def _shaped(values: np.ndarray) -> np.ndarray:

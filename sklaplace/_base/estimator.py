@@ -14,9 +14,9 @@ from sklaplace._base.reference_row import ReferenceRow
 from sklaplace._base.wrapper import Wrapper
 from sklaplace._checks import resolve_seed
 from sklaplace._data.fit_data import FitData
-from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate, LikelihoodModel
+from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate, LikelihoodModel, Scorer
 from sklaplace._saving.tags import saved
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.builtin import BuiltinNet, builtin_setting
 from sklaplace._training.cache import open_cache
 from sklaplace._training.class_weights import refuse_reweighting, weigh_classes
 from sklaplace._training.context import FitContext
@@ -60,6 +60,8 @@ class GaussianEstimator(Wrapper):
     _builtin_type: ClassVar[type[NeuralNet]]
     #: Whether the method trains outputs of its own, even on a frozen net.
     _learns_outputs: ClassVar[bool] = False
+    #: Whether it can work on a built-in regressor's outputs before their link.
+    _link_scale: ClassVar[bool] = True
     _model: Model
 
     def _fit(self, data: FitData) -> FitContext:
@@ -69,13 +71,17 @@ class GaussianEstimator(Wrapper):
         seed, repeatable = resolve_seed(self.random_state)
         cache, last_layer_name = open_cache(self.memory), getattr(self, "last_layer_name", None)
         name = type(self).__name__
-        request = Request(name, seed, repeatable, cache, last_layer_name, self._inspect)
+        request = Request(
+            name, seed, repeatable, cache, last_layer_name, self._inspect, self._link_scale
+        )
 
         split = self._split(data.loaded(lazily=self._sums_rows()), seed, self.cv)
         context = self._train(split, request)
         context, posterior, likelihood = self._infer(context)
-        self._store(context, posterior, likelihood.measured(context.network, context.training))
-        self._finish(context, data)
+        likelihood = likelihood.measured(context.network, context.training)
+        self._store(
+            context, self._finish(self._assemble(context, posterior, likelihood), context, data)
+        )
         return context
 
     def _check_parameters(self) -> None:
@@ -97,8 +103,7 @@ class GaussianEstimator(Wrapper):
         """Decide which rows are held out. Without a ``cv``, a built-in net's counts."""
         if isinstance(self.estimator, FrozenEstimator):
             return without_splits(data, cv)
-        inner = self.estimator.cv if isinstance(self.estimator, BuiltinNet) else None
-        return data.split_by(inner if cv is None else cv, seed)
+        return data.split_by(builtin_setting(self.estimator, "cv") if cv is None else cv, seed)
 
     def _train(self, data: FitData, request: Request) -> FitContext:
         """Get the trained network, with the rows encoded for it."""
@@ -119,13 +124,21 @@ class GaussianEstimator(Wrapper):
         """Return the likelihood under which to train the network further, on the training rows."""
         return self._estimate_likelihood(context).model.at(context.network, context.training.rows)
 
-    def _store(
+    def _retune(self, context: FitContext, posterior: Any, scorer: Scorer) -> Inference | None:
+        """Tune the posterior again under another noise model, if anything in it is tuned."""
+        return None
+
+    def _assemble(
         self, context: FitContext, posterior: Posterior, likelihood: LikelihoodModel
-    ) -> None:
-        """Keep the model, without the rows, and show its columns and its likelihood."""
+    ) -> Model:
+        """Return the model, without the rows."""
         trained = replace(context.trained, folds=None, noise_features=None)
-        self._model = Model(trained, posterior, likelihood, typical=self._reference_row(context))
-        self._show(trained.encoding.columns() | likelihood.attributes(trained.targets))
+        return Model(trained, posterior, likelihood, typical=self._reference_row(context))
+
+    def _store(self, context: FitContext, model: Model) -> None:
+        """Keep the model, and show its attributes."""
+        self._model = model
+        self._show(model.attributes())
 
     def _reference_row(self, context: FitContext) -> ReferenceRow | None:
         """Describe the ordinary rows, those of an earlier ``partial_fit`` among them."""
@@ -134,14 +147,13 @@ class GaussianEstimator(Wrapper):
         earlier = self._model.typical if fitted else None
         return earlier.joined(new, blend=encoding.raw) if earlier and new else new
 
-    def _finish(self, context: FitContext, data: FitData) -> None:
-        """Complete the stored model with whatever the task can only fit after the posterior."""
+    def _finish(self, model: Model, context: FitContext, data: FitData) -> Model:
+        """Complete the model with whatever the task fits after the posterior."""
+        return model
 
-    def _finish_more(self, earlier: Model, context: FitContext, data: FitData) -> None:
-        """Complete it after rows have been added to an ``earlier`` one."""
-
-    def _finish_like(self, other: Model) -> None:
-        """Complete it as another model of the same network was."""
+    def _finish_more(self, model: Model, context: FitContext, data: FitData) -> Model:
+        """Do the same after rows have been added. The estimator still has the earlier model."""
+        return model
 
     def _context_for(self, data: FitData) -> FitContext:
         """Encode rows for the fitted model, taking them to be its training rows."""

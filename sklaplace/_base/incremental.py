@@ -12,9 +12,8 @@ from skorch import NeuralNet
 from torch import nn
 
 from sklaplace._base.estimator import GaussianEstimator, Inference
-from sklaplace._base.posterior import Posterior
+from sklaplace._base.model import Model
 from sklaplace._data.fit_data import FitData
-from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._training.class_weights import refuse_reweighting
 from sklaplace._training.context import FitContext
 from sklaplace._unwrap import thaw
@@ -87,21 +86,18 @@ class IncrementalEstimator(GaussianEstimator):
         trained = replace(earlier.trained, targets=earlier.trained.targets.joined(data.targets()))
         context, posterior, likelihood = self._infer_more(replace(context, trained=trained))
         likelihood = likelihood.measured(context.network, context.training, earlier.likelihood)
-        self._store(context, posterior, likelihood)
-        self._finish_more(earlier, context, data)
+        model = self._assemble(context, posterior, likelihood)
+        self._store(context, self._finish_more(model, context, data))
         return context
 
     def _infer_more(self, context: FitContext) -> Inference:
         """Add a context's training rows to the model's posterior."""
         raise NotImplementedError
 
-    def _store(
-        self, context: FitContext, posterior: Posterior, likelihood: LikelihoodModel
-    ) -> None:
+    def _store(self, context: FitContext, model: Model) -> None:
         first = context.validation is None and not self.__sklearn_is_fitted__()
-        super()._store(context, posterior, likelihood)
         n_tuned = len(context.training) if first else None
-        self._model = replace(self._model, settings=self._settings(), n_tuned=n_tuned)
+        super()._store(context, replace(model, settings=self._settings(), n_tuned=n_tuned))
 
     def _settings(self) -> dict[str, str]:
         settings = self.get_params().items() if self._sums_rows() else ()

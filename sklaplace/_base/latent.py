@@ -25,7 +25,7 @@ class LatentMixin:
     def _has_latent(self) -> bool:
         return True
 
-    def _models(self) -> list[Model]:
+    def _models(self) -> list[Any]:
         """Return the fitted model, or the members' models."""
         return [self._model]
 

@@ -1,8 +1,8 @@
 """The fitted model: a trained network, a posterior and a likelihood, and the way through them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -10,17 +10,12 @@ from torch import Tensor
 
 from sklaplace._base.posterior import Posterior
 from sklaplace._base.reference_row import ReferenceRow
-from sklaplace._data.rows import Rows
-from sklaplace._likelihoods.base import LikelihoodModel
-from sklaplace._likelihoods.distributions import Distribution, Rescaled
-from sklaplace._likelihoods.flexible.shape import Shape
+from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
 from sklaplace._likelihoods.gaussian import Normals, View
-from sklaplace._likelihoods.support import Support
+from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
 from sklaplace._training.trained import TrainedNetwork
-
-T = TypeVar("T")
 
 
 @saved("model")
@@ -33,9 +28,6 @@ class Model:
     settings, n_tuned
         For ``partial_fit``: the parameters under which rows were added, and how many training
         rows the first call tuned on, if it had no validation rows.
-    shape, atoms
-        For a regressor: what replaces its Gaussian prediction, if anything, and the values that
-        its training targets took again and again.
     typical
         What explanations compare a row with.
     """
@@ -45,35 +37,29 @@ class Model:
     likelihood: LikelihoodModel
     settings: dict[str, str] = field(default_factory=dict)
     n_tuned: int | None = None
-    shape: Shape | None = None
-    atoms: Support | None = None
     typical: ReferenceRow | None = None
 
-    def predictive(self, rows: Rows, view: View, read: Callable[[Any], T]) -> Iterator[T]:
-        """Yield what ``read`` makes of each batch's distribution. The network runs once for it."""
-        posterior, likelihood, shape = self.posterior, self.likelihood, self.shape
+    def attributes(self) -> dict[str, Any]:
+        """Return the fitted attributes that an estimator shows of it."""
+        return self.trained.encoding.columns() | self.likelihood.attributes(self.trained.targets)
 
-        def work(batch: Batch) -> T:
-            latent = posterior.marginals(batch, view)
-            found = likelihood.of_batch(batch).predictive(latent)
-            return read(shape.predictive(batch, found, self.trained.targets) if shape else found)
-
-        names = (
-            posterior.layer_names + likelihood.layer_names + (shape.layer_names if shape else ())
-        )
-        memory = posterior.memory_per_row(view) + (shape.memory_per_row if shape else 0)
-        return posterior.network.map(work, rows, names, memory)
-
-    def distribution(self, X: Any) -> Distribution:
-        """Return a regressor's predictive distribution, in the targets' units."""
-        parts = list(self.predictive(self.trained.encode(X), "marginal", lambda each: each))
-        joined, targets = type(parts[0]).concatenate(parts), self.trained.targets
-        return joined if self.shape else Rescaled(joined, targets.offset, targets.scale)
+    def held_out_likelihood(self, held_out: HeldOut) -> Likelihood:
+        """Return the likelihood of held-out rows under the distribution that it predicts."""
+        return self.likelihood.of_held_out(self.posterior.network, held_out)
 
     def gather(self, X: Any, view: View, read: Callable[[Any], Sequence[Tensor]]) -> list[Any]:
         """Reduce each batch's distribution on the device, and return arrays for all the rows."""
-        rows = self.trained.encode(X)
-        return _joined(self.predictive(rows, view, read), len(rows))
+        posterior, likelihood, rows = self.posterior, self.likelihood, self.trained.encode(X)
+
+        def work(batch: Batch) -> Sequence[Tensor]:
+            latent = posterior.marginals(batch, view)
+            return read(likelihood.of_batch(batch).predictive(latent))
+
+        names, memory = (
+            posterior.layer_names + likelihood.layer_names,
+            posterior.memory_per_row(view),
+        )
+        return _joined(posterior.network.map(work, rows, names, memory), len(rows))
 
     def latent(self, X: Any) -> list[np.ndarray]:
         """Return the mean and the variance of the network's outputs."""

@@ -6,22 +6,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from sklaplace._data.examples import Examples
 from sklaplace._data.rows import Rows
-from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
+from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View, concatenate
+from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._network.network import Network
 from sklaplace._network.recording import Batch
 from sklaplace._training.context import FitContext
-
-
-@dataclass(frozen=True)
-class HeldOutPredictions:
-    """What a posterior predicts for examples as if it had not seen them, with their likelihood."""
-
-    examples: Examples
-    latent: Gaussian
-    likelihood: Likelihood
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +52,8 @@ class Posterior(ABC):
         """
 
     @abstractmethod
-    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOutPredictions:
-        """Return predictions for a method on top to tune on."""
+    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOut:
+        """Return the held-out rows with their variances, for the noise and RGPR to tune on."""
 
     def covariance(self, rows: Rows) -> Tensor:
         """Return each output's covariance between the rows, ``(k, n, n)``."""

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sklaplace._checks import check_count, check_fraction, make_rng, on_host
-from sklaplace._likelihoods.distributions import Distribution
-from sklaplace._likelihoods.support import Support
+from sklaplace._likelihoods.regression.distributions import Distribution
+from sklaplace._likelihoods.regression.support import Support
 
 #: What a value that cannot occur scores: the same as a class that was never seen.
 _IMPOSSIBLE = float(np.log(np.finfo(float).eps))
@@ -29,7 +29,7 @@ class PredictiveDistribution:
 
     def var(self) -> np.ndarray:
         """Return the variances."""
-        return self._out(np.add(*self._inner.variances()))
+        return self._out(self._inner.var())
 
     def std(self) -> np.ndarray:
         """Return the standard deviations."""

@@ -13,7 +13,6 @@ from sklaplace._checks import on_host
 from sklaplace._data.containers import require_rows
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.partitions import by_partition
-from sklaplace._routing import RequestsGroups
 from sklaplace._training.fitting import warn_if_trained
 from sklaplace._training.frozen import refuse_unwrapped
 
@@ -34,15 +33,14 @@ def prediction(method: Method) -> Method:
     return cast(Method, by_partition(checked))
 
 
-class Wrapper(RequestsGroups, DurableEstimator):
+class Wrapper(DurableEstimator):
     """A subclass supplies ``_fit``, which works on a draft."""
 
     estimator: Any
     random_state: Any
     memory: Any
-    # Defaults for an older saved model, which lacks these attributes.
-    cv: Any = None
-    class_weight: Any = None
+    cv: Any
+    class_weight: Any = None  # A regressor has no such parameter.
 
     def fit(
         self,

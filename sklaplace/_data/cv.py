@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.model_selection import check_cv
 
 from sklaplace._checks import is_integer
-from sklaplace._data.gaps import require_complete
+from sklaplace._data.containers import require_complete
 from sklaplace._data.holdout import Folds, Holdout, are_folds, complements, deal, merge
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import is_named

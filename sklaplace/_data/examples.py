@@ -1,7 +1,7 @@
-"""Rows with their targets and weights, and with the outputs that tuning sets against those."""
+"""Rows with their targets and weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -51,30 +51,3 @@ class Examples:
     def average(self, values: Tensor) -> Tensor:
         """Return the weighted mean over the examples, which are the first axis."""
         return torch.tensordot(self.weights, values, 1) / self.weights.sum()
-
-
-@dataclass(frozen=True)
-class HeldOutOutputs:
-    """Examples with the outputs of a network that did not train on them.
-
-    Attributes
-    ----------
-    trained_on
-        Whether the final network did train on them, so that they are in its curvature.
-    log_variance
-        The other network's estimate of the noise, if it made one.
-    left_out
-        The weight to take out of the curvature for each example, if that is not its own.
-    """
-
-    examples: Examples
-    outputs: Tensor
-    trained_on: bool
-    log_variance: Tensor | None = None
-    left_out: Tensor | None = None
-
-    def take(self, positions: np.ndarray) -> "HeldOutOutputs":
-        """Return some of the examples."""
-        index = torch.tensor(positions, device=self.outputs.device)
-        tensors = {k: v[index] for k, v in vars(self).items() if isinstance(v, Tensor)}
-        return replace(self, examples=self.examples.take(positions), **tensors)  # type: ignore[arg-type]

@@ -12,9 +12,8 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights, on_host
 from sklaplace._data.class_weights import ClassFactors, row_factors
-from sklaplace._data.containers import require_rows, require_training_rows
+from sklaplace._data.containers import require_complete, require_rows, require_training_rows
 from sklaplace._data.cv import check_groups, find_holdout, group_codes
-from sklaplace._data.gaps import require_complete
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.moments import Moments
 from sklaplace._data.partitions import Partitioned, computed, is_dask

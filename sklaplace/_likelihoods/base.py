@@ -1,6 +1,7 @@
 """The contract of a likelihood: what a Gaussian over the outputs says about the targets."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from sklaplace._data.examples import Examples
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.gaussian import Gaussian, View
+from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._network.network import Network
 from sklaplace._network.output_curvature import CurvatureKind, OutputCurvature
 from sklaplace._network.recording import Batch
@@ -103,6 +105,10 @@ class LikelihoodModel(ABC):
     def of_batch(self, batch: Batch) -> Likelihood:
         """Return the likelihood for one batch, from the pass that the posterior has made."""
 
+    def of_held_out(self, network: Network, held_out: HeldOut) -> Likelihood:
+        """Return the likelihood under which to score held-out predictions."""
+        return self.at(network, held_out.examples.rows)
+
     def scaled(self, factor: Any) -> Self:
         """Multiply the noise variance, if there is one."""
         return self
@@ -122,6 +128,10 @@ class LikelihoodModel(ABC):
     def attributes(self, targets: Any) -> dict[str, Any]:
         """Return the fitted attributes that an estimator shows of it, in the targets' units."""
         return {}
+
+
+#: Gives the held-out rows' likelihood under a noise model, from the Gaussian noise that scales it.
+Scorer = Callable[[LikelihoodModel], Likelihood]
 
 
 class LikelihoodEstimate(NamedTuple):

@@ -13,6 +13,7 @@ from sklaplace._data.rows import Rows
 from sklaplace._likelihoods import links
 from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, View
+from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._network.network import Network
 from sklaplace._network.output_curvature import CurvatureKind, OutputCurvature
 from sklaplace._network.recording import Batch
@@ -44,6 +45,9 @@ class Categorical(Likelihood, LikelihoodModel):
 
     def of_batch(self, batch: Batch) -> Self:
         return self
+
+    def of_held_out(self, network: Network, held_out: HeldOut) -> Self:
+        return self if self.view == held_out.latent.view else self.without_sampling()
 
     def without_sampling(self) -> Self:
         return replace(self, link="centered_probit") if self.link == "mc" else self

@@ -54,6 +54,11 @@ class Gaussian:
             variance = variance * (1 - 2 / k) + variance.mean(1, keepdim=True) / k
         return cls(mean, variance.diag_embed() if view == "joint" else variance, view)
 
+    @classmethod
+    def certain(cls, mean: Tensor, view: View = "marginal") -> "Gaussian":
+        """Return a Gaussian of zero variance."""
+        return cls.independent(mean, mean.new_zeros(mean.shape), view)
+
     def narrowed(self, view: View) -> "Gaussian":
         """Return the same Gaussian in ``view``, which must be its own unless that is joint."""
         return (

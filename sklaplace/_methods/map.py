@@ -9,12 +9,13 @@ from torch import Tensor
 
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import GaussianEstimator, Inference
-from sklaplace._base.posterior import HeldOutPredictions, Posterior
+from sklaplace._base.posterior import Posterior
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._base.unseen_values import UnseenValueVariance
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
+from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
 from sklaplace._training.context import FitContext
@@ -33,7 +34,7 @@ class PointMass(Posterior):
 
     def marginals(self, batch: Batch, view: View) -> Gaussian:
         outputs = batch.require_finite(batch.recording.outputs().double())
-        return self.surprise.widen(_certain(outputs, view), batch)
+        return self.surprise.widen(Gaussian.certain(outputs, view), batch)
 
     def covariance(self, rows: Rows) -> Tensor:
         shape = self.network.n_outputs, len(rows), len(rows)
@@ -43,15 +44,9 @@ class PointMass(Posterior):
         shape = normals.count, len(rows), self.network.n_outputs
         return torch.zeros(shape, dtype=torch.float64, device=rows.device)
 
-    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOutPredictions:
-        held_out, likelihood = context.held_out, likelihood.without_sampling()
-        local = likelihood.at(self.network, held_out.examples.rows)
-        latent = _certain(held_out.outputs, likelihood.view)
-        return HeldOutPredictions(held_out.examples, latent, local)
-
-
-def _certain(outputs: Tensor, view: View) -> Gaussian:
-    return Gaussian.independent(outputs, outputs.new_zeros(outputs.shape), view)
+    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOut:
+        latent = Gaussian.certain(context.held_out.outputs, likelihood.without_sampling().view)
+        return replace(context.held_out, latent=latent)
 
 
 class _MAP(GaussianEstimator):

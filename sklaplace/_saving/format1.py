@@ -148,7 +148,7 @@ sys.meta_path.append(_Finder())
 
 
 def migrated(estimator: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """Return an estimator's attributes as they are now. Those inside it are converted already."""
+    """Return an estimator's attributes as format 2 has them. Those inside it are converted."""
     ours = next(kind for kind in type(estimator).__mro__ if kind in TAGS).__name__
     if (method := ours.removesuffix("Classifier").removesuffix("Regressor")) not in _PRIVATE:
         return _encoder(state) if "_kinds" in state else state  # Or an ensemble, or a built-in net.
@@ -192,7 +192,7 @@ def _model(owner: str, state: dict[str, Any]) -> Any:
         posterior = _new(
             "posterior.rgpr", network=base.trained.network, base=base.posterior, **parts
         )
-        return _new("model", **vars(base) | rest | {"posterior": posterior})
+        return _new(TAGS[type(base)], **vars(base) | rest | {"posterior": posterior})
 
     network, likelihood = old._adapter.network, old._likelihood
     network.dtype, network.device = old._adapter.dtype, old._adapter.device
@@ -240,6 +240,5 @@ def _posterior(state: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return "posterior.laplace", parts | {
         "approximation": _new("laplace.approximation", kind=old._curvature.kind, **names),
         "n_rows": old._n_rows,
-        "auto_structure": old.hessian_structure == "auto",
         "fit_noise": isinstance(state.get("noise"), str),
     }

@@ -1,4 +1,4 @@
-"""Format 2: a fitted object as arrays, numbers, strings and containers, and the way back.
+"""The saved form: a fitted object as arrays, numbers, strings and containers, and the way back.
 
 Whatever is not plain becomes a dict with its tag under ``"__sklaplace__"``. An object that is held
 twice becomes one dict that is held twice, so it is stored once. Other libraries' objects, and so a
@@ -23,11 +23,11 @@ from skorch.exceptions import DeviceWarning
 from skorch.history import History
 from torch import Tensor, nn
 
-from sklaplace._saving import foreign, format1
+from sklaplace._saving import foreign, format1, format2
 from sklaplace._saving.tags import BY_TAG, TAGS, saved
 
 #: Raise it, and migrate in ``Saved.__setstate__``, when a released tag or attribute changes.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _TAG = "__sklaplace__"
 #: The containers that every module has. Empty ones are not saved.
 _BLANK = {name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set)}
@@ -60,6 +60,8 @@ class Saved:
                 f"formats up to {FORMAT_VERSION}. Upgrade sklaplace."
             )
         vars(self).update(format1.migrated(self, state) if version == 1 else _Reader()(state))
+        if version <= 2:
+            format2.migrate(self)
 
 
 def _gpu_name(device: torch.device) -> str | None:
@@ -105,6 +107,8 @@ class _Writer:
                 _TAG: "tensor",
                 "data": _array(data),
                 "axes": [order.index(axis) for axis in range(len(order))],
+                # The order says nothing of an axis of length one, whose stride can pick the kernel.
+                "strides": list(value.stride()) if value.permute(order).is_contiguous() else None,
                 **self.values({"dtype": value.dtype, "device": value.device}),
                 "trainable": value.requires_grad if kind is nn.Parameter else None,
             }
@@ -211,10 +215,16 @@ def _available(name: str) -> torch.device:
 
 
 def _tensor(
-    data: Any, axes: list[int], dtype: torch.dtype, device: torch.device, trainable: bool | None
+    data: Any,
+    axes: list[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    trainable: bool | None,
+    strides: list[int] | None = None,
 ) -> Tensor:
     with torch.inference_mode(False):
         tensor = torch.tensor(data, dtype=dtype, device=device).permute(axes)
+        tensor = tensor.as_strided(tensor.shape, strides) if strides else tensor
         return tensor if trainable is None else nn.Parameter(tensor, trainable)
 
 

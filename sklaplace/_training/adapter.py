@@ -17,7 +17,7 @@ from sklaplace._data.tensors import all_finite
 from sklaplace._likelihoods.links import log_softmax
 from sklaplace._network.network import ForwardError, Network
 from sklaplace._network.recording import first_tensor
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.builtin import is_own_net
 from sklaplace._training.frozen import FrozenModule
 from sklaplace._training.seeding import seeded
 
@@ -51,7 +51,7 @@ def adapt(net: NeuralNet, X: Any, *, classifier: bool, fields: Fields | None = N
                 if dtype is dtypes[-1]:
                     raise
         # Outputs that overflow are reported later, with their rows.
-        if not isinstance(net, BuiltinNet) and all_finite(network(sample.clone())):
+        if is_own_net(net) and all_finite(network(sample.clone())):
             network.require_independent_rows(sample)
             if not isinstance(net, FrozenModule):  # That has no loss, and no steps of its own.
                 if classifier:

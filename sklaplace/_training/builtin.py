@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
+from skorch import NeuralNet
 from torch import nn
 
 from sklaplace._data.holdout import Holdout
+from sklaplace._training.held_out import OutOfFold
 
 
 class BuiltinNet:
@@ -22,32 +24,25 @@ class BuiltinNet:
         Turns raw rows into the input of ``module_``.
     target_offset_, target_scale_ : ndarray of shape (k,)
         Regressors only: the target is ``target_offset_ + target_scale_ * output``.
-    _out_of_fold : tuple of ndarray, or None
-        Positions ``(m,)`` among the rows given to ``fit``, and outputs ``(m, k)`` for those rows,
-        in the units of ``module_``, from companion networks that did not train on them.
+    _out_of_fold : OutOfFold or None
+        Outputs for some of the rows given to ``fit``, from members that did not train on them. A
+        regressor's are those before ``module_.link``.
     noise_module_ : torch.nn.Module or None
         Regressors only: from encoded rows to bounded log noise variances, in the same units.
         Its ``of_features`` gives the same from ``module_``'s activations at its ``layer_name``.
-    _out_of_fold_log_variance : ndarray of shape (m, k), or None
-        The companions' values of those, for the rows of ``_out_of_fold``.
-    _shrinkage : float or ndarray of shape (k,)
-        What the companions' errors in ``_out_of_fold`` have been multiplied by.
     """
 
     encoder_: Any
     target_offset_: np.ndarray
     target_scale_: np.ndarray
-    _out_of_fold: tuple[np.ndarray, np.ndarray] | None
+    _out_of_fold: OutOfFold | None
     noise_module_: nn.Module | None = None
-    _out_of_fold_log_variance: np.ndarray | None = None
-    _shrinkage: np.ndarray | float = 1.0
 
     #: The children of ``module_`` that have weights, whatever the data.
     _weighted_layers: ClassVar[tuple[str, ...]]
 
-    # Defaults for an older saved net, which lacks these attributes.
-    cv: Any = None
-    class_weight: Any = None
+    cv: Any
+    class_weight: Any = None  # The regressor has no such parameter.
 
     # What ``_fit_and_encode`` passes to ``fit``, and sets only while that runs.
     _holdout: Holdout | None = None
@@ -70,3 +65,13 @@ class BuiltinNet:
         finally:
             del self._on_encoded, self._holdout, self._classes_weighed
         return seen.get(id(X))
+
+
+def is_own_net(value: Any) -> bool:
+    """Tell whether it is a user's skorch net, which takes numbers and trains in skorch's loop."""
+    return isinstance(value, NeuralNet) and not isinstance(value, BuiltinNet)
+
+
+def builtin_setting(value: Any, name: str) -> Any:
+    """Return an attribute of a built-in net, or ``None`` for any other estimator."""
+    return getattr(value, name) if isinstance(value, BuiltinNet) else None

@@ -6,7 +6,7 @@ from sklearn.frozen import FrozenEstimator
 
 from sklaplace._data.class_weights import ClassFactors, class_factors
 from sklaplace._data.fit_data import FitData
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.builtin import builtin_setting
 from sklaplace._unwrap import thaw
 
 
@@ -16,8 +16,8 @@ def weigh_classes(data: FitData, class_weight: Any, estimator: Any) -> FitData:
         return data
     if class_weight is None and isinstance(estimator, FrozenEstimator):
         return data.weighted_by(getattr(thaw(estimator), "_class_factors_", None))
-    if class_weight is None and isinstance(estimator, BuiltinNet):
-        class_weight = estimator.class_weight
+    if class_weight is None:
+        class_weight = builtin_setting(estimator, "class_weight")
     return data.weighted_by(class_factors(class_weight, data.y, data.weights))
 
 

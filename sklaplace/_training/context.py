@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
-from sklaplace._data.examples import Examples, HeldOutOutputs
+from sklaplace._data.examples import Examples
 from sklaplace._data.validation_scale import warn_if_rescaled
+from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._network.layout import Subset, WeightLayout
 from sklaplace._network.network import Network
 from sklaplace._training.cache import Memo
@@ -76,7 +77,7 @@ class FitContext:
         return self.training.rows.sample()
 
     @cached_property
-    def held_out(self) -> HeldOutOutputs:
+    def held_out(self) -> HeldOut:
         """The rows that tuning is done on, with the outputs of a network that has not seen them."""
         return self.trained.held_out(self.training, self.validation, self.memo)
 
@@ -97,7 +98,9 @@ class FitContext:
         dtype = next(self.network.module.parameters()).dtype
         size = examples.average(examples.targets.square())
         floor = max(torch.finfo(dtype).eps, 1e-8) ** 2 * size.where(size > 0, 1.0)
-        return examples.average((examples.targets - outputs).square()).maximum(floor)
+        return examples.average((examples.targets - self.trained.link(outputs)).square()).maximum(
+            floor
+        )
 
 
 def _new_rows(examples: Examples, split: Any) -> Examples | None:

@@ -21,15 +21,15 @@ from sklaplace._data.inputs import TableEncoding, encode_for_own_net, require_ta
 from sklaplace._data.partitions import Partitioned
 from sklaplace._data.rows import working_on
 from sklaplace._data.tables import as_key
-from sklaplace._likelihoods.noise import NoiseFeatures
+from sklaplace._likelihoods.regression.link import IDENTITY
+from sklaplace._likelihoods.regression.noise import NoiseFeatures
 from sklaplace._network.device import resolve_device
 from sklaplace._network.network import ForwardError, Network
 from sklaplace._training.adapter import adapt, as_arrays, match_outputs
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.builtin import is_own_net
 from sklaplace._training.cache import Cache, Memo
 from sklaplace._training.class_weights import remember_factors
 from sklaplace._training.context import FitContext
-from sklaplace._training.held_out import OutOfFold
 from sklaplace._training.reuse import TrainingResult, fit_once
 from sklaplace._training.seeding import seeded
 from sklaplace._training.supervision import Split, fit_supervised
@@ -48,6 +48,9 @@ class Request:
         Whether another fit would have the same ``seed``, so that training is worth caching.
     inspect
         Is shown a user's net before it is trained, and may refuse it.
+    link_scale
+        Whether the method works on a built-in regressor's outputs before their link, and not on
+        the means.
     """
 
     owner: str
@@ -56,6 +59,7 @@ class Request:
     cache: Cache | None
     last_layer_name: Any
     inspect: Callable[[FitContext], None]
+    link_scale: bool = True
 
     @property
     def training_cache(self) -> Cache | None:
@@ -69,7 +73,7 @@ def train(
     if not frozen:
         data.targets().require_trainable()
         warn_if_trained(net)
-    prepare = _prepare_builtin if isinstance(net, BuiltinNet) else _prepare_own
+    prepare = _prepare_own if is_own_net(net) else _prepare_builtin
     result, trained, data = prepare(net, data, request, frozen)
     if data.classifier and not frozen:
         remember_factors(result.net, data.factors)
@@ -114,24 +118,29 @@ def _prepare_builtin(
                 encoded = fresh._fit_and_encode(data.X, data.y, data.weights, data.holdout)
             return TrainingResult(fresh, Split())
 
-        key = [as_key(data.X), data.y, data.weights, data.holdout, request.seed, device]
-        cache = request.training_cache
-        result = fit() if cache is None else fit_once(net, key, cache, fit)
+        if (cache := request.training_cache) is None:
+            result = fit()
+        else:
+            key = [as_key(data.X), data.y, data.weights, data.holdout, request.seed, device]
+            result = fit_once(net, key, cache, fit)
 
     fitted = result.net
     encoding = TableEncoding(fitted.encoder_)
     data = data.with_rows(encoding.of_training(data.X) if encoded is None else encoded)
     trained = _trained_network(fitted, encoding, data, request, frozen)
+    folds = None if frozen else fitted._out_of_fold  # A frozen net's rows may not be these.
     if not data.classifier:
         units = {"offset": fitted.target_offset_.copy(), "scale": fitted.target_scale_.copy()}
         trained = replace(trained, targets=replace(trained.targets, **units))
-    if fitted.noise_module_ is not None:
-        head = copy.deepcopy(fitted.noise_module_).eval().requires_grad_(False)
-        trained = replace(trained, noise_features=NoiseFeatures((head.layer_name,), head))
-    if not frozen and fitted._out_of_fold is not None:  # A frozen net's rows may not be these.
-        positions, outputs = fitted._out_of_fold
-        folds = OutOfFold(positions, outputs, fitted._out_of_fold_log_variance, fitted._shrinkage)
-        trained = replace(trained, folds=folds)
+        module: Any = trained.network.module
+        if request.link_scale:
+            trained, module.link = replace(trained, link=module.link), IDENTITY
+        elif folds is not None:
+            folds = replace(folds, outputs=module.link(torch.from_numpy(folds.outputs)).numpy())
+        if fitted.noise_module_ is not None:
+            head = copy.deepcopy(fitted.noise_module_).eval().requires_grad_(False)
+            trained = replace(trained, noise_features=NoiseFeatures((head.layer_name,), head))
+    trained = replace(trained, folds=folds)
     return result, trained, data
 
 
@@ -200,7 +209,7 @@ def _own_split(net: NeuralNet, data: FitData) -> Split | None:
 def warn_if_trained(template: Any) -> None:
     """Warn that a trained net is about to be cloned, and so loses its training."""
     initialized = isinstance(template, NeuralNet) and template.initialized_
-    if initialized and (isinstance(template, BuiltinNet) or template.history):
+    if initialized and (template.history or not is_own_net(template)):
         warnings.warn(
             "The net is already trained, but will be cloned and trained again. To use it as it "
             "is, wrap it in sklearn.frozen.FrozenEstimator.",

@@ -1,44 +1,47 @@
 """What a network would predict for its training rows, had it not seen them."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
-from sklaplace._data.examples import Examples, HeldOutOutputs
+from sklaplace._data.examples import Examples
 from sklaplace._data.splits import subsample
+from sklaplace._likelihoods.gaussian import Gaussian
+from sklaplace._likelihoods.held_out import HeldOut
+from sklaplace._likelihoods.regression.link import MeanLink, SoftplusLink
 from sklaplace._network.layout import Subset, WeightLayout, affordable_subset, find_layout
 from sklaplace._network.leave_one_out import MOST_DIRECTIONS, left_out_outputs
 from sklaplace._network.network import Network
+from sklaplace._saving.tags import saved
 from sklaplace._training.cache import Memo
 
 _MOST_SMOOTHED = 1500  # Leave-one-out decomposes two matrices of this side.
 
 
-class OutOfFold(NamedTuple):
-    """Training rows' positions, with what networks that did not train on them predicted.
-
-    A regressor's errors have been multiplied by ``shrinkage``, to the size of the final network's.
-    """
+@saved("out_of_fold")
+@dataclass(frozen=True)
+class OutOfFold:
+    """What a built-in net keeps of a ``HeldOut``: the rows' positions, in place of the rows."""
 
     positions: np.ndarray
     outputs: np.ndarray
-    log_variance: np.ndarray | None
+    log_variance: np.ndarray | None = None
     shrinkage: np.ndarray | float = 1.0
 
+    def among(self, training: Examples) -> HeldOut:
+        """Pair the outputs with their examples."""
+        copies, tensor = Duplicates.among(training), training.weights.new_tensor
+        left_out = copies.weights(training.weights.cpu().numpy())[1][copies.group[self.positions]]
+        noise = None if self.log_variance is None else tensor(self.log_variance)
+        examples, latent = training.take(self.positions), Gaussian.certain(tensor(self.outputs))
+        held_out = HeldOut(examples, latent, "folds", self.shrinkage, noise, tensor(left_out))
+        return held_out.take(subsample(*self.outputs.shape))
 
-def out_of_fold(folds: OutOfFold, training: Examples) -> HeldOutOutputs:
-    """Pair a built-in net's out-of-fold outputs with their examples."""
-    copies, tensor = Duplicates.among(training), training.weights.new_tensor
-    left_out = copies.weights(training.weights.cpu().numpy())[1][copies.group[folds.positions]]
-    noise = None if folds.log_variance is None else tensor(folds.log_variance)
-    examples = training.take(folds.positions)
-    held_out = HeldOutOutputs(examples, tensor(folds.outputs), True, noise, tensor(left_out))
-    return held_out.take(subsample(*folds.outputs.shape))
 
-
-def leave_one_out(network: Network, training: Examples, memo: Memo) -> HeldOutOutputs:
+def leave_one_out(network: Network, link: MeanLink, training: Examples, memo: Memo) -> HeldOut:
     """Estimate the outputs for some of the distinct training rows, each without itself."""
     copies, tensor, k = Duplicates.among(training), training.weights.new_tensor, network.n_outputs
     weights, left_out = copies.weights(training.weights.cpu().numpy())
@@ -53,13 +56,20 @@ def leave_one_out(network: Network, training: Examples, memo: Memo) -> HeldOutOu
     picked = subsample(len(weights), k, int(np.clip(3e7 / stored, 100, _MOST_SMOOTHED)))
     examples = replace(training.take(copies.first[picked]), weights=tensor(weights[picked]))
     own, share = tensor(left_out[picked]), float(examples.weights.sum() / training.weights.sum())
-    estimates = memo(
-        "left-out outputs",
-        lambda: left_out_outputs(
-            network, layout, examples, own, classifier=training.classifier, share=share
-        ),
-    )
-    return HeldOutOutputs(examples, estimates, trained_on=True, left_out=own)
+
+    def estimate() -> Tensor:
+        working = examples
+        if isinstance(link, SoftplusLink):  # The targets, on the scale of the outputs.
+            outputs = network.outputs(examples.rows)
+            step = (examples.targets - link(outputs)) / link.slope(outputs)
+            # A target far above a small mean would be a step far beyond any output.
+            reach = outputs.std(0, correction=0)
+            working = replace(examples, targets=outputs + step.nan_to_num(0.0).clamp(-reach, reach))
+        options: dict[str, Any] = {"classifier": training.classifier, "share": share}
+        return left_out_outputs(network, layout, working, own, **options)
+
+    latent = Gaussian.certain(memo("left-out outputs", estimate))
+    return HeldOut(examples, latent, "estimate", left_out=own)
 
 
 def cached_layout(network: Network, subset: Subset, training: Examples, memo: Memo) -> WeightLayout:

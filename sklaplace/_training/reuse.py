@@ -15,7 +15,7 @@ from skorch.utils import noop
 from torch import nn
 
 from sklaplace._network.network import graph_free_memo
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.builtin import is_own_net
 from sklaplace._training.cache import Cache
 from sklaplace._training.replay import recording, replay
 from sklaplace._training.seeding import generator_lock
@@ -91,7 +91,7 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
 def has_side_effects(net: NeuralNet) -> bool:
     """Tell whether any of a net's callbacks must run in every fit."""
     given = net.callbacks if isinstance(net.callbacks, list | tuple) else []
-    if not isinstance(net, BuiltinNet):  # With skorch's default ones, and their settings.
+    if is_own_net(net):  # With skorch's default ones, and their settings.
         given = clone(net).initialize_callbacks().callbacks_
     return not all(_is_harmless(cb[-1] if isinstance(cb, list | tuple) else cb) for cb in given)
 

@@ -4,14 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sklaplace._data.encoding import Encoding
-from sklaplace._data.examples import Examples, HeldOutOutputs
+from sklaplace._data.examples import Examples
 from sklaplace._data.rows import Rows
 from sklaplace._data.splits import subsample
-from sklaplace._likelihoods.noise import NoiseFeatures
+from sklaplace._likelihoods.gaussian import Gaussian
+from sklaplace._likelihoods.held_out import HeldOut
+from sklaplace._likelihoods.regression.link import IDENTITY, MeanLink
+from sklaplace._likelihoods.regression.noise import NoiseFeatures
 from sklaplace._network.network import Network
 from sklaplace._saving.tags import saved
 from sklaplace._training.cache import Memo
-from sklaplace._training.held_out import OutOfFold, leave_one_out, out_of_fold
+from sklaplace._training.held_out import OutOfFold, leave_one_out
 
 
 @saved("trained_network")
@@ -22,6 +25,8 @@ class TrainedNetwork:
     Attributes
     ----------
     targets : Labels or Values
+    link
+        Turns a regressor's outputs into the means of its scaled targets.
     folds, noise_features
         What training found out about the network's errors, if anything. Only ``fit`` has these.
     """
@@ -29,6 +34,7 @@ class TrainedNetwork:
     encoding: Encoding
     network: Network
     targets: Any
+    link: MeanLink = IDENTITY
     folds: OutOfFold | None = None
     noise_features: NoiseFeatures | None = None
 
@@ -36,19 +42,18 @@ class TrainedNetwork:
         """Check rows against those of ``fit``, and return them as the network takes them."""
         return self.network.rows(self.encoding(X, name))
 
-    def held_out(
-        self, training: Examples, validation: Examples | None, memo: Memo
-    ) -> HeldOutOutputs:
+    def held_out(self, training: Examples, validation: Examples | None, memo: Memo) -> HeldOut:
         """Return outputs for validation rows, else out-of-fold ones, else leave-one-out estimates.
 
         They belong to the network, and depend on no parameter of a posterior.
         """
         if validation is not None:
             examples = validation.take(subsample(len(validation), self.network.n_outputs))
-            return HeldOutOutputs(examples, self.network.outputs(examples.rows), trained_on=False)
+            latent = Gaussian.certain(self.network.outputs(examples.rows))
+            return HeldOut(examples, latent, "validation")
         if self.folds is not None:
-            return out_of_fold(self.folds, training)
-        return leave_one_out(self.network, training, memo)
+            return self.folds.among(training)
+        return leave_one_out(self.network, self.link, training, memo)
 
     def with_state(self, state: Any) -> "TrainedNetwork":
         """Give the network other weights. A noise head keeps those that it was trained on."""

@@ -11,9 +11,9 @@ from sklearn.preprocessing import scale
 from sklearn.utils import check_consistent_length
 
 from sklaplace._checks import check_count, check_fraction, check_option, resolve_seed
+from sklaplace._data.containers import require_complete
 from sklaplace._data.cv import check_groups, group_codes
 from sklaplace._data.frames import Table
-from sklaplace._data.gaps import require_complete
 from sklaplace._data.holdout import Folds, complements
 from sklaplace._data.partitions import computed
 from sklaplace._data.targets import guess_task

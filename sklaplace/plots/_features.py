@@ -17,7 +17,7 @@ from sklaplace._network.layers import NoLastLayerError, last_layers
 from sklaplace._network.network import Network
 from sklaplace._network.recording import INPUT_SUFFIX
 from sklaplace._training.adapter import adapt
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.builtin import builtin_setting
 from sklaplace._unwrap import unwrap
 
 
@@ -37,8 +37,8 @@ def features(estimator: Any, X: Any, layer: str | None) -> np.ndarray:
 def _network(estimator: Any, X: Any) -> tuple[Network, Rows]:
     if isinstance(estimator, NeuralNet):
         estimator.check_is_fitted()
-        if isinstance(estimator, BuiltinNet):
-            X = estimator.encoder_._encode(X)[0]
+        if encoder := builtin_setting(estimator, "encoder_"):
+            X = encoder._encode(X)[0]
         else:
             X = encode_for_own_net(type(estimator).__name__, X)[1]
         network = adapt(estimator, X, classifier=is_classifier(estimator))

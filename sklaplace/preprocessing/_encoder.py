@@ -84,13 +84,6 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
     _layout: Layout
     _labels: list[str] | None  # the reprs of a frame's column labels
 
-    # Defaults for an older saved model, which lacks these attributes.
-    parse_text: bool | None = False
-    calendar: bool | None = False
-    robust: bool | None = False
-    target_encoding: bool | None = False
-    read_as: Mapping[Any, str] | None = None
-
     def __init__(
         self,
         *,

@@ -17,7 +17,7 @@ from torch import nn
 
 import sklaplace as sl
 from sklaplace import scorers
-from sklaplace._base import shape
+from sklaplace._likelihoods.regression import fit, mixture
 from sklaplace.nets import TabularNetRegressor
 from tests.support import frozen_net, make_net, quick_builtin
 
@@ -100,11 +100,12 @@ def test_each_count_gets_its_probability():
 def test_every_prediction_comes_from_one_distribution(kind):
     model, X = fitted(kind), draw(kind, 20, seed=1)[0]
     found, (mean, std) = model.predict_distribution(X), model.predict(X, return_std=True)
-    assert_allclose([mean, model.predict(X)], [found.mean()] * 2)
+    assert_allclose(mean, model.predict(X))
+    assert_allclose((found.mean() - mean) / std, 0, atol=0.05)
     assert_allclose([std**2, model.predict_uncertainty(X).total], [found.var()] * 2)
     assert_allclose(model.predict_interval(X, 0.5), model.predict_quantiles(X, [0.25, 0.75]))
     draws = found.rvs(50_000, random_state=0)
-    assert (abs(draws.mean(0) - mean) <= 0.03 * std).all()
+    assert (abs(draws.mean(0) - found.mean()) <= 0.03 * std).all()
     assert_allclose(np.median(draws.std(0) / std), 1, atol=0.03)
     assert_allclose(model.predict_quantiles(X[:1], LEVELS), found.ppf(LEVELS[:, None]).T[:1])
     assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X), model.predict(X))
@@ -183,7 +184,7 @@ def test_two_modes_are_found_where_their_pooled_moments_look_gaussian():
         X = rng.normal(size=(500, 1))
         y = np.where(rng.logistic(size=500) < 2 * X[:, 0], 5, -5) + 0.1 * rng.normal(size=500)
         predicted = 5 * np.tanh(X[:, 0])
-        assert not shape._look_gaussian((y - predicted) / np.sqrt(25 - predicted**2), predicted)
+        assert not fit._look_gaussian((y - predicted) / np.sqrt(25 - predicted**2), predicted)
 
 
 def test_one_refund_does_not_lose_the_zeros_and_is_named():
@@ -208,8 +209,8 @@ def test_a_column_of_targets_is_not_silently_broadcast():
 def test_an_ensemble_rounds_with_all_its_members_or_none(monkeypatch):
     X, y = draw("skewed", 400)
     verdicts = iter([True, False])
-    monkeypatch.setattr(shape, "_look_gaussian", lambda *_: next(verdicts))
-    monkeypatch.setattr(shape, "_LEAST_GAIN", -np.inf)
+    monkeypatch.setattr(fit, "_look_gaussian", lambda *_: next(verdicts))
+    monkeypatch.setattr(fit, "_LEAST_GAIN", -np.inf)
     model = sl.DeepEnsembleRegressor(quick_builtin(False), n_estimators=2).fit(X, (15 * y).round())
     assert [member.distribution_ for member in model.estimators_] == ["normal", "flexible"]
     masses = model.predict_distribution(X[:3]).pmf(np.arange(-1000, 1000)[:, None])
@@ -283,8 +284,8 @@ def test_the_targets_unit_changes_nothing_else(unit):
 
 
 def test_a_search_trains_the_net_and_the_mixture_once_a_fold(trainings, monkeypatch):
-    mixtures, train = [], shape.train
-    monkeypatch.setattr(shape, "train", lambda *a, **k: mixtures.append(1) or train(*a, **k))
+    mixtures, train = [], mixture.train
+    monkeypatch.setattr(mixture, "train", lambda *a, **k: mixtures.append(1) or train(*a, **k))
     grid = {"kernel_variance": [1e-3, 1e-1], "prior_precision": [1, 100]}
     model = sl.RGPRRegressor(make_net("one_target"), distribution="flexible")
     GridSearchCV(model, grid, scoring=scorers.neg_nll, cv=2, refit=False).fit(*draw("skewed", 200))

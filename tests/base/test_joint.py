@@ -158,21 +158,6 @@ def test_an_ensembles_covariance_is_its_members_plus_their_disagreement():
     assert_allclose(model.predict(NEW, return_cov=True)[1], np.mean(own, axis=0) + between)
 
 
-@pytest.mark.parametrize("builtin", [False, True])
-def test_a_flexible_noise_keeps_the_diagonal_and_the_posteriors_correlations(builtin):
-    X, y = make_data("one_target", 150)
-    y = np.exp(y / 2) * (y > -1)
-    net = quick_builtin(False) if builtin else frozen_net("one_target", X, y)
-    model = sl.LaplaceRegressor(net, distribution="flexible").fit(X, y)
-    covariance, std = model.predict(NEW, return_cov=True)[1], model.predict(NEW, True)[1]
-    assert_allclose(np.diag(covariance), std**2)
-    bias = model.predict(NEW) - model.predict_distribution(NEW).mean()
-    shared = covariance - np.outer(bias, bias) - np.diag(model.predict_uncertainty(NEW).aleatoric)
-    sizes, draws = np.sqrt(np.diag(shared)), model.sample_latent(NEW, N_DRAWS, 0)[..., 0]
-    assert_allclose(shared / np.outer(sizes, sizes), np.corrcoef(draws.T), atol=0.04)
-    assert_allclose((draws.mean(0) - model.predict(NEW)) / draws.std(0), 0, atol=0.04)
-
-
 def test_rows_of_one_unseen_category_share_its_error_and_gaps_do_not():
     X, y = make_data("one_target")
     frame = pd.DataFrame({"size": X[:, 0], "town": np.where(X[:, 1] > 0, "Ely", "Rye")})

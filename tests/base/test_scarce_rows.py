@@ -15,7 +15,7 @@ from skorch.dataset import ValidSplit
 from sklaplace import LaplaceRegressor, RGPRRegressor
 from sklaplace._data.duplicates import Duplicates
 from sklaplace._data.splits import equal_folds
-from sklaplace._likelihoods.student import scale_mixture
+from sklaplace._likelihoods.regression.student import scale_mixture
 from sklaplace.nets import TabularNetRegressor
 from tests.support import everything, frozen_net, make_data, make_net
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, stats
 
-from sklaplace._likelihoods.censored import CensoredMixture
-from sklaplace._likelihoods.distributions import Mixture, NormalDistribution
-from sklaplace._likelihoods.support import Support
+from sklaplace._likelihoods.regression.censored import CensoredMixture
+from sklaplace._likelihoods.regression.distributions import Mixture, NormalDistribution
+from sklaplace._likelihoods.regression.support import Support
 
 WEIGHTS, LOC, SCALE = [0.5, 0.3, 0.2], [0.4, 3.2, 9.0], [0.3, 1.1, 4.0]
 REFERENCE = stats.Mixture(
@@ -21,7 +21,7 @@ BOUNDS = [(-np.inf, np.inf), (0.0, np.inf), (-np.inf, 6.0), (1.0, 5.0)]
 
 def mixture(low=-np.inf, high=np.inf, whole=False, parts=(WEIGHTS, LOC, SCALE)):
     support = Support(np.array([low]), np.array([high]), np.array([whole]))
-    return CensoredMixture(*np.reshape(parts, (3, 1, 1, -1)), np.full((1, 1), 0.25), support)
+    return CensoredMixture(*np.reshape(parts, (3, 1, 1, -1)), support)
 
 
 def at(method, values):
@@ -36,7 +36,7 @@ def test_without_bounds_it_is_scipys_mixture():
     assert_allclose(at(found.ppf, q), REFERENCE.icdf(q), rtol=1e-9)
     assert_allclose(at(found.isf, q), REFERENCE.iccdf(q), rtol=1e-9)
     assert_allclose(found.mean(), REFERENCE.mean())
-    assert_allclose(np.ravel(found.variances()), REFERENCE.variance() * np.array([0.75, 0.25]))
+    assert_allclose(found.var(), REFERENCE.variance())
 
 
 @pytest.mark.parametrize(("low", "high"), BOUNDS[1:])

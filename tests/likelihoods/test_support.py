@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sklaplace._likelihoods.support import Support
+from sklaplace._likelihoods.regression.support import Support
 
 N, OPEN = 600, (-np.inf, np.inf)
 TARGETS = {

@@ -95,7 +95,9 @@ def compressed(X):
 
 def examples(form, task, n=40, seed=0):
     """Return rows in one of the forms above, and their targets."""
-    X, y = make_data("one_target" if task == "fanning" else task, n, seed)
+    X, y = make_data("one_target" if task in ("fanning", "costs") else task, n, seed)
     if task == "fanning":  # The noise grows along the first column.
         y = X[:, 2] + (y - X[:, 0] - np.sin(2 * X[:, 1])) * np.exp(X[:, 0])
+    if task == "costs":
+        y = np.exp(y) * (y > -1)
     return form(X), y

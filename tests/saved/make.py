@@ -9,7 +9,7 @@ import json
 import pickle
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -55,14 +55,6 @@ def with_softmax():
     return nn.Sequential(MLP(), nn.LayerNorm(3).double(), nn.Softmax(dim=1))
 
 
-def with_released_defaults(model):
-    """Spell out what ``"auto"`` stood for in release 0.1.0, where it now does more."""
-    params = model.get_params(deep=False)
-    if "distribution" in params:
-        model.set_params(distribution="normal")
-    return with_least_kernel(model)
-
-
 def with_least_kernel(model):
     if str(getattr(model, "kernel_variance", "")) == "auto" and model.outliers is None:
         model.set_params(kernel_variance="nll")
@@ -102,6 +94,11 @@ def after_fitting(model, X):
 
 def with_explanation(model, X):
     return np.c_[predictions(model, X), model.explain_uncertainty(X)]
+
+
+def with_distribution(model, X):
+    covariance, mean = model.predict(X, return_cov=True)[1], model.predict_distribution(X).mean()
+    return np.c_[everything(model, X), model.predict_interval(X), mean, covariance]
 
 
 def with_requests(model, X):
@@ -410,6 +407,29 @@ CASES = {
         "fanning",
         n_rows=100,
     ),
+    "costs_builtin": Case(
+        lambda: sl.RGPRRegressor(
+            sl.LaplaceRegressor(small_builtin(False), subset_of_weights="last_layer")
+        ),
+        raw,
+        "costs",
+        ask=with_distribution,
+        then=(rgpr_over_it,),
+        n_rows=100,
+    ),
+    "costs_frozen": Case(
+        lambda: sl.LaplaceRegressor(frozen("one_target"), distribution="flexible"),
+        task="costs",
+        ask=with_distribution,
+        then=(*ADDING, rgpr_over_it),
+        n_rows=100,
+    ),
+    "costs_ensemble": Case(
+        lambda: sl.DeepEnsembleRegressor(make_net("one_target"), n_estimators=2),
+        task="costs",
+        ask=with_distribution,
+        n_rows=100,
+    ),
     "read_from_text": Case(
         lambda: sl.MAPRegressor(small_builtin(False)), typed, "one_target", n_rows=300
     ),
@@ -522,11 +542,19 @@ def write(stem, case):
 FORMAT_1_ONLY = {"results"}
 
 
+#: Ends the name of a case that format 2 had saved, and that was opened and saved again.
+FROM_FORMAT_2 = "_from_format2"
+SAVED_AGAIN = ("costs_builtin", "costs_ensemble", "student")
+
+
 def main():
     folder = Path(__file__).parent / f"format{FORMAT_VERSION}"
     folder.mkdir(exist_ok=True)
     for name in CASES.keys() - FORMAT_1_ONLY:
         write(folder / name, CASES[name])
+    for name in SAVED_AGAIN:
+        build = partial(load, folder.with_name("format2") / f"{name}.pickle.gz")
+        write(folder / f"{name}{FROM_FORMAT_2}", replace(CASES[name], build=build, fit=leave))
 
 
 if __name__ == "__main__":

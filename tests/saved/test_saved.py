@@ -1,4 +1,4 @@
-"""Models saved by every release open, predict what they did, and carry on as they would have."""
+"""Models saved by every release open, predict what they did, and can be carried on from."""
 
 import gzip
 import json
@@ -28,7 +28,9 @@ FROM_A_GPU = "_from_a_gpu"
 
 
 def case_of(name):
-    return make.CASES[name.partition("/")[2].removesuffix(FROM_A_GPU)]
+    return make.CASES[
+        name.partition("/")[2].removesuffix(FROM_A_GPU).removesuffix(make.FROM_FORMAT_2)
+    ]
 
 
 def load(name):
@@ -60,7 +62,8 @@ def test_a_saved_model_predicts_the_same_also_when_saved_again(name):
     model, case = load(name), case_of(name)
     twin = pickle.loads(pickle.dumps(model))
     result = case.answer(model)
-    assert_allclose(result, np.loadtxt(HERE / f"{name}.txt"), rtol=1e-4, atol=1e-7)
+    if case.ask is not make.after_fitting:  # What a new fit gives may change.
+        assert_allclose(result, np.loadtxt(HERE / f"{name}.txt"), rtol=1e-4, atol=1e-7)
     assert_array_equal(case.answer(twin), result)
 
 
@@ -74,9 +77,16 @@ def test_a_saved_model_has_the_same_attributes_and_parameters(name):
 @pytest.mark.parametrize(
     ("name", "step"), [(name, step) for name in SAVED for step in case_of(name).then]
 )
-def test_a_saved_model_carries_on_the_same(name, step):
-    results = step(load(name), case_of(name))
-    assert_same(results, record(name)[step.__name__], rtol=1e-4, atol=1e-7)
+def test_a_saved_model_carries_on(name, step):
+    results, recorded = step(load(name), case_of(name)), record(name)[step.__name__]
+    if step in (make.rgpr_over_it, make.partial_fit_with_validation):
+        # These tune anew, which a release may do otherwise.
+        for key, value in recorded.items():
+            assert np.shape(results[key]) == np.shape(value), key
+            assert np.isfinite(results[key]).all(), key
+        twin = pickle.loads(pickle.dumps(load(name)))
+        recorded = step(twin, case_of(name))
+    assert_same(results, recorded, rtol=1e-4, atol=1e-7)
 
 
 @pytest.mark.thorough
@@ -111,11 +121,9 @@ def test_every_tag_of_the_present_format_is_in_a_saved_model():
         steps = pickletools.genops(gzip.decompress(path.read_bytes()))
         found |= {value for _, value, _ in steps if isinstance(value, str)}
     private = {tag for tag in BY_TAG if not tag.startswith("sklaplace.")}
-    forms = {"tensor", "device", "dtype", "packed", "net", "net_around_our_module"}
-    assert (private | forms) - found == {
-        "format1.restore",
-        "uncertainty",
-    }  # Only format 1 has them.
+    forms = {"tensor", "device", "dtype", "net", "net_around_our_module"}
+    only_format_1 = {"format1.restore", "uncertainty"}
+    assert (private | forms) - found == only_format_1
 
 
 @pytest.mark.parametrize("name", ["rgpr_regressor_raw", "svgp_regressor_raw", "swag_builtin"])

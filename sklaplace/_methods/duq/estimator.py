@@ -13,7 +13,6 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 
-from sklaplace._base.factor_search import best_factor
 from sklaplace._base.wrapper import Wrapper, prediction
 from sklaplace._checks import (
     check_count,
@@ -25,6 +24,7 @@ from sklaplace._checks import (
 from sklaplace._data.encoding import COUNTS
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.inputs import TableEncoding
+from sklaplace._likelihoods.factor_search import best_factor
 from sklaplace._methods.duq.nets import KernelHead, make_table_net, wrap_frozen_net, wrap_own_net
 from sklaplace._methods.map import MAPClassifier
 from sklaplace._scoring import ClassifierMixin

@@ -11,7 +11,6 @@ from skorch import NeuralNet
 
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._base.latent import LatentMixin
-from sklaplace._base.model import Model
 from sklaplace._base.wrapper import Wrapper
 from sklaplace._checks import check_count, check_n_jobs, resolve_seed
 from sklaplace._data.fit_data import FitData
@@ -91,7 +90,7 @@ class DeepEnsemble(LatentMixin, Wrapper):
         both = self._each(lambda member: member.predict_latent(X))
         return both[:, 0], both[:, 1]
 
-    def _models(self) -> list[Model]:
+    def _models(self) -> list[Any]:
         return [member._model for member in self.estimators_]
 
     def _sample_latent(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -12,18 +12,16 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.metaestimators import available_if
 
 from sklaplace._base.classifier import SCORES
-from sklaplace._base.distribution_regressor import DistributionRegressor, distribution_of
+from sklaplace._base.distribution_regressor import DistributionRegressor
 from sklaplace._base.estimator import Latent, Uncertainty
+from sklaplace._base.regression_model import EnsembleModel
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import check_option
 from sklaplace._data.fit_data import FitData
 from sklaplace._likelihoods.categorical import ClassDistribution
-from sklaplace._likelihoods.distributions import Mixture
-from sklaplace._likelihoods.flexible.shape import Shape
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.base import DeepEnsemble
 from sklaplace._methods.map import MAPClassifier, MAPRegressor
-from sklaplace._saving.tags import TAGS
 from sklaplace._scoring import ClassifierMixin
 
 _SCORES = (*SCORES, "members")
@@ -148,12 +146,10 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
         for member in self.estimators_:
             if isinstance(member, DUQClassifier):
                 entropy = entr(np.exp(logs := member.predict_log_proba(X))).sum(1)
-            elif type(member) in TAGS:  # Not a subclass, so one pass gives both.
+            else:
                 logs, _, entropy, _ = member._model.gather(
                     X, "joint", ClassDistribution.uncertainty
                 )
-            else:
-                logs, entropy = member.predict_log_proba(X), member.predict_uncertainty(X).aleatoric
             probabilities, own = probabilities + np.exp(logs), own + entropy
         total = entr(np.minimum(probabilities / len(self.estimators_), 1)).sum(1)
         aleatoric = np.minimum(own / len(self.estimators_), total)
@@ -245,28 +241,9 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
     def _fit(self, data: FitData) -> None:
         """Fit the members. If one rounds a target, all must, or masses would mix with densities."""
         super()._fit(data)
-        supports = [model.shape.support for model in self._models() if model.shape]
-        if supports and (whole := np.any([each.whole for each in supports], axis=0)).any():
-            support = replace(supports[0], whole=whole)
+        supports = [model.noise.support for model in self._models()]
+        if (whole := np.any([each.whole for each in supports], axis=0)).any():
             for member in self.estimators_:
-                shape = member._model.shape or Shape.gaussian(support)
-                member._model = replace(member._model, shape=replace(shape, support=support))
-
-    def _distribution(self, X: Any) -> Mixture:
-        return Mixture([distribution_of(member, X) for member in self.estimators_])
-
-    def _mean(self, X: Any) -> np.ndarray:
-        means = self._each(lambda member: member.predict(X)).mean(0)
-        return means.reshape(len(means), -1)
-
-    def _latent(self, X: Any) -> Latent:
-        means, variances = self._latents(X)
-        return Latent(means.mean(0), variances.mean(0) + means.var(0))
-
-    def _covariance(self, X: Any, distribution: Mixture) -> np.ndarray:
-        means = np.array([own.mean() for own in distribution.members])
-        gaps = (means - means.mean(0)).T
-        total = gaps @ gaps.transpose(0, 2, 1)
-        for member, own in zip(self.estimators_, distribution.members, strict=True):
-            total += member._covariance(X, own)
-        return np.divide(total, len(means), out=total)
+                noise = replace(member._model.noise, support=replace(supports[0], whole=whole))
+                member._model = replace(member._model, noise=noise)
+        self._model = EnsembleModel(tuple(self._models()))

@@ -19,7 +19,7 @@ from sklaplace._network.network import graph_free_memo
 from sklaplace._progress import bar
 from sklaplace._saving.tags import saved
 from sklaplace._training import search
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.builtin import is_own_net
 
 
 def make_members(base: Any, count: int, seed: int, *, repeatable: bool) -> list[Any]:
@@ -118,7 +118,7 @@ class _Packed:
 
 
 def _pack(value: Any, seen: dict[int, _Packed]) -> Any:
-    if not isinstance(value, DurableEstimator | NeuralNet) or isinstance(value, BuiltinNet):
+    if not (isinstance(value, DurableEstimator) or is_own_net(value)):
         return value
     if id(value) not in seen:
         seen[id(value)] = _Packed(type(value), {k: _pack(v, seen) for k, v in vars(value).items()})

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import Inference
-from sklaplace._base.factor_search import best_factor
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._checks import check_positive
 from sklaplace._data.holdout import Holdout
+from sklaplace._likelihoods.factor_search import best_factor
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._methods.gp.estimator import FittedGP
 from sklaplace._methods.gp.fitting import ProcessData, gathered
@@ -247,13 +247,13 @@ class DeepKernelClassifier(_DeepKernel, GaussianClassifier):
         posterior: Any
         context, posterior, likelihood = super()._infer(context)
         held_out = posterior.held_out(context, likelihood)
-        examples = held_out.examples
+        examples, local = held_out.examples, likelihood.of_held_out(context.network, held_out)
 
         def scaled(latent: Gaussian, factor: float) -> Gaussian:
             return Gaussian(factor * latent.mean, factor**2 * latent.covariance, latent.view)
 
         def loss(factor: float) -> Tensor:
-            misfit = held_out.likelihood.loss(scaled(held_out.latent, factor), examples.targets)
+            misfit = local.loss(scaled(held_out.latent, factor), examples.targets)
             # The prior holds the factor near 1 where a few rows are all classified rightly.
             return examples.weights @ misfit + 2 * np.log(factor) ** 2
 

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from sklaplace._base.estimator import GaussianEstimator, Inference
-from sklaplace._base.factor_search import best_factor
 from sklaplace._base.noise import noise_features
-from sklaplace._data.examples import HeldOutOutputs
+from sklaplace._likelihoods.factor_search import best_factor
 from sklaplace._likelihoods.gaussian import Gaussian
-from sklaplace._likelihoods.noise import Noise
-from sklaplace._likelihoods.normal import Normal
-from sklaplace._likelihoods.varying_noise import fit_varying_noise
+from sklaplace._likelihoods.held_out import HeldOut
+from sklaplace._likelihoods.regression.noise import Noise
+from sklaplace._likelihoods.regression.normal import Normal
+from sklaplace._likelihoods.regression.varying_noise import fit_varying_noise
 from sklaplace._methods.gp.inference.points import Points
 from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._methods.gp.posterior import HeldOutLatent, ProcessPosterior, Sample, tuning_size
@@ -45,6 +45,8 @@ class FittedGP:
 
 class ProcessEstimator(GaussianEstimator):
     """Predicts with a Gaussian process. A method supplies ``_learn``."""
+
+    _link_scale = False  # Its inference is for Gaussian noise on the outputs themselves.
 
     def _learn(self, context: FitContext, noise: Tensor | None) -> tuple[FittedGP, Sample]:
         """Fit the process, under a noise variance if one is given, and return its left-out rows."""
@@ -82,9 +84,9 @@ def _fit_noise(context: FitContext, sample: Sample, latent: Gaussian, setting: s
     level = context.mean_square(examples, latent.mean)
     options = [(Noise(level), Normal(level.expand(len(examples), -1)))]
     if setting != "constant":
-        errors = HeldOutOutputs(examples, latent.mean, True, sample.log_variance)
+        errors = HeldOut(examples, latent, "estimate", log_variance=sample.log_variance)
         source, force = noise_features(context), setting != "auto"
-        if varying := fit_varying_noise(context.network, source, errors, level, force=force):
+        if varying := fit_varying_noise(context.network, source, errors, Noise(level), force=force):
             options = [varying] if force else [*options, varying]
 
     def loss(normal: Normal, j: int, factor: float) -> Tensor:

@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._base.posterior import HeldOutPredictions, Posterior
+from sklaplace._base.posterior import Posterior
 from sklaplace._base.unseen_values import UnseenValueVariance
 from sklaplace._data.duplicates import row_hashes
-from sklaplace._data.examples import Examples, HeldOutOutputs
+from sklaplace._data.examples import Examples
 from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
+from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._methods.gp.inference.points import Points, locate
 from sklaplace._methods.gp.inference.processes import Processes
 from sklaplace._network.recording import Batch
@@ -37,7 +38,7 @@ class Sample:
     log_variance: Tensor | None = None
 
     @classmethod
-    def of(cls, source: Examples | HeldOutOutputs, inputs: Tensor | None) -> "Sample":
+    def of(cls, source: Examples | HeldOut, inputs: Tensor | None) -> "Sample":
         """Merge equal examples, adding their weights. ``inputs`` masks the columns to compare.
 
         They come shuffled, so the first few are a random sample. The shuffle starts from their
@@ -61,7 +62,7 @@ class Sample:
         merged = replace(examples.take(first), weights=examples.weights.new_tensor(weights))
         if isinstance(source, Examples):
             return cls(merged, checksums)
-        extras = _pick(source.outputs, first), _pick(source.log_variance, first)
+        extras = _pick(source.finished_outputs(), first), _pick(source.log_variance, first)
         return cls(merged, checksums, *extras)
 
     def take(self, positions: np.ndarray) -> "Sample":
@@ -157,14 +158,13 @@ class ProcessPosterior(Posterior):
         require_memory(6 * 8 * len(rows) ** 2, total_memory(rows.device), what, remedy)
         return locate(self.points, self.network, rows)[1]
 
-    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOutPredictions:
+    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOut:
         k, view = self.network.n_outputs, likelihood.view
         sample, latent = self.held_out_sample(
             context, tuning_size(50 * k if view == "joint" else k)
         )
         latent = Gaussian.independent(latent.mean, latent.variance, view)
-        local = likelihood.at(self.network, sample.examples.rows)
-        return HeldOutPredictions(sample.examples, latent, local)
+        return HeldOut(sample.examples, latent, "validation" if context.validation else "estimate")
 
     def held_out_sample(self, context: FitContext, count: int) -> tuple[Sample, Gaussian]:
         """Return validation rows, or else left-out training rows, with their Gaussians."""

@@ -1,6 +1,6 @@
 """Choose the weights and the structure of a Laplace approximation, and compute its curvature."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
@@ -31,8 +31,7 @@ _MOST_FULL_OUTPUTS = 32  # Leaving a row out of it takes the covariance of all t
 class Approximation:
     """The settings of a Laplace approximation, with every ``"auto"`` resolved.
 
-    An ``automatic`` structure keeps no rows, and stands in for the whole curvature, so tuning takes
-    each row out of it. Kronecker factors that are asked for by name are plain K-FAC.
+    An ``automatic`` structure keeps no rows.
     """
 
     subset: Subset
@@ -50,8 +49,7 @@ class Approximation:
         n_vectors = _n_vectors(context, self.kind)
         structure_type = cheapest(self.structure, layout, n_vectors, not self.automatic)
         empty = structure_type.start(layout, partial(_sample_blocks, context, layout))
-        curvature = fit_curvature(network, empty, self.kind, training, model)
-        return replace(curvature, downdated=self.automatic or self.structure == "lowrank")
+        return fit_curvature(network, empty, self.kind, training, model)
 
     def extend(
         self,
@@ -59,26 +57,21 @@ class Approximation:
         model: LikelihoodModel,
         earlier: Curvature,
         n_rows: int | None = None,
-        auto: bool = False,
-    ) -> tuple["Approximation", Curvature]:
+    ) -> Curvature:
         """Add the training rows to an earlier curvature, so that there are ``n_rows`` in all.
 
         A "full" one that is held as a kernel over the rows becomes a matrix over the weights once
-        that is smaller. ``auto`` also lets it become another structure. That matters only to older
-        saved models, since an ``automatic`` structure now keeps no rows.
+        that is smaller.
         """
         layout, name = earlier.structure.layout, self.structure
         n_vectors = _n_vectors(context, self.kind, n_rows)
-        if auto and earlier.structure.keeps_rows:
-            name = _choose_structure(context, layout, n_vectors, growing=True)
         structure_type = cheapest(name, layout, n_vectors, not self.automatic)
         if not earlier.structure.can_become(structure_type):
-            name, structure_type = self.structure, cheapest(self.structure, layout, n_vectors)
+            structure_type = cheapest(name, layout, n_vectors)
         _check_size(context, self.subset, name, layout, n_vectors)
         opened = earlier.structure.reopened(structure_type)
         network, training = context.network, context.training
-        curvature = fit_curvature(network, opened, self.kind, training, model, earlier)
-        return replace(self, structure=name), curvature
+        return fit_curvature(network, opened, self.kind, training, model, earlier)
 
 
 def choose(

@@ -29,8 +29,6 @@ class Curvature:
         The sum of their weights.
     misfit
         Regression only: each target's weighted sum of squared residuals over the noise variance.
-    downdated
-        Whether tuning takes what it can of a row out of a structure that is not exact.
     """
 
     structure: Structure
@@ -39,7 +37,6 @@ class Curvature:
     log_likelihood: float = 0.0
     count: float = 0.0
     misfit: tuple[float, ...] = ()
-    downdated: bool = False
 
     @property
     def power(self) -> int:

@@ -11,7 +11,7 @@ from sklaplace._base.estimator import Inference
 from sklaplace._base.incremental import IncrementalEstimator
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._checks import check_option, check_positive_or
-from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
+from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate, Scorer
 from sklaplace._methods.laplace.approximation import Approximation, choose
 from sklaplace._methods.laplace.evidence import Hyperparameters, log_evidence, maximize_evidence
 from sklaplace._methods.laplace.noise import covering_residuals, evidence_noise
@@ -56,7 +56,6 @@ class _Laplace(IncrementalEstimator):
             key,
             approximation,
             n_rows=len(context.training),
-            auto_structure=self.hessian_structure == "auto",
             fit_noise=fit_noise,
         )
         return self._conclude(context, posterior, self._tune(context, posterior, cross_validated))
@@ -69,6 +68,14 @@ class _Laplace(IncrementalEstimator):
         self._warn_if_tuned_on_few("the noise" if given else "the prior precision")
         at = replace(posterior.at, prior=given or posterior.at.prior)
         return self._conclude(context, posterior, at)
+
+    def _retune(self, context: FitContext, posterior: Any, scorer: Scorer) -> Inference | None:
+        if not isinstance(self.prior_precision, str) or self._uses_evidence(posterior):
+            return None
+        anchor = None
+        if self.prior_precision == "auto":
+            anchor = maximize_evidence(posterior.curvature, fit_noise=True).prior
+        return self._describe(context, posterior.retuned(context, scorer, anchor))
 
     def _uses_evidence(self, posterior: LaplacePosterior) -> bool:
         """Tell whether no held-out rows are needed: the evidence decides, or nothing is open."""
@@ -89,16 +96,18 @@ class _Laplace(IncrementalEstimator):
     def _conclude(
         self, context: FitContext, posterior: LaplacePosterior, at: Hyperparameters
     ) -> Inference:
-        """Set the fitted attributes, and return the posterior and the likelihood at ``at``."""
-        curvature, approximation = posterior.curvature, posterior.approximation
+        return self._describe(context, posterior.with_hyperparameters(at, context))
+
+    def _describe(self, context: FitContext, posterior: LaplacePosterior) -> Inference:
+        """Set the fitted attributes, and return the posterior with the likelihood that it is at."""
+        curvature, approximation, at = posterior.curvature, posterior.approximation, posterior.at
         subset = approximation.subset
         self.subset_of_weights_ = subset if isinstance(subset, str) else list(subset)
         self.hessian_structure_ = approximation.structure
         self.prior_precision_ = at.prior
         units = curvature.count * context.trained.targets.log_scale
         self.log_marginal_likelihood_ = log_evidence(curvature, at) - units
-        likelihood = posterior.likelihood.scaled(at.noise)
-        return Inference(context, posterior.with_hyperparameters(at, context), likelihood)
+        return Inference(context, posterior, posterior.likelihood.scaled(at.noise))
 
 
 def fixed_prior(prior_precision: Any) -> float | None:

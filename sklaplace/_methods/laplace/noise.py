@@ -7,7 +7,7 @@ import torch
 from sklaplace._base.noise import training_noise
 from sklaplace._data.duplicates import count_independent
 from sklaplace._data.examples import Examples
-from sklaplace._likelihoods.noise import Noise
+from sklaplace._likelihoods.regression.noise import Noise
 from sklaplace._methods.laplace.approximation import Approximation
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import (

@@ -7,19 +7,26 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from sklaplace._base.posterior import HeldOutPredictions, Posterior
+from sklaplace._base.posterior import Posterior
 from sklaplace._base.unseen_values import UnseenValueVariance
-from sklaplace._data.examples import HeldOutOutputs
 from sklaplace._data.moments import Moments
 from sklaplace._data.rows import Rows
 from sklaplace._data.splits import subsample
-from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
+from sklaplace._likelihoods.base import Likelihood, LikelihoodModel, Scorer
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View, directions
+from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._methods.laplace import joint
 from sklaplace._methods.laplace.approximation import Approximation
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
-from sklaplace._methods.laplace.tuning import VariancePath, split_variance_path, tune, variance_path
+from sklaplace._methods.laplace.tuning import (
+    NARROW_ANCHOR,
+    VariancePath,
+    least_plausible_prior,
+    split_variance_path,
+    tune,
+    variance_path,
+)
 from sklaplace._methods.laplace.variances import (
     Forms,
     batch_covariance,
@@ -94,22 +101,42 @@ class LinearizedPosterior(Posterior):
         unit = joint.deviations(self.network, structure, rows, self.at.prior * scale, normals)
         return unit.mul_(scale**0.5)
 
-    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOutPredictions:
-        held_out, path, local = self._variance_path(context)
-        latent = path.latent(held_out.outputs, self.curvature, self.at)
-        return HeldOutPredictions(held_out.examples, latent, local.scaled(self.at.noise))
+    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOut:
+        held_out, path = self._variance_path(context)
+        return replace(held_out, latent=path.latent(held_out.outputs, self.curvature, self.at))
 
     def tune(
-        self, context: FitContext, cross_validated: Likelihood | None = None, **options: Any
+        self, context: FitContext, local: Likelihood | None = None, **options: Any
     ) -> Hyperparameters:
-        """Minimise the held-out loss. ``options`` are those of ``tuning.tune``."""
+        """Minimise the held-out loss, under the ``local`` likelihood of those rows or else its own.
+
+        ``options`` are those of ``tuning.tune``.
+        """
 
         def search() -> Hyperparameters:
-            held_out, path, local = self._variance_path(context)
-            return tune(self.curvature, path, held_out, cross_validated or local, **options)
+            held_out, path = self._variance_path(context)
+            held_out = replace(
+                held_out, latent=path.latent(held_out.outputs, self.curvature, self.at)
+            )
+            own = local or self.likelihood.of_held_out(self.network, held_out)
+            return tune(self.curvature, path, held_out, own, **options)
 
         link = None if self.likelihood.affects_curvature else self.likelihood  # Else in the key.
-        return context.memo(("tuned", self.key, link, options), search)
+        return context.memo(("tuned", self.key, link, local, options), search)
+
+    def retuned(self, context: FitContext, scorer: Scorer, anchor: float | None) -> Self:
+        """Tune λ and the noise again, under a mixture.
+
+        A mixture can absorb much of what the latent variance explains, so ordinary rows say less
+        about λ, while unfamiliar ones depend on it as much. So λ is held nearer to its ``anchor``.
+        """
+        if anchor is not None:
+            anchor = max(
+                anchor, least_plausible_prior(*self._variance_path(context), context.trained.link)
+            )
+        options = {"fit_noise": True, "anchor": anchor, "width": NARROW_ANCHOR}
+        at = self.tune(context, scorer(self.likelihood), **options)
+        return replace(self.with_hyperparameters(at, context), outputs=self.outputs)
 
     def with_hyperparameters(self, at: Hyperparameters, context: FitContext) -> Self:
         """Set the hyperparameters, and size the variance for unseen values to match them."""
@@ -131,24 +158,22 @@ class LinearizedPosterior(Posterior):
         surprise = UnseenValueVariance.of(latent, few.weights, encoding.most_surprises, outputs)
         return replace(plain, surprise=surprise, outputs=outputs)
 
-    def _variance_path(
-        self, context: FitContext
-    ) -> tuple[HeldOutOutputs, VariancePath, Likelihood]:
-        """Return the held-out rows, their covariances under every prior, and their likelihood."""
+    def _variance_path(self, context: FitContext) -> tuple[HeldOut, VariancePath]:
+        """Return the held-out rows, and their covariances under every prior."""
         held_out, model, k = context.held_out, self.likelihood, self.network.n_outputs
         if k > _MOST_SAMPLED_CLASSES:
             model = model.without_sampling()
         if model.view == "joint":
             held_out = held_out.take(subsample(len(held_out.examples), k * k, 1000))
-        local = model.at(self.network, held_out.examples.rows)
-        path = context.memo(
-            ("path", self.key, model.view),
-            lambda: self._compute_path(context, held_out, local, model.view),
-        )
-        return held_out, path, local
+
+        def compute() -> VariancePath:
+            local = model.at(self.network, held_out.examples.rows)
+            return self._compute_path(context, held_out, local, model.view)
+
+        return held_out, context.memo(("path", self.key, model.view), compute)
 
     def _compute_path(
-        self, context: FitContext, held_out: HeldOutOutputs, local: Likelihood, view: View
+        self, context: FitContext, held_out: HeldOut, local: Likelihood, view: View
     ) -> VariancePath:
         return variance_path(self.network, self.curvature, held_out, local, view)
 
@@ -171,30 +196,24 @@ class LaplacePosterior(LinearizedPosterior):
 
     Attributes
     ----------
-    auto_structure
-        Whether ``hessian_structure`` was "auto". It differs from ``approximation.automatic``, and
-        has an effect, only in older saved models, where "auto" could keep the training rows.
     fit_noise
         Whether the size of the noise is to be tuned again as rows are added.
     """
 
     approximation: Approximation
     n_rows: int
-    auto_structure: bool
     fit_noise: bool
 
     def update(self, context: FitContext) -> "LaplacePosterior":
         n_rows = self.n_rows + len(context.training)
-        approximation, curvature = self.approximation.extend(
-            context, self.likelihood, self.curvature, n_rows, self.auto_structure
-        )
-        return replace(self, approximation=approximation, curvature=curvature, n_rows=n_rows)
+        curvature = self.approximation.extend(context, self.likelihood, self.curvature, n_rows)
+        return replace(self, curvature=curvature, n_rows=n_rows)
 
     def _compute_path(
-        self, context: FitContext, held_out: HeldOutOutputs, local: Likelihood, view: View
+        self, context: FitContext, held_out: HeldOut, local: Likelihood, view: View
     ) -> VariancePath:
         training, holdout = context.training, context.training.holdout
-        if holdout is None or not held_out.trained_on or context.trained.folds is None:
+        if holdout is None or held_out.source != "folds":
             return super()._compute_path(context, held_out, local, view)
 
         def curvature_of(split: int) -> Curvature:
@@ -215,6 +234,4 @@ class IdentityPosterior(LinearizedPosterior):
     def update(self, context: FitContext) -> "IdentityPosterior":
         if self.fisher is None:
             return self
-        return replace(
-            self, fisher=DIAGONAL_FISHER.extend(context, self.likelihood, self.fisher)[1]
-        )
+        return replace(self, fisher=DIAGONAL_FISHER.extend(context, self.likelihood, self.fisher))

@@ -4,7 +4,7 @@ from itertools import permutations
 from typing import Any
 
 from sklaplace._network.layers import not_submodules
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.builtin import builtin_setting
 
 _OPTIONS = ("auto", "last_layer", "all")
 
@@ -28,7 +28,6 @@ def check_subset(value: Any) -> str | tuple[str, ...]:
 
 def require_builtin_layers(net: Any, names: tuple[str, ...]) -> None:
     """Refuse names that a built-in net will not have. It has no module to ask until it trains."""
-    if isinstance(net, BuiltinNet):
-        known = net._weighted_layers
-        if unknown := [name for name in names if name.partition(".")[0] not in known]:
-            raise not_submodules(unknown, known)
+    known = builtin_setting(net, "_weighted_layers")
+    if known and (unknown := [name for name in names if name.partition(".")[0] not in known]):
+        raise not_submodules(unknown, known)

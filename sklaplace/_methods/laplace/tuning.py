@@ -4,23 +4,27 @@ import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 import torch
+from scipy.optimize import minimize
 from torch import Tensor
 
-from sklaplace._base.factor_search import best_factor
-from sklaplace._data.examples import Examples, HeldOutOutputs
+from sklaplace._data.examples import Examples
+from sklaplace._data.moments import Moments
 from sklaplace._likelihoods.base import Likelihood
+from sklaplace._likelihoods.factor_search import best_factor
 from sklaplace._likelihoods.gaussian import Gaussian, View
+from sklaplace._likelihoods.held_out import HeldOut
+from sklaplace._likelihoods.regression.link import MeanLink
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
-from sklaplace._methods.laplace.leave_one_out import left_out_covariances
-from sklaplace._methods.laplace.variances import covariances
+from sklaplace._methods.laplace.variances import covariances, left_out_covariances
 from sklaplace._network.network import Network
 
 #: The standard deviation of log λ around an anchor, before the rows have their say.
-_ANCHOR_WIDTH = math.log(30)
+_WIDE_ANCHOR, NARROW_ANCHOR = math.log(30), math.log(2)
 _TOLERANCE = 1e-3
 
 
@@ -54,13 +58,13 @@ class VariancePath:
 def variance_path(
     network: Network,
     curvature: Curvature,
-    held_out: HeldOutOutputs,
+    held_out: HeldOut,
     likelihood: Likelihood,
     view: View,
 ) -> VariancePath:
     """Compute the path in one pass; ``likelihood`` is the curvature's, for the held-out rows."""
     priors = _ladder(curvature)
-    if held_out.trained_on:
+    if held_out.source != "validation":
         examples = held_out.examples
         if held_out.left_out is not None:
             examples = replace(examples, weights=held_out.left_out)
@@ -98,20 +102,36 @@ def _ladder(curvature: Curvature) -> list[float]:
     return (largest * np.logspace(-12, 2, 43)).tolist() if largest > 1e-200 else [1e-6, 1.0]
 
 
+def least_plausible_prior(held_out: HeldOut, path: VariancePath, link: MeanLink) -> float:
+    """Return the λ at which the held-out means' latent variance averages their variance over rows.
+
+    Under a looser prior, a row's mean would be no better known than if its columns were unknown.
+    """
+    examples, outputs = held_out.examples, held_out.outputs
+    spread = Moments.of(link(outputs), examples.weights).deviation.square().mean().clamp_min(1e-12)
+
+    def mismatch(prior: float) -> Tensor:
+        doubt = examples.average(link.variance(Gaussian(outputs, path.at(prior)))).mean()
+        return (doubt / spread).clamp_min(1e-300).log().abs()
+
+    return best_factor(mismatch, path.priors[0], 1e6 * path.priors[-1], tolerance=0.1)
+
+
 def tune(
     curvature: Curvature,
     path: VariancePath,
-    held_out: HeldOutOutputs,
+    held_out: HeldOut,
     likelihood: Likelihood,
     *,
     prior: float | None = None,
     fit_noise: bool = False,
     anchor: float | None = None,
+    width: float = _WIDE_ANCHOR,
 ) -> Hyperparameters:
     """Minimise the held-out loss over λ, unless it is given, and over the noise, if asked.
 
-    With an ``anchor``, log λ has a wide normal prior around it. That decides where the loss is
-    flat, as it is for a net that is not overconfident, or where the rows are few.
+    With an ``anchor``, log λ has a normal prior of that ``width`` around it. That decides where the
+    loss is flat, as it is for a net that is not overconfident, or where the rows are few.
     """
     examples = held_out.examples
     count = float(examples.weights.sum())
@@ -122,7 +142,7 @@ def tune(
         if anchor is None:
             return value / count
         # However small its weight, a row is one observation.
-        doubt = 0.5 * (math.log(at.prior / anchor) / _ANCHOR_WIDTH) ** 2
+        doubt = 0.5 * (math.log(at.prior / anchor) / width) ** 2
         return value / count + doubt / max(count, len(examples))
 
     # The noise that would explain all the error by itself: the best one is not much above it.
@@ -131,18 +151,12 @@ def tune(
         errors = likelihood.misfit(held_out.outputs, examples.targets)
         whole = max(float(examples.average(errors).mean()), 1e-12)
 
-    def with_best_noise(make: Callable[[float], Hyperparameters], n_grid: int) -> Hyperparameters:
-        if not fit_noise:
-            return make(1.0)
-        return make(
-            best_factor(lambda s: loss(make(s)), 1e-4 * whole, 4 * whole, n_grid, _TOLERANCE)
-        )
-
+    least, most = 1e-4 * whole, 4 * whole
     if prior is not None:
-        return with_best_noise(lambda noise: Hyperparameters(prior, noise), 12)
-
-    def at_tau(tau: float) -> Hyperparameters:
-        return with_best_noise(lambda s: Hyperparameters(tau / s**curvature.power, s), 2)
+        if not fit_noise:
+            return Hyperparameters(prior)
+        noise = best_factor(lambda s: loss(Hyperparameters(prior, s)), least, most, 12, _TOLERANCE)
+        return Hyperparameters(prior, noise)
 
     # Go on to where the variance is too small to change a prediction.
     last = path.latent(held_out.outputs, curvature, Hyperparameters(path.priors[-1]))
@@ -150,4 +164,27 @@ def tune(
     unit = likelihood.unit_variance(plain, examples.weights)
     excess = float(examples.average(last.variance).mean()) * whole ** (curvature.power - 1) / unit
     low, high = path.priors[0], path.priors[-1] * max(1.0, 1e6 * excess)
-    return at_tau(best_factor(lambda tau: loss(at_tau(tau)), low, high, 24, _TOLERANCE))
+    if not fit_noise:
+        return Hyperparameters(
+            best_factor(lambda tau: loss(Hyperparameters(tau)), low, high, 24, _TOLERANCE)
+        )
+
+    def at(logs: np.ndarray) -> Hyperparameters:
+        tau, noise = np.exp(logs).tolist()
+        return Hyperparameters(tau / noise**curvature.power, noise)
+
+    # The loss can have several dips in τ, so the simplex starts from the best point of a grid.
+    bounds = np.log([(low, high), (least, most)])
+    grid = np.log(list(product(np.geomspace(low, high, 16), (0.1 * whole, 0.7 * whole))))
+    start = min(grid, key=lambda logs: loss(at(logs))).clip(*bounds.T)
+    inwards = np.sign(bounds.mean(1) - start)
+    options = {
+        "initial_simplex": [start, *(start + np.diag(inwards))],
+        "xatol": 0.02,
+        "fatol": 1e-5,
+    }
+    return at(
+        minimize(
+            lambda logs: loss(at(logs)), start, method="Nelder-Mead", bounds=bounds, options=options
+        ).x
+    )

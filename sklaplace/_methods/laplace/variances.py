@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sklaplace._data.examples import Examples
 from sklaplace._data.rows import Rows
 from sklaplace._data.tensors import all_finite
-from sklaplace._likelihoods.gaussian import View, directions
+from sklaplace._likelihoods.base import Likelihood
+from sklaplace._likelihoods.gaussian import View, directions, narrow
+from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures import Structure
 from sklaplace._methods.laplace.structures.base import OwnTerms
@@ -110,3 +113,28 @@ def head_variances(
         outputs, variances = run(forms[1], batch.rows.tensor(batch.part))
         batch.require_finite(outputs + variances)
     return outputs.double(), variances.double()
+
+
+def left_out_covariances(
+    network: Network,
+    curvature: Curvature,
+    examples: Examples,
+    likelihood: Likelihood,
+    priors: list[float],
+    view: View,
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield ``covariances``, with each example's weighted term taken out of the curvature.
+
+    An approximate structure pools the rows, and takes out only what it still holds of each.
+    """
+
+    def own(part: slice, outputs: Tensor) -> OwnTerms:
+        matrix, factor = likelihood[part].curvature(outputs, examples.targets[part], curvature.kind)
+        return OwnTerms(examples.weights[part] * factor, matrix.vectors())
+
+    structure, rows = curvature.structure, examples.rows
+    if not curvature.exact:
+        yield from covariances(network, structure, rows, priors, view, own)
+        return
+    for part, outputs, V in covariances(network, structure, rows, priors, "joint"):
+        yield part, outputs, narrow(own(part, outputs).taken_out(V), view)

@@ -26,7 +26,7 @@ from sklaplace._methods.novelty.methods import METHODS
 from sklaplace._methods.novelty.scorer import NoveltyScorer
 from sklaplace._methods.novelty.training import Training
 from sklaplace._saving.tags import saved
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.builtin import is_own_net
 from sklaplace._unwrap import thaw
 
 
@@ -378,6 +378,6 @@ class NoveltyDetector(OutlierMixin, Wrapper):
             tags.input_tags = get_tags(inner).input_tags
         else:
             tags.input_tags.sparse = True
-            own_net = isinstance(inner, NeuralNet) and not isinstance(inner, BuiltinNet)
+            own_net = is_own_net(inner)
             tags.input_tags.allow_nan, tags.input_tags.three_d_array = not own_net, own_net
         return tags

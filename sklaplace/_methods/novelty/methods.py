@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sklaplace._data.sums import running_sum
+from sklaplace._data.tensors import running_sum
 from sklaplace._methods.novelty.features import Features
 from sklaplace._methods.novelty.neighbors import Neighborhood, nearest
 from sklaplace._methods.novelty.reference import Reference

@@ -20,7 +20,7 @@ from sklaplace._data.targets import guess_task
 from sklaplace._methods.map import MAPClassifier, MAPRegressor
 from sklaplace._methods.novelty.inputs import width_of
 from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
-from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.builtin import is_own_net
 from sklaplace._training.frozen import refuse_unwrapped
 from sklaplace._unwrap import applies_threshold, final_step, thaw, unwrap
 
@@ -43,9 +43,7 @@ def holds_trained_model(estimator: Any) -> bool:
 
 def holds_own_net(estimator: Any) -> bool:
     """Tell whether a user's net, which trains only once in a fit, is the estimator or in it."""
-    return any(
-        isinstance(it, NeuralNet) and not isinstance(it, BuiltinNet) for it in _parts(estimator)
-    )
+    return any(map(is_own_net, _parts(estimator)))
 
 
 def _parts(estimator: Any) -> list[Any]:

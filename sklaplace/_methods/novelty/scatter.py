@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._data.sums import sums_by
+from sklaplace._data.tensors import sums_by
 
 #: Features are folded to at most this many, which bounds their covariance.
 MAX_WIDTH = 1024

@@ -11,7 +11,6 @@ from skorch import NeuralNet
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._base.incremental import IncrementalEstimator
-from sklaplace._base.reference_row import ReferenceRow
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._checks import broadcast, check_numbers_or
 from sklaplace._data.encoding import COUNTS
@@ -34,14 +33,8 @@ class _RGPR(IncrementalEstimator):
 
     @property
     def kernel_variance_(self) -> np.ndarray:
-        """The σ² in use. Assigning others changes the predictions, with no new fit."""
+        """The σ² in use."""
         return cast(RGPRPosterior, self._model.posterior).kernel_variance
-
-    @kernel_variance_.setter
-    def kernel_variance_(self, value: Any) -> None:
-        variance = broadcast("kernel_variance_", value, 1 + len(self.layers_), "each kernel")
-        posterior = replace(cast(RGPRPosterior, self._model.posterior), kernel_variance=variance)
-        self._model = replace(self._model, posterior=posterior)
 
     def _check_parameters(self) -> None:
         check_numbers_or("kernel_variance", self.kernel_variance, ("auto", "nll", "ood"), zero=True)
@@ -145,13 +138,10 @@ class _RGPR(IncrementalEstimator):
         """Store the fitted base's model, with its posterior wrapped."""
         base = thaw(self.estimator_)
         posterior = RGPRPosterior(context.network, base._model.posterior, features, variance)
-        self._store(context, posterior, base._model.likelihood)
-        self._finish_like(base._model)
+        typical = base._model.typical or self._reference_row(context)
+        self._store(context, replace(base._model, posterior=posterior, typical=typical))
         self.layers_ = list(features.layer_names)
         self._inherit(base, "net_", "prior_precision_", "log_marginal_likelihood_")
-
-    def _reference_row(self, context: FitContext) -> ReferenceRow | None:
-        return thaw(self.estimator_)._model.typical or super()._reference_row(context)
 
     def _fit_features(self, context: FitContext) -> SplineFeatures:
         network, numeric = context.network, context.own_columns
@@ -184,11 +174,7 @@ class _RGPR(IncrementalEstimator):
                 X = Partitioned.of(data.X).head if is_dask(data.X) else data.positive().X
                 outliers = outliers(X)
             rows = context.trained.encode(computed(outliers), "outliers")
-        # Only a classifier gains on unfamiliar rows from more variance than ordinary ones ask for.
-        enlarge = objective == "auto" and context.classifier
-        return best_kernel_variance(
-            base.posterior, base.likelihood, features, context, rows, enlarge=enlarge
-        )
+        return best_kernel_variance(base, features, context, rows, auto=objective == "auto")
 
 
 class RGPRClassifier(_RGPR, GaussianClassifier):
@@ -285,8 +271,10 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
     estimator : Gaussian regressor, skorch net, FrozenEstimator of either, or None, default=None
         The base. A net, or ``None``, gets a default :class:`LaplaceRegressor`.
     kernel_variance : float, list of float or {"auto", "nll", "ood"}, default="auto"
-        As for :class:`RGPRClassifier`, but without ``outliers``, ``"auto"`` is ``"nll"``. It is in
-        the squared units of the network's outputs: standardised targets, for the built-in one.
+        As for :class:`RGPRClassifier`, but without ``outliers``, ``"auto"`` is ``"nll"`` that stays
+        low where the rows cannot tell. It is in the squared units of the network's outputs. Those
+        of the built-in one are standardised, and for a target that cannot be negative come before
+        its link.
     layers, outliers, prior_precision, cv, random_state, memory, verbose
         As for :class:`RGPRClassifier`.
     distribution, target_bounds

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sklaplace._data.rows import slices
-from sklaplace._data.sums import running_sum
+from sklaplace._data.tensors import running_sum
 from sklaplace._likelihoods.gaussian import Normals
 
 #: Knots lie at 0, and then from ``_FIRST_KNOT`` on, each ``_RATIO`` times the last.

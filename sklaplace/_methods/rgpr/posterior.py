@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sklaplace._base.posterior import HeldOutPredictions, Posterior
+from sklaplace._base.model import Model
+from sklaplace._base.posterior import Posterior
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
+from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._methods.rgpr.kernel import RandomSplines, knots_up_to, spline_kernel
 from sklaplace._methods.rgpr.spline import SplineFeatures
 from sklaplace._methods.rgpr.tuning import LossTerm, enlarged, tune_kernel_variance
@@ -19,6 +21,10 @@ from sklaplace._training.context import FitContext
 
 _OUTLIER_WEIGHT = 0.5
 _MOST_OUTLIERS = 5000
+#: The nats that a regressor's held-out rows must gain for a kernel that doubles their variance.
+_UNIT_PENALTY = 10.0
+#: The least share that "auto" adds to a regressor's typical variance. Tails gain most from it.
+_REGRESSION_FLOOR = 0.04
 #: The numbers that evaluating ``RandomSplines`` holds for each unit of a row.
 _MEMORY_PER_UNIT = 24
 
@@ -83,7 +89,7 @@ class RGPRPosterior(Posterior):
                 start += len(own)
         return result
 
-    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOutPredictions:
+    def held_out(self, context: FitContext, likelihood: LikelihoodModel) -> HeldOut:
         found = self.base.held_out(context, likelihood)
         added = self._added(self.features.variances(self.network, found.examples.rows))
         return replace(found, latent=found.latent.widened(added))
@@ -96,32 +102,33 @@ class RGPRPosterior(Posterior):
 
 
 def best_kernel_variance(
-    base: Posterior,
-    likelihood: LikelihoodModel,
+    model: Model,
     features: SplineFeatures,
     context: FitContext,
     outliers: Rows | None,
     *,
-    enlarge: bool,
+    auto: bool,
 ) -> np.ndarray:
-    """Minimise the held-out loss, plus a reward for uncertainty on any ``outliers``.
+    """Minimise the base ``model``'s held-out loss, plus a reward for doubt on any ``outliers``.
 
-    With ``enlarge``, go on from there as far as the held-out rows allow.
+    Under ``auto``, a classifier goes on from there as far as the held-out rows allow. A regressor
+    starts from a higher floor, and leans to it, since rare events leave its loss flat.
     """
+    base, likelihood = model.posterior, model.likelihood
     network, near = base.network, base.held_out(context, likelihood)
-    examples, view = near.examples, near.latent.view
+    examples, view, local = near.examples, near.latent.view, model.held_out_likelihood(near)
     terms = [
         LossTerm(
             near.latent,
             features.variances(network, examples.rows),
             examples.weights / examples.weights.sum(),
-            lambda latent: near.likelihood.loss(latent, examples.targets),
+            lambda latent: local.loss(latent, examples.targets),
         )
     ]
     if outliers is not None:
         rows = outliers.take(np.random.default_rng(0).permutation(len(outliers))[:_MOST_OUTLIERS])
-        model = likelihood if likelihood.view == view else likelihood.without_sampling()
-        far = model.at(network, rows)
+        plain = likelihood if likelihood.view == view else likelihood.without_sampling()
+        far = plain.at(network, rows)
         terms.append(
             LossTerm(
                 base.latent(rows, view),
@@ -130,6 +137,8 @@ def best_kernel_variance(
                 lambda latent: far.outlier_loss(latent, context.training),
             )
         )
-    unit = near.likelihood.unit_variance(near.latent, examples.weights)
+    unit = local.unit_variance(near.latent, examples.weights)
+    if auto and not context.classifier:
+        return tune_kernel_variance(terms, unit, _REGRESSION_FLOOR, _UNIT_PENALTY / len(examples))
     best = tune_kernel_variance(terms, unit)
-    return enlarged(best, terms[0], examples, unit) if enlarge else best
+    return enlarged(best, terms[0], examples, unit) if auto else best

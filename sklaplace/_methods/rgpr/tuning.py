@@ -43,18 +43,22 @@ class LossTerm:
         return 1 / typical.where(typical > 0, 1 / 3)
 
 
-def tune_kernel_variance(terms: Sequence[LossTerm], unit: float) -> np.ndarray:
+def tune_kernel_variance(
+    terms: Sequence[LossTerm], unit: float, floor: float = INPUT_FLOOR, penalty: float = 0.0
+) -> np.ndarray:
     """Return the σ² that minimise the sum of the terms, of which the first is the inliers'.
 
-    ``unit`` is an added variance that would change a typical prediction markedly.
+    ``unit`` is an added variance that would change a typical prediction markedly. The input's
+    kernel adds at least ``floor`` times that to a typical row, and a whole one costs ``penalty``.
     """
-    step = INPUT_FLOOR * unit * terms[0].unit_kernels()
+    step = floor * unit * terms[0].unit_kernels()
 
     def kernel_variance(t: np.ndarray) -> Tensor:
         # Linear near zero, so that a layer can be switched on or off; logarithmic far from it.
         return step * step.new_tensor(np.expm1(t))
 
     def objective(t: np.ndarray) -> tuple[float, np.ndarray]:
+        size = floor * np.expm1(t).sum()  # What a typical row gains, in units.
         value, gradient = 0.0, step.new_zeros(len(step))
         for term in terms:
             added = term.variances @ kernel_variance(t)
@@ -64,7 +68,8 @@ def tune_kernel_variance(terms: Sequence[LossTerm], unit: float) -> np.ndarray:
             slope = (term.loss(term.latent.widened(added + nudge)) - loss) / nudge
             value += float(term.weights @ loss)
             gradient += (term.weights * slope) @ term.variances
-        return value, (gradient * step).cpu().numpy() * np.exp(t)
+        slopes = (gradient * step).cpu().numpy() + penalty * floor
+        return value + penalty * size, slopes * np.exp(t)
 
     lower = np.zeros(len(step))
     lower[0] = np.log(2)

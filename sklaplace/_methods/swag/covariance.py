@@ -142,5 +142,5 @@ def at_the_mean(
         likelihood = likelihood_of(FitContext(trained, examples))
         fits = [likelihood.log_likelihood(outputs, examples.targets) for outputs in (own, shifted)]
         if bool(examples.average(fits[1]) < examples.average(fits[0])):
-            trained = replace(trained, folds=folds._replace(outputs=shifted.cpu().numpy()))
+            trained = replace(trained, folds=replace(folds, outputs=shifted.cpu().numpy()))
     return replace(context, trained=trained, memo=_PrefixedMemo(context.memo, key))

@@ -11,6 +11,7 @@ from sklaplace._base.estimator import GaussianEstimator, Inference
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._checks import check_count, check_option, check_positive_or
 from sklaplace._data.memory import require_memory, total_memory
+from sklaplace._likelihoods.base import Scorer
 from sklaplace._methods.laplace.approximation import choose
 from sklaplace._methods.laplace.curvature import Curvature
 from sklaplace._methods.laplace.evidence import Hyperparameters
@@ -85,6 +86,13 @@ class _SWAG(GaussianEstimator):
         self.learning_rate_, self.covariance_scale_ = average.learning_rate, 1 / at.prior
         posterior = posterior.with_hyperparameters(at, moved)
         return Inference(moved, posterior, likelihood.scaled(at.noise))
+
+    def _retune(self, context: FitContext, posterior: Any, scorer: Scorer) -> Inference | None:
+        if not isinstance(self.covariance_scale, str):
+            return None
+        posterior = posterior.retuned(context, scorer, anchor=1.0)
+        self.covariance_scale_ = 1 / posterior.at.prior
+        return Inference(context, posterior, posterior.likelihood.scaled(posterior.at.noise))
 
     def _run_sgd(self, context: FitContext) -> tuple[str, Average]:
         """Return the subset of the weights that moved, and the iterates' Gaussian."""

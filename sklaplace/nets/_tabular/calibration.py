@@ -1,13 +1,18 @@
 """From the members' held-out errors to the errors to expect of the finished network."""
 
-from typing import NamedTuple
+from typing import Any, cast
 
 import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
-from sklaplace.nets._tabular.noise import NoiseHead, bounded
+from sklaplace._data.rows import slices
+from sklaplace._likelihoods.regression.link import MeanLink
+from sklaplace._training.held_out import OutOfFold
+from sklaplace.nets._tabular.losses import GaussianLoss
+from sklaplace.nets._tabular.module import AveragedMembers
+from sklaplace.nets._tabular.noise import NoiseHead, bounded, log_power
 from sklaplace.nets._tabular.ridge import linear_share
 from sklaplace.nets._tabular.training import TrainedMembers
 
@@ -20,9 +25,7 @@ _TEMPERING = 0.9
 _DOUBT = 0.3
 
 
-def sharpen(
-    trained: TrainedMembers, labels: np.ndarray, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray] | None:
+def sharpen(trained: TrainedMembers, labels: np.ndarray, weights: np.ndarray) -> OutOfFold | None:
     """Scale a classifier's logits up if held-out rows find them too timid, and return theirs.
 
     Logits that are too bold stay so: a posterior softens them, most where it is least sure.
@@ -38,61 +41,86 @@ def sharpen(
 
     factor = float(np.exp(minimize_scalar(loss, bounds=(0, 1.5), options={"xatol": 0.01}).x))
     trained.module.scale_outputs(factor)
-    return rows, factor * logits
-
-
-class CalibratedFolds(NamedTuple):
-    """Out-of-fold predictions with their rows and log noise variances, and a head to match.
-
-    ``shrinkage`` is what their errors were multiplied by.
-    """
-
-    out_of_fold: tuple[np.ndarray, np.ndarray] | None = None
-    log_variance: np.ndarray | None = None
-    head: NoiseHead | None = None
-    shrinkage: np.ndarray | float = 1.0
+    return OutOfFold(rows, factor * logits)
 
 
 @torch.no_grad()
-def calibrate(trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray) -> CalibratedFolds:
-    """Size the held-out errors, if any, and blend the linear rival in where it does better."""
+def calibrate(
+    trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray
+) -> tuple[OutOfFold | None, NoiseHead | None]:
+    """Finish a regressor's module, and return its out-of-fold outputs and its noise head.
+
+    The linear model is blended in where it does better, and the intercept balances the totals.
+    """
+    module, kept, k = trained.module, weights > 0, targets.shape[1]
+    loss = cast(GaussianLoss, trained.loss)
     if trained.out_of_fold is None:
-        return CalibratedFolds()
+        _balance(module, loss.link, trained.inputs, targets[kept], weights[kept])
+        return None, None
     rows, held_out, trained_on, final, average = trained.out_of_fold
-    targets, weights, k = targets[rows], weights[rows] / weights[rows].max(), targets.shape[1]
+    y, shares = torch.from_numpy(targets[rows]), weights[rows] / weights[rows].max()
+    tensor = trained.spare_head[0].new_tensor
 
     def mean(values: np.ndarray) -> np.ndarray:
-        return np.average(values, axis=0, weights=weights) + 1e-12
+        return np.average(values, axis=0, weights=shares) + 1e-12
 
-    def log_variance(outputs: np.ndarray) -> np.ndarray:
+    def deviance(outputs: np.ndarray) -> np.ndarray:
+        return loss.deviance(torch.from_numpy(outputs[:, :k]), y)[0].numpy()
+
+    def log_dispersion(outputs: np.ndarray) -> np.ndarray:
         return bounded(torch.from_numpy(outputs[:, k:])).numpy()
 
     # The finished network errs less than a lone member: by what it gains on training rows, and by
     # part of the error that is not noise. The noise variance lies near the geometric mean of the
     # training and the held-out error.
-    unseen, seen, finished = (
-        mean((outputs[:, :k] - targets) ** 2) for outputs in (held_out, trained_on, average)
-    )
+    unseen, seen, finished = (mean(deviance(each)) for each in (held_out, trained_on, average))
     excess = 1 - np.sqrt(seen / unseen).clip(max=1)
     remaining = 1 - (seen - finished) / unseen - _REDUCIBLE * excess * trained.at_random
-    shrinkage = np.sqrt(remaining.clip(0.25, 1))
-    errors = (held_out[:, :k] - targets) * shrinkage
-    if (linear := trained.linear) is not None:
-        # On new groups and times the members and the ridge err apart, so a blend gains more.
+    outputs, shrinkage = held_out[:, :k], np.sqrt(remaining.clip(0.25, 1))
+    if (linear := trained.linear) is not None and 2 * k <= module.width:
+
+        def blend(share: Any) -> np.ndarray:
+            return outputs + share * (linear.held_out - outputs)
+
+        def blended_deviance(share: float) -> np.ndarray:
+            return deviance(blend(share)) * (share + (1 - share) * shrinkage) ** 2
+
+        # On new groups and times the two err apart, so a blend gains more. Under a log link, a few
+        # rows' deviances would hide any lead.
         share = linear_share(
-            errors, linear.held_out - targets, weights, must_lead=trained.at_random
+            blended_deviance, shares, must_lead=trained.at_random & (loss.power == 0)
         )
         if share.any():
-            tensor = trained.spare_head[0].new_tensor
-            trained.module.blend(tensor(linear.slope), tensor(linear.intercept), tensor(share))
-            blended = share * linear.held_out + (1 - share) * held_out[:, :k]
-            shrinkage = share + (1 - share) * shrinkage
-            errors = (blended - targets) * shrinkage
+            module.blend(tensor(linear.slope), tensor(linear.intercept), tensor(share))
+            outputs, shrinkage = blend(share), share + (1 - share) * shrinkage
+    outputs = outputs + _balance(module, loss.link, trained.inputs, targets[kept], weights[kept])
+
     # Heads learn from training errors, so their level is too low, and it moves in the refit.
-    offset = np.log(mean(errors**2 / np.exp(log_variance(held_out))))
-    drift = mean(log_variance(final) - log_variance(trained_on))
-    shift = trained.spare_head[0].new_tensor(offset - drift)
-    head = NoiseHead(trained.module, trained.spare_head, shift).eval()
-    return CalibratedFolds(
-        (rows, targets + errors), log_variance(held_out) + offset, head, shrinkage
-    )
+    means = loss.link(torch.from_numpy(outputs))
+    log_variance = log_dispersion(held_out) + log_power(means, means.new_tensor(loss.power)).numpy()
+    offset = np.log(mean((shrinkage * (means - y).numpy()) ** 2 / np.exp(log_variance)))
+    drift = mean(log_dispersion(final) - log_dispersion(trained_on))
+    head = NoiseHead(module, trained.spare_head, tensor(offset - drift), tensor(loss.power)).eval()
+    return OutOfFold(rows, outputs, log_variance + offset, shrinkage), head
+
+
+def _balance(
+    module: AveragedMembers,
+    link: MeanLink,
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """Give the module its link, and the intercept at which its means add up to the targets.
+
+    Returns how far each output moved.
+    """
+    bias, shares = module.last.bias, torch.from_numpy(weights / weights.sum())
+    parts = (module(bias.new_tensor(inputs[part])) for part in slices(len(inputs), 4096))
+    outputs, mean = torch.cat(list(parts)).cpu(), shares @ torch.from_numpy(targets)
+    step = torch.zeros_like(mean)
+    for _ in range(12):  # The link is convex, so Newton's method converges.
+        step -= (shares @ link(outputs + step) - mean) / (shares @ link.slope(outputs + step))
+    bias.add_(step.to(bias.device))
+    module.link = link
+    return step.numpy()

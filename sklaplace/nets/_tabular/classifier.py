@@ -10,8 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from sklaplace._checks import check_weights
 from sklaplace._data.class_weights import class_factors, row_factors
-from sklaplace._data.containers import require_training_rows
-from sklaplace._data.gaps import require_complete
+from sklaplace._data.containers import require_complete, require_training_rows
 from sklaplace._data.partitions import computed
 from sklaplace._scoring import ClassifierMixin
 from sklaplace._training.class_weights import remember_factors

@@ -9,8 +9,7 @@ import torch
 
 from sklaplace._network.adam import cooling, warming
 from sklaplace._progress import bar
-from sklaplace.nets._tabular.probe import Probe
-from sklaplace.nets._tabular.roles import Roles
+from sklaplace.nets._tabular.roles import Probe, Roles
 from sklaplace.nets._tabular.schedule import TrainingSchedule
 from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.trainer import Trainer

@@ -3,13 +3,18 @@
 ``gradient`` is that of each row's loss in its outputs, and ``error`` is the loss that is reported.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from sklaplace._likelihoods.regression.link import IDENTITY, SoftplusLink
 from sklaplace.nets._tabular.noise import BOUND
 
 _SHARPNESS = 0.75
+#: Between a count's 1 and a cost's 1.5. At 1.5 the means of rare events collapse to zero.
+TWEEDIE_POWER = 1.25
+_LEAST_MEAN = 1e-12
 
 
 class CrossEntropy:
@@ -17,6 +22,7 @@ class CrossEntropy:
 
     target_dtype = torch.int64
     first_level = 0.5
+    link = IDENTITY
 
     def __init__(self, n_classes: int) -> None:
         self.n_predictions = self.n_outputs = n_classes
@@ -30,35 +36,97 @@ class CrossEntropy:
 
 
 class GaussianLoss:
-    """The loss for standardised targets ``(members, rows, k)``: k means, then k noise levels.
+    """The loss for scaled targets ``(members, rows, k)``: k outputs for means, then k for noise.
 
-    With v the bounded log variance, a row's loss is (error² exp(−v) / level + v) / 2, ``level``
-    being each target's held-out mean squared error. It counts exp(v/4) times (β-NLL, with β = 1/4),
-    so that the mean does not give up on rows that are hard at first.
+    With d a row's deviance, here its squared error, and v the bounded log dispersion, its loss is
+    (d exp(−v) / level + v) / 2, ``level`` being each target's held-out mean deviance. It counts
+    exp(v/4) times (β-NLL, with β = 1/4), so that the mean does not give up on rows that are hard
+    at first.
     """
 
     target_dtype = torch.float32
     first_level = 1.0
+    link = IDENTITY
 
     def __init__(self, n_targets: int) -> None:
         self.n_predictions, self.n_outputs = n_targets, 2 * n_targets
+        self.power = np.zeros(n_targets)  # The variance is taken to grow as the mean to this.
+
+    def deviance(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the deviances, and half their derivatives. Here targets are on the last axis."""
+        errors = outputs - targets
+        return errors.square(), errors
+
+    def information(self, outputs: Tensor) -> Tensor:
+        """Return the expected derivative of those half derivatives: the weights of IRLS."""
+        return torch.ones_like(outputs)
 
     def error(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Return the squared errors, of shape ``(members, targets, rows)``."""
-        return (outputs[:, : self.n_predictions] - targets.mT).square()
+        """Return the deviances, of shape ``(members, targets, rows)``."""
+        return self.deviance(outputs[:, : self.n_predictions].mT, targets)[0].mT
 
     def gradient(self, outputs: Tensor, targets: Tensor, level: Tensor) -> Tensor:
         mean, raw = outputs.chunk(2, dim=1)
-        errors, squashed = mean - targets.mT, (raw / BOUND).tanh_()
+        (deviance, slope), squashed = self.deviance(mean.mT, targets), (raw / BOUND).tanh_()
         both = torch.empty_like(outputs)
         pull, spread = both.chunk(2, dim=1)
         torch.mul(squashed, -_SHARPNESS * BOUND, out=pull)
         torch.mul(squashed, (1 - _SHARPNESS) * BOUND, out=spread)
         both.exp_()
-        pull.div_(level[:, None]).mul_(errors)
-        spread.addcmul_(pull, errors, value=-1).addcmul_(spread, squashed.square_(), value=-1)
-        spread.div_(2)
+        spread.addcmul_(pull.div_(level[:, None]), deviance.mT, value=-1)
+        spread.addcmul_(spread, squashed.square_(), value=-1).div_(2)
+        pull.mul_(slope.mT)
         return both
+
+
+class TweedieLoss(GaussianLoss):
+    """The same for targets of which some are ``positive``, and so have a softplus link.
+
+    Those get Tweedie's deviance, in units of that of their mean: it is least at the true mean,
+    and weighs an error by the size of the item. The ``additive`` ones among them keep the squared
+    error, as do all the others.
+    """
+
+    def __init__(
+        self, targets: np.ndarray, weights: np.ndarray, positive: np.ndarray, additive: np.ndarray
+    ) -> None:
+        super().__init__(targets.shape[1])
+        self.link = SoftplusLink.of(targets, weights, positive, additive)
+        self.power = TWEEDIE_POWER * (positive & ~additive)
+        y = torch.from_numpy(targets)
+        centre = self.link(y.new_zeros(len(positive)))
+        unit = np.average(tweedie_deviance(centre.abs() + _LEAST_MEAN, y)[0].numpy(), 0, weights)
+        self._constants = {
+            y.device: y.new_tensor(np.array([self.power, centre.numpy(), unit])).unbind()
+        }
+
+    def deviance(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        (power, centre, unit), wide = self._on(outputs.device), outputs.double()
+        deviance, slope = tweedie_deviance(self.link(wide).add_(_LEAST_MEAN), targets)
+        deviance, slope = deviance.div_(unit), slope.mul_(self.link.slope(wide)).div_(unit)
+        if not self.power.all():
+            errors = wide + centre - targets
+            deviance, slope = deviance.where(power > 0, errors**2), slope.where(power > 0, errors)
+        return deviance.to(outputs.dtype), slope.to(outputs.dtype)
+
+    def information(self, outputs: Tensor) -> Tensor:
+        power, _, unit = self._on(outputs.device)
+        slope, means = self.link.slope(outputs) + _LEAST_MEAN, self.link(outputs) + _LEAST_MEAN
+        return (slope.square() / means**power / unit).where(power > 0, 1.0)
+
+    def _on(self, device: torch.device) -> tuple[Tensor, ...]:
+        if device not in self._constants:
+            first = next(iter(self._constants.values()))
+            self._constants[device] = tuple(part.to(device) for part in first)
+        return self._constants[device]
+
+
+def tweedie_deviance(means: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the deviances, and half their derivatives in the means. Targets are clipped at 0."""
+    p, y = TWEEDIE_POWER, targets.clamp_min(0).double()
+    weight = means ** (1 - p)
+    excess = torch.lerp(means, y, 2 - p).mul_(weight).sub_(y ** (2 - p))
+    return excess.mul_(2 / ((p - 1) * (2 - p))), (means - y).mul_(weight).div_(means)
 
 
 Loss = CrossEntropy | GaussianLoss

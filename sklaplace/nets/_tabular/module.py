@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from sklaplace._likelihoods.regression.link import IDENTITY, MeanLink
 from sklaplace._saving.tags import saved
 from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
 
@@ -13,7 +14,8 @@ from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
 class AveragedMembers(nn.Module):
     """Runs its layers in order. In a ``ModuleList``, each takes its own member's units.
 
-    ``Members`` says what the layers are. The last one averages the members.
+    ``Members`` says what the layers are. The last one averages the members, and a regressor's
+    ``link`` turns that average into the targets' means.
     """
 
     embedding: PiecewiseLinearEncoding
@@ -23,6 +25,7 @@ class AveragedMembers(nn.Module):
 
     def __init__(self, **layers: nn.Module) -> None:
         super().__init__()
+        self.link: MeanLink = IDENTITY
         for name, layer in layers.items():
             self.add_module(name, layer)
 
@@ -42,7 +45,7 @@ class AveragedMembers(nn.Module):
         return x
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.last(self.features(inputs))
+        return self.link(self.last(self.features(inputs)))
 
     @torch.no_grad()
     def first_members(self, count: int) -> "AveragedMembers":

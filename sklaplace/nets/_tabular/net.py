@@ -23,7 +23,6 @@ from sklaplace._data.holdout import Holdout
 from sklaplace._data.tables import take_rows
 from sklaplace._network.device import resolve_device
 from sklaplace._progress import showing
-from sklaplace._routing import RequestsGroups
 from sklaplace._saving.plain import Saved
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.builtin import BuiltinNet
@@ -40,13 +39,8 @@ _ROWS_PER_PASS = 2048
 _SIZES = ("n_members", "width", "max_epochs")
 
 
-class TabularNet(RequestsGroups, Saved, SavesParams, NeuralNet, BuiltinNet):
+class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
     """A skorch net with its own training loop, and so with few of skorch's training settings."""
-
-    # Defaults for an older saved net, which lacks these attributes.
-    encoder: TabularEncoder | None = None
-    lr: float | str = "auto"
-    n_jobs: int | None = None
 
     _weighted_layers = ("first", "second", "last")
     use_caching = "auto"  # skorch's scoring callbacks ask.

@@ -6,14 +6,14 @@ import numpy as np
 from sklearn.utils import Tags, check_array
 
 from sklaplace._checks import check_weights
-from sklaplace._data.containers import require_training_rows
-from sklaplace._data.gaps import require_complete
+from sklaplace._data.containers import require_complete, require_training_rows
 from sklaplace._data.moments import Moments
 from sklaplace._data.partitions import computed
 from sklaplace._data.wild_targets import tame_weights
+from sklaplace._likelihoods.regression.support import Support
 from sklaplace._scoring import RegressorMixin
 from sklaplace.nets._tabular.calibration import calibrate
-from sklaplace.nets._tabular.losses import GaussianLoss
+from sklaplace.nets._tabular.losses import GaussianLoss, TweedieLoss
 from sklaplace.nets._tabular.net import TabularNet
 
 
@@ -112,16 +112,19 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         targets = y.reshape(len(y), -1)
         weights = tame_weights(X, targets, check_weights(sample_weight, len(y)))
-        offset, scale = _location_and_scale(targets[weights > 0], weights[weights > 0])
-        targets = (targets - offset) / scale
+        values, shares = targets[weights > 0], weights[weights > 0] / weights.max()
+        offset, scale = _location_and_scale(values, shares)
+        support = Support.of_atoms(values, weights[weights > 0]).with_natural_zero(values)
+        positive = (support.low == 0) & (support.high == np.inf) & (offset > 0)
+        offset = np.where(positive, 0.0, offset)
+        targets, loss = (targets - offset) / scale, GaussianLoss(len(scale))
+        if positive.any():
+            loss = TweedieLoss(targets[weights > 0], shares, positive, np.zeros_like(positive))
         with self._all_or_nothing():
             self.target_offset_, self.target_scale_, self._target_shape = offset, scale, y.shape[1:]
             self.noise_module_ = self._out_of_fold = None
-            trained = self._train(X, y, targets, weights, groups, GaussianLoss(targets.shape[1]))
-            found = calibrate(trained, targets, weights)
-            self._out_of_fold = found.out_of_fold
-            self._out_of_fold_log_variance = found.log_variance
-            self.noise_module_, self._shrinkage = found.head, found.shrinkage
+            trained = self._train(X, y, targets, weights, groups, loss)
+            self._out_of_fold, self.noise_module_ = calibrate(trained, targets, weights)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -142,7 +145,6 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
 
 def _location_and_scale(targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each column's weighted mean and standard deviation, or its value and 1 if constant."""
-    weights = weights / weights.max()
     shifted = targets - targets[0]
     # Squares are taken in units of the range, where they neither overflow nor vanish.
     reach = np.abs(shifted).max(axis=0)

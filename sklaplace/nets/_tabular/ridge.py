@@ -1,22 +1,29 @@
-"""Ridge regression, which beats the members where many columns each add a little."""
+"""A ridge-penalised linear model, which beats the members where many columns each add a little."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from sklaplace._data.holdout import Folds
 from sklaplace._data.rows import slices
+from sklaplace._likelihoods.regression.link import SoftplusLink
+from sklaplace.nets._tabular.losses import GaussianLoss, TweedieLoss, tweedie_deviance
 
 #: Each fold decomposes a matrix whose side is the lesser of the rows and the columns.
 _MOST_SIDE = 1000
+_N_REWEIGHTINGS = 3
+#: A positive target is additive if a line has under this share of a log-linear model's deviance.
+_ADDITIVE = 0.7
 _PENALTIES = np.logspace(-3, 4, 22)
 #: Ridge must be ahead by this many standard errors.
 _LEAD = 2.0
 #: Or, where it need not lead, a blend must remove this share of the squared error.
 _LEAST_GAIN = 0.01
 #: The members keep a part, or the nets of an ensemble would all be the same ridge.
-_MOST_SHARE = 0.95
+_SHARES = np.linspace(0, 0.95, 20)
 
 
 class RidgeFit(NamedTuple):
@@ -27,16 +34,51 @@ class RidgeFit(NamedTuple):
     held_out: np.ndarray
 
 
-def fit_ridge(
-    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: Folds
-) -> RidgeFit | None:
-    """Choose each target's penalty on the ``folds``; or return ``None`` if that costs too much.
+def fit_linear(
+    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: Folds, loss: GaussianLoss
+) -> tuple[GaussianLoss, RidgeFit | None]:
+    """Return the loss to train under, and a linear model under it unless that costs too much.
 
-    A fold is a mask of the rows that train, and the positions of those that are tested.
+    A fold is a mask of the rows that train, and the positions of those that are tested. A positive
+    target is taken to be additive if a line clearly beats a log-linear model on the folds.
     """
+    if min(inputs.shape) > _MOST_SIDE or not folds:
+        return loss, None
+    line = _fit_ridge(inputs, targets, weights, folds)
+    if not isinstance(loss.link, SoftplusLink):
+        return loss, line
+    y = torch.from_numpy(targets)
+    zero = torch.zeros_like(y[0])
+    centre, slope = loss.link(zero).numpy(), loss.link.slope(zero).numpy()
+    line = RidgeFit(line.slope, line.intercept - centre, line.held_out - centre)
+    # Iteratively reweighted least squares, whose first step from outputs of zero is the line.
+    curve = RidgeFit(*(part / slope for part in line))
+    for _ in range(_N_REWEIGHTINGS):
+        outputs = torch.from_numpy(inputs @ curve.slope + curve.intercept).clamp(-4, 4)
+        information = loss.information(outputs)
+        working = (outputs - loss.deviance(outputs, y)[1] / information).numpy()
+        each = [
+            _fit_ridge(inputs, column[:, None], weights * own / own.mean(), folds)
+            for column, own in zip(working.T, information.numpy().T, strict=True)
+        ]
+        curve = RidgeFit(*(np.concatenate(parts, axis=-1) for parts in zip(*each, strict=True)))
+
+    rows, positive = np.concatenate([test for _, test in folds]), loss.link.positive
+    least = np.where(targets > 0, targets, np.inf).min(0)  # A line may dip below zero.
+    curved, straight = (
+        weights[rows] @ tweedie_deviance(torch.from_numpy(means.clip(least)), y[rows])[0].numpy()
+        for means in (loss.link(torch.from_numpy(curve.held_out)).numpy(), line.held_out + centre)
+    )
+    additive = positive & (straight < _ADDITIVE * curved)
+    fit = RidgeFit(*(np.where(additive, *pair) for pair in zip(line, curve, strict=True)))
+    return TweedieLoss(targets, weights, positive, additive), fit
+
+
+def _fit_ridge(
+    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: Folds
+) -> RidgeFit:
+    """Choose each target's penalty on the ``folds``."""
     (n, d), k = inputs.shape, targets.shape[1]
-    if min(n, d) > _MOST_SIDE:
-        return None
     basis = np.linalg.qr(inputs.T)[0] if d > n else None  # The slope lies in the rows' span.
     X = inputs if basis is None else inputs @ basis
 
@@ -70,19 +112,17 @@ def _path(products: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def linear_share(
-    own: np.ndarray, linear: np.ndarray, weights: np.ndarray, *, must_lead: bool
+    deviance: Callable[[float], np.ndarray], weights: np.ndarray, *, must_lead: np.ndarray
 ) -> np.ndarray:
-    """Return ridge's best share of each prediction, from the network's errors and its own.
+    """Return the linear model's best share of each output, given the rows' deviances at a share.
 
-    With ``must_lead``, it is zero unless ridge clearly does better alone. Without, it is zero
-    unless the blend gains something: two models can agree on the held-out rows, as on all the
+    Where it ``must_lead``, the share is zero unless it clearly does better alone. Elsewhere, it is
+    zero unless the blend gains something: two models can agree on the held-out rows, as on all the
     days before a sudden change, and only the network can follow what comes after.
     """
-    weights = weights / weights.sum()
-    gains = own**2 - linear**2
+    weights, gains = weights / weights.sum(), deviance(0.0) - deviance(1.0)
     gain = weights @ gains
     ahead = gain > _LEAD * np.sqrt(weights**2 @ (gains - gain) ** 2)
-    best = weights @ (own * (own - linear)) / (weights @ (own - linear) ** 2 + 1e-300)
-    best = best.clip(0, _MOST_SHARE)
-    helps = weights @ (own + best * (linear - own)) ** 2 < (1 - _LEAST_GAIN) * weights @ own**2
-    return np.where(ahead if must_lead else helps, best, 0.0)
+    losses = np.array([weights @ deviance(share) for share in _SHARES])
+    helps = losses.min(0) < (1 - _LEAST_GAIN) * losses[0]
+    return np.where(np.where(must_lead, ahead, helps), _SHARES[losses.argmin(0)], 0.0)

@@ -98,6 +98,7 @@ class Supervisor:
     def _show_module(self) -> None:
         members = self._trainer.members
         self._net.module_ = members.merged(self._trainer.recipe.n_members)
+        self._net.module_.link = self._trainer.loss.link
         # Merging cannot be undone, so a state that a callback restores must bring its source.
         self._net.module_.register_buffer("training_state", members.parameters.clone())
 
@@ -111,7 +112,12 @@ class Supervisor:
         self._notify("on_batch_begin", **shown)
         history.record_batch(f"{name}_loss", loss)
         history.record_batch(f"{name}_batch_size", size)
-        self._notify("on_batch_end", **shown, loss=torch.tensor(loss), y_pred=outputs.double())
+        self._notify(
+            "on_batch_end",
+            **shown,
+            loss=torch.tensor(loss),
+            y_pred=self._trainer.loss.link(outputs.double()),
+        )
 
     def _notify(self, hook: str, **arguments: Any) -> None:
         for callback in self._callbacks:

@@ -16,8 +16,8 @@ from sklaplace.nets._tabular.embedding import SPIKE, PiecewiseLinearEncoding
 from sklaplace.nets._tabular.layers import GATE
 from sklaplace.nets._tabular.losses import GaussianLoss, Loss
 from sklaplace.nets._tabular.members import Members
-from sklaplace.nets._tabular.probe import Probe
 from sklaplace.nets._tabular.recipe import Recipe
+from sklaplace.nets._tabular.roles import Probe
 from sklaplace.nets._terms import Outliers, Step
 
 _GATE_RATE = 5
@@ -78,7 +78,7 @@ class Trainer:
     def __init__(
         self, members: Members, rows: EmbeddedTable, loss: Loss, recipe: Recipe, extras: Extras
     ) -> None:
-        self.members, self._rows, self._loss, self.recipe = members, rows, loss, recipe
+        self.members, self._rows, self.loss, self.recipe = members, rows, loss, recipe
         self._extras = extras
         self._adam = Adam(members.parameters, torch.where(members.kind == GATE, _GATE_RATE, 1.0))
         self._decay = WeightDecay(members, recipe.n_rows, recipe.decay_factor)
@@ -111,7 +111,7 @@ class Trainer:
     def read(self, probe: Probe) -> Reading:
         """Run the members on a probe's rows, without noise."""
         outputs = self.members(self._inputs(probe.rows))
-        errors = self._loss.error(outputs, self._rows.targets[probe.rows])
+        errors = self.loss.error(outputs, self._rows.targets[probe.rows])
         means = ((errors * share).sum(dim=(0, 2)) for share in self._shares(probe))
         return Reading(probe, outputs, *means)
 
@@ -119,8 +119,8 @@ class Trainer:
         """Re-estimate the noise and the weight decay from what ``read`` has just returned."""
         self._set_level(reading.held_out + 1e-7)
         targets = self._rows.targets[reading.probe.rows]
-        gradient = self._loss.gradient(reading.outputs, targets, self.level)
-        gradient[:, self._loss.n_predictions :] = 0  # The gap is the mean's, under fixed noise.
+        gradient = self.loss.gradient(reading.outputs, targets, self.level)
+        gradient[:, self.loss.n_predictions :] = 0  # The gap is the mean's, under fixed noise.
         held_out, trained_on = self._shares(reading.probe)
         self._decay.update(self.members.backward(gradient.mul_(held_out - trained_on)))
 
@@ -161,7 +161,7 @@ class Trainer:
         masks = partial(_slice, self._masks, hidden) if self.recipe.hidden_noise else None
         with torch.set_grad_enabled(bool(self._extras.penalties)):
             outputs = self.members(noisy, masks)
-        gradient = self._loss.gradient(outputs.detach(), batch.targets, self.level)
+        gradient = self.loss.gradient(outputs.detach(), batch.targets, self.level)
         self.members.backward(gradient.mul_(batch.shares))
         if self._extras.penalties:
             self._add_penalties(outputs, batch.weights[:, 0])
@@ -174,11 +174,11 @@ class Trainer:
             return self.members(embedded, on_axes=False).mT
 
         step = Step(
-            outputs=lambda: outputs[:, : self._loss.n_predictions].mT,
+            outputs=lambda: outputs[:, : self.loss.n_predictions].mT,
             outputs_at=outputs_at,
             weights=weights,
             parameters=self.members.tensors,
-            noise=self.level.sqrt() if isinstance(self._loss, GaussianLoss) else None,
+            noise=self.level.sqrt() if isinstance(self.loss, GaussianLoss) else None,
         )
         terms = [penalty._loss(step, pool) for penalty, pool in self._extras.penalties]
         torch.stack(terms).sum().backward(inputs=self.members.tensors)

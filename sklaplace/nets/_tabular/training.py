@@ -17,7 +17,7 @@ from sklaplace.nets._tabular.members import Members
 from sklaplace.nets._tabular.module import AveragedMembers
 from sklaplace.nets._tabular.options import TrainingOptions
 from sklaplace.nets._tabular.recipe import Recipe
-from sklaplace.nets._tabular.ridge import RidgeFit, fit_ridge
+from sklaplace.nets._tabular.ridge import RidgeFit, fit_linear
 from sklaplace.nets._tabular.roles import Roles, are_full_folds, count_members
 from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.trainer import EmbeddedTable, Extras, Trainer
@@ -27,14 +27,17 @@ from sklaplace.nets._terms import Outliers
 class TrainedMembers(NamedTuple):
     """The network, the members' output units beyond its own, and what the folds showed.
 
-    ``linear`` is a regressor's rival, on the same folds. Those are ``at_random``, or the user's.
+    ``inputs`` are the encoded rows. ``linear`` is a regressor's linear model, on the same folds.
+    Those are ``at_random``, or the user's.
     """
 
     module: AveragedMembers
     spare_head: tuple[Tensor, Tensor]
     out_of_fold: FoldOutputs | None
-    linear: RidgeFit | None = None
-    at_random: bool = True
+    inputs: np.ndarray
+    loss: Loss
+    linear: RidgeFit | None
+    at_random: bool
 
 
 @torch.no_grad()
@@ -90,6 +93,10 @@ def train(
         roles = Roles.at_random(rows.targets, copies, n_folds)
     else:
         roles = Roles.without_tests(rows.targets, n_folds)
+    linear = None
+    if isinstance(loss, GaussianLoss):
+        folds = [(roles.trains[m].cpu().numpy(), test.cpu().numpy()) for m, test in roles.sample()]
+        trainer.loss, linear = fit_linear(inputs, targets, weights, folds, loss)
     out_of_fold = fit_members(trainer, roles, supervisor)
     if not members.parameters.isfinite().all():
         raise ValueError(
@@ -97,12 +104,8 @@ def train(
             "y or sample_weight, and for too large an lr."
         )
 
-    linear = None
-    if isinstance(loss, GaussianLoss) and out_of_fold and loss.n_outputs <= recipe.width:
-        folds = [(roles.trains[m].cpu().numpy(), test.cpu().numpy()) for m, test in roles.sample()]
-        linear = fit_ridge(inputs, targets, weights, folds)
     module, spare_head = members.merged(recipe.n_members), members.last.spare(recipe.n_members)
-    return TrainedMembers(module, spare_head, out_of_fold, linear, not splits)
+    return TrainedMembers(module, spare_head, out_of_fold, inputs, trainer.loss, linear, not splits)
 
 
 def _extras(

@@ -11,7 +11,7 @@ from skorch.helper import predefined_split
 
 from sklaplace import ICLAClassifier, LaplaceClassifier, LaplaceRegressor
 from sklaplace._data.fit_data import FitData
-from sklaplace._methods.laplace.leave_one_out import left_out_covariances
+from sklaplace._methods.laplace.variances import left_out_covariances
 from tests.reference import DenseLaplace, diagonals
 from tests.support import ALL, frozen_net, make_data, make_net, ridge_net
 

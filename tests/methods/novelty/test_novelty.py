@@ -616,7 +616,14 @@ class TestEcosystem:
         twins = [pickle.loads(pickle.dumps(on_people)), copy.deepcopy(on_people), *[on_people] * 6]
         with ThreadPoolExecutor(4) as pool:
             for scores in pool.map(lambda twin: twin.score_samples(rows), twins):
-                np.testing.assert_array_equal(scores, on_people.score_samples(rows))
+                np.testing.assert_allclose(scores, on_people.score_samples(rows), 0, atol=1e-12)
+
+    def test_a_copy_keeps_its_tensors_layout(self, on_people):
+        """On some processors a product's rounding follows the strides, even of a single column."""
+        twin = pickle.loads(pickle.dumps(on_people))
+        own, copied = (it._model.scorer.method.logits.projection for it in (on_people, twin))
+        assert own.shape[1] == 1
+        assert own.stride() == copied.stride()
 
     def test_seeding(self):
         states = torch.get_rng_state(), np.random.get_state()[1].copy()  # noqa: NPY002

@@ -16,9 +16,10 @@ from sklaplace import (
 )
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import Inference
-from sklaplace._base.posterior import HeldOutPredictions, Posterior
+from sklaplace._base.posterior import Posterior
 from sklaplace._data import rows
 from sklaplace._likelihoods.gaussian import Gaussian, narrow
+from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace.datasets import uniform_noise
 from tests import reference
 from tests.support import ALL, frozen_net, make_data, make_net, quick_builtin
@@ -229,14 +230,14 @@ class UnitPosterior(Posterior):
         return Gaussian(mean, narrow(covariance, view), view)
 
     def held_out(self, context, likelihood):
-        return HeldOutPredictions(context.training, self.latent(context.training.rows), likelihood)
+        return HeldOut(context.training, self.latent(context.training.rows), "estimate")
 
 
 class UnitVariance(GaussianClassifier):
     """A base that the package has never heard of."""
 
     link, n_mc_samples, ood_score, random_state, memory = "probit", 8, "confidence", 0, None
-    verbose = 0
+    verbose, cv = 0, None
 
     def __init__(self, estimator=None):
         self.estimator = estimator

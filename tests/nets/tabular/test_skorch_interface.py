@@ -90,7 +90,7 @@ def test_the_best_epoch_is_brought_back_for_the_refit(way, tmp_path):
     net = fit(TabularNetClassifier(max_epochs=200, callbacks=given), NOISE, COINS)
     losses = net.history[:, "valid_loss"]
     assert len(losses) == np.argmin(losses) + 5
-    rows, logits = net._out_of_fold
+    rows, logits = net._out_of_fold.positions, net._out_of_fold.outputs
     truth = torch.tensor(1 * (COINS[rows] == "tails"))
     found = torch.nn.functional.cross_entropy(torch.tensor(logits), truth)
     assert float(found) == pytest.approx(min(losses), abs=0.001)

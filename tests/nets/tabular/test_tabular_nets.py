@@ -79,7 +79,7 @@ def test_random_labels_are_not_learnt():
     X, y = rng.normal(size=(1300, 10)), rng.integers(2, size=1300)
     net = fit(TabularNetClassifier(), X[:300], y[:300])
     assert np.abs(net.predict_proba(X[300:]) - 0.5).mean() < 0.06
-    rows, logits = net._out_of_fold
+    rows, logits = net._out_of_fold.positions, net._out_of_fold.outputs
     loss = -log_softmax(logits, axis=1)[np.arange(len(rows)), y[rows]].mean()
     assert loss == pytest.approx(np.log(2), abs=0.03)
 
@@ -95,10 +95,11 @@ def test_mean_and_noise_approach_the_true_ones():
     found = np.exp(log_variance / 2) * net.target_scale_
     assert np.median(np.abs(np.log(found / deviation))) < 0.2
 
-    rows, outputs = net._out_of_fold
-    errors = net.target_offset_ + net.target_scale_ * outputs[:, 0] - y[rows]
+    folds = net._out_of_fold
+    errors = net.target_offset_ + net.target_scale_ * folds.outputs[:, 0] - y[folds.positions]
+    errors *= folds.shrinkage
     assert errors.std() == pytest.approx((net.predict(X[1000:]) - y[1000:]).std(), rel=0.15)
-    squares = (errors / net.target_scale_) ** 2 / np.exp(net._out_of_fold_log_variance[:, 0])
+    squares = (errors / net.target_scale_) ** 2 / np.exp(folds.log_variance[:, 0])
     assert squares.mean() == pytest.approx(1)
 
 
@@ -118,7 +119,9 @@ def test_rows_of_weight_zero_are_dropped(case):
     weighted = fit(clone(net), spoilt, y, sample_weight=kept)
     dropped = fit(net, X[kept], y[kept])
     torch.testing.assert_close(weighted.forward(X), dropped.forward(X))
-    assert np.array_equal(weighted._out_of_fold[0], np.flatnonzero(kept)[dropped._out_of_fold[0]])
+    assert np.array_equal(
+        weighted._out_of_fold.positions, np.flatnonzero(kept)[dropped._out_of_fold.positions]
+    )
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(1e6, 1), (0, 1e-6), (0, 1e200)])

@@ -1,1 +1,0 @@
-"""Noise of any shape: a small mixture density network, fitted to held-out errors."""
