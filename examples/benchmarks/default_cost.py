@@ -35,13 +35,13 @@ def cost(table: pd.DataFrame, n_rows: int) -> dict[str, float]:
     """Fit on the first rows, and predict the last."""
     X, y, model = table.drop(columns="target"), table["target"], RGPRRegressor(memory=None)
     fit, new = seconds(model.fit, X[:n_rows], y[:n_rows], calls=1), X[-10_000:]
-    intervals = seconds(model.predict_interval, new)
+    intervals, network = seconds(model.predict_interval, new), seconds(model.net_.predict, new)
     return {
         "fit, s": fit,
         "saved, MB": len(pickle.dumps(model)) / 1e6,
         "intervals, s": intervals,
-        "over predict": intervals / seconds(model.predict, new),
-        "over the network": intervals / seconds(model.net_.predict, new),
+        "over the network": intervals / network,
+        "predict over the network": seconds(model.predict, new) / network,
         "one row, ms": 1e3 * seconds(model.predict_interval, new[:1], calls=30),
     }
 
@@ -73,7 +73,7 @@ def main() -> None:
         harness.show("RMSE on a linear signal (target: 1.1 of ridge's)", pd.DataFrame(errors).T)
         table = harness.load_table("diamonds", "field").sample(frac=1, random_state=0)
         costs = {n: cost(table, n) for n in ([500] if quick else [500, 1900, 5000, 40_000])}
-    title = "Diamonds (targets: 5 MB; intervals in 8 times predict's time)"
+    title = "Diamonds (targets: 5 MB; 8 times the network's time for intervals, 2 for predict)"
     harness.show(title, pd.DataFrame(costs).T, "{:.1f}")
 
 

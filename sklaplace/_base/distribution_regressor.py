@@ -70,7 +70,9 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         return self._model.sample_latent(X, count, rng)
 
     def predict(self, X: Any, return_std: bool = False, *, return_cov: bool = False) -> Any:
-        """Return the predictive mean and, if asked, its standard deviation or its covariance.
+        """Return the mean and, if asked, the target's standard deviation or its covariance.
+
+        The mean is the network's, so doubt about a row does not move it.
 
         Parameters
         ----------
@@ -152,7 +154,10 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
 
     @prediction
     def predict_latent(self, X: Any) -> Latent:
-        """Return the noise-free target's ``mean`` and ``variance``: ``(n_samples, n_targets)``."""
+        """Return the noise-free target's ``mean`` and ``variance``: ``(n_samples, n_targets)``.
+
+        They are ``predict``, and the epistemic part of ``predict_uncertainty``.
+        """
         return Latent(*self._model.predict_latent(X))
 
     @prediction
@@ -166,9 +171,10 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         """Return how much each row is like the training data; higher is more alike.
 
         That is minus the latent standard deviation, as a share of the target's deviation in
-        training, averaged over the targets.
+        training, averaged over the targets. Under the built-in network's log link it is measured
+        on that scale, or any row with a small enough mean would look typical.
         """
-        return -(np.sqrt(self._model.predict_latent(X)[1]) / self._targets().deviation).mean(axis=1)
+        return -np.sqrt(self._model.standardized_latent(X)[1]).mean(axis=1)
 
 
 def _shaped(values: np.ndarray) -> np.ndarray:

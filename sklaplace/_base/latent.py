@@ -55,7 +55,7 @@ class LatentMixin:
         -------
         ndarray of shape (n_samples, n_rows, n_outputs)
             Logits, or targets in their own units. They have the variance of ``predict_latent``. A
-            regressor's are centred on ``predict``, and are not clipped to the target's bounds.
+            regressor's are centred on ``predict``, and then clipped to the target's bounds.
         """
         check_is_fitted(self)
         require_rows(X, n_features=getattr(self, "n_features_in_", None))

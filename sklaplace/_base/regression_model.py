@@ -20,6 +20,7 @@ from sklaplace._likelihoods.regression.distributions import (
     Mixture,
     NormalDistribution,
 )
+from sklaplace._likelihoods.regression.link import SoftplusLink
 from sklaplace._likelihoods.regression.mixture import MixtureNoise
 from sklaplace._likelihoods.regression.noise import Noise
 from sklaplace._likelihoods.regression.noise_model import Covariates, NoiseDistribution
@@ -44,6 +45,10 @@ class Regression(ABC):
     @abstractmethod
     def predict_latent(self, X: Any) -> Pair:
         """Return the means, and the variances of the noise-free targets."""
+
+    @abstractmethod
+    def standardized_latent(self, X: Any) -> Pair:
+        """Return ``predict_latent`` in units of the targets' spread, and before any link."""
 
     @abstractmethod
     def predict_variances(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -95,7 +100,8 @@ class NoiseFree:
     def clipped(self, covariance: np.ndarray) -> None:
         """Turn ``(k, n, n)`` covariances before clipping into those after it, in place.
 
-        In powers of the correlation, the first term is exact, and the second stands for the rest.
+        The result is a power series in the correlation ρ. Its term in ρ is computed exactly, and
+        all the remaining variance is given to the term in ρ².
         """
         deviation, variance = self.deviation, self.var()
         low, high = ((end - self.loc) / deviation for end in (self.bounds.low, self.bounds.high))
@@ -133,6 +139,16 @@ class RegressionModel(Model, Regression):
         free = self._noise_free(X)[0]
         return self._point(free.loc), free.var()
 
+    def standardized_latent(self, X: Any) -> Pair:
+        (free, outputs), link, unit = (
+            self._noise_free(X),
+            self.trained.link,
+            self.trained.targets.deviation,
+        )
+        own = free.loc / unit, free.var() / unit**2
+        mean, variance = np.where(isinstance(link, SoftplusLink) and link.positive, outputs, own)
+        return mean, variance
+
     def predict_variances(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         parts = []
         for latent, likelihood, covariates in self._batches(X, noise=True):
@@ -147,7 +163,7 @@ class RegressionModel(Model, Regression):
         return mean, aleatoric, epistemic
 
     def latent_covariance(self, X: Any) -> np.ndarray:
-        (free, variance), covariance = self._noise_free(X), self.covariance(X)
+        (free, (_, variance)), covariance = self._noise_free(X), self.covariance(X)
         for own, stretch, bias in zip(
             covariance, free.stretch(variance).T, free.bias.T, strict=True
         ):
@@ -158,7 +174,7 @@ class RegressionModel(Model, Regression):
         return covariance
 
     def sample_latent(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
-        (free, variance), draws = self._noise_free(X), self.deviations(X, count, rng)
+        (free, (_, variance)), draws = self._noise_free(X), self.deviations(X, count, rng)
         draws *= free.stretch(variance)
         for draw in draws:
             draw += free.loc + free.bias * rng.standard_normal(draw.shape[1])
@@ -217,15 +233,16 @@ class RegressionModel(Model, Regression):
         bias = np.zeros_like(loc) if covariates is None else self.noise.bias(loc, covariates)
         return NoiseFree(loc, variance, bias, support.continuous())
 
-    def _noise_free(self, X: Any) -> tuple[NoiseFree, np.ndarray]:
-        """Return the rows' noise-free targets, and the variance of their outputs."""
+    def _noise_free(self, X: Any) -> tuple[NoiseFree, Pair]:
+        """Return the rows' noise-free targets, and the means and variances of their outputs."""
         biased = self.noise.is_biased
         parts = []
         for latent, _, covariates in self._batches(X, noise=biased):
             free = self._of_batch(latent, covariates if biased else None)
-            parts.append([free.loc, free.variance, free.bias, latent.variance.cpu().numpy()])
-        loc, variance, bias, of_outputs = np.concatenate(parts, axis=1)
-        return NoiseFree(loc, variance, bias, free.bounds), of_outputs
+            outputs = (part.cpu().numpy() for part in (latent.mean, latent.variance))
+            parts.append([free.loc, free.variance, free.bias, *outputs])
+        loc, variance, bias, *of_outputs = np.concatenate(parts, axis=1)
+        return NoiseFree(loc, variance, bias, free.bounds), (of_outputs[0], of_outputs[1])
 
 
 @saved("model.ensemble")
@@ -242,8 +259,10 @@ class EnsembleModel(Regression):
         return Mixture([member.predict_distribution(X) for member in self.members])
 
     def predict_latent(self, X: Any) -> Pair:
-        means, variances = np.stack([member.predict_latent(X) for member in self.members], axis=1)
-        return means.mean(0), variances.mean(0) + means.var(0)
+        return _pooled([member.predict_latent(X) for member in self.members])
+
+    def standardized_latent(self, X: Any) -> Pair:
+        return _pooled([member.standardized_latent(X) for member in self.members])
 
     def predict_variances(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         each = [member.predict_variances(X) for member in self.members]
@@ -266,3 +285,9 @@ class EnsembleModel(Regression):
             draws = np.empty((count, *own.shape[1:])) if draws is None else draws
             draws[picked == i] = own
         return cast(np.ndarray, draws)
+
+
+def _pooled(moments: list[Pair]) -> Pair:
+    """Return the mean and the variance of an equal mixture."""
+    means, variances = np.stack(moments, axis=1)
+    return means.mean(0), variances.mean(0) + means.var(0)

@@ -28,8 +28,9 @@ class UnseenValueVariance:
     def of(
         cls, latent: Gaussian, weights: Tensor, most: int, outputs: Moments | None = None
     ) -> "UnseenValueVariance":
-        """Take the training rows' mean variance, plus the outputs' own over the ``most`` surprises.
+        """Take the training rows' mean latent variance, plus their outputs' variance / ``most``.
 
+        ``most`` is what the counts come to for a row of which nothing is known.
         ``outputs`` describes them, if there are more training rows than these.
         """
         of_outputs = (outputs or Moments.of(latent.mean, weights)).deviation.square() / most

@@ -136,8 +136,8 @@ class MAPClassifier(_MAP, GaussianClassifier):
 class MAPRegressor(_MAP, GaussianRegressor):
     """The plain network's predictions, with noise as large as its out-of-sample errors.
 
-    All its uncertainty counts as aleatoric, so ``score_samples`` is zero for every row, and its
-    intervals do not widen far from the data unless :class:`RGPRRegressor` is put on top.
+    All its uncertainty counts as aleatoric, but for any bias that a mixture finds in your own net.
+    Its intervals do not widen far from the data unless :class:`RGPRRegressor` is put on top.
 
     Parameters
     ----------

@@ -23,7 +23,7 @@ _PARAMETERS = {
     "lr": "auto",
 }
 _MIXTURE_NETWORK = {"n_components": 5, "width": 32, "bias_gain": 4, "slope_gain": 2, "widest": 0.5}
-#: Attributes that only the fit which made them has read.
+#: Attributes that have been removed. No prediction read them.
 _GONE = ("_out_of_fold_log_variance", "_shrinkage", "downdated", "auto_structure")
 
 

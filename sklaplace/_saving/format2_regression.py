@@ -170,6 +170,10 @@ class Format2Model(RegressionModel):
         (mean, variance), targets = self.latent(X), self.trained.targets
         return targets.decode(mean), variance * targets.scale**2
 
+    def standardized_latent(self, X: Any) -> Pair:
+        (mean, variance), unit = self.predict_latent(X), self.trained.targets.deviation
+        return mean / unit, variance / unit**2
+
     def predict_variances(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         (found, share), mean = self._split(X), self.predict(X)
         return mean, found.var() * (1 - share), found.var() * share + (mean - found.mean()) ** 2

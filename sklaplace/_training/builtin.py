@@ -16,7 +16,7 @@ class BuiltinNet:
 
     It is trained by ``fit(X, y, sample_weight=None)`` on raw rows and raw labels or targets,
     drawing its randomness from torch's global generator. Afterwards ``module_`` is a float64
-    module from encoded rows to logits, in the order of ``classes_``, or to standardised targets.
+    module from encoded rows to logits, in the order of ``classes_``, or to scaled targets.
 
     Attributes
     ----------

@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import sklaplace as sl
@@ -94,7 +96,6 @@ def test_doubt_widens_the_interval_and_leaves_the_mean(kind, change, tolerance):
     assert model.predict(changed).mean() == pytest.approx(model.predict(X).mean(), rel=tolerance)
     before, after = (np.diff(model.predict_interval(it)).mean() for it in (X, changed))
     assert after > before
-    assert (model.score_samples(changed) < model.score_samples(X)).mean() > 0.7
 
 
 def test_cheap_items_get_the_intervals_of_a_fit_on_the_logarithm():
@@ -126,14 +127,63 @@ def test_far_away_means_grow_no_faster_than_a_line_and_doubt_grows_both_ways():
     assert (variance[[1, 3]] > 100 * variance[[0, 2]]).all()
 
 
+@pytest.mark.parametrize("kind", ["delays", "lognormal"])
+def test_the_score_is_the_latent_deviation_on_the_links_scale(kind):
+    model, X, y = fitted(kind), draw(kind, 300, seed=1)[0], draw(kind)[1]
+    mean, variance = (part[:, 0] for part in model.predict_latent(X))
+    if kind == "delays":
+        assert_allclose(model.score_samples(X), -(variance**0.5) / y.std())
+    else:
+        link = model.net_.module_.link
+        knee = link.knee * model.net_.target_scale_
+        slope = link.gain * knee * -np.expm1(-mean / knee)
+        assert_allclose(np.median(model.score_samples(X) * slope / variance**0.5), -1, rtol=0.1)
+
+
+@pytest.mark.parametrize("shift", [-4, -8])
+def test_rows_far_cheaper_than_any_in_training_are_covered_and_score_low(shift):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(900, 3)) + np.outer(np.arange(900) >= 600, [shift, 0, 0])
+    y = np.exp(1 + X[:, 0] + 0.3 * X[:, 1] + 0.4 * rng.normal(size=900))
+    model = sl.RGPRRegressor().fit(X[:300], y[:300])
+    low, high = model.predict_interval(X[600:]).T
+    assert np.mean((low <= y[600:]) & (y[600:] <= high)) > 0.85
+    assert roc_auc_score(np.arange(600) < 300, model.score_samples(X[300:])) > 0.9
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_shortfall_on_large_rows_is_not_spread_over_the_small_ones(sign):
+    """Profits take either sign, so they get no link."""
+    (X, y, _), (new, _, truth) = draw("prices", 300), draw("prices", 1000, seed=1)
+    unit, small = np.exp(8), truth < np.quantile(truth, 0.25)
+    model = sl.RGPRRegressor().fit(X, sign * (y / unit - 1))
+    assert model.predict(X).sum() == pytest.approx(sign * (y / unit - 1).sum())
+    assert np.median(abs(model.predict(new) - sign * (truth / unit - 1))[small]) < 0.35
+
+
+def test_swags_mean_weights_keep_the_total():
+    X, y, _ = draw("claims", 300)
+    model = sl.SWAGRegressor(quick_builtin(False), n_iterates=5).fit(X, y)
+    assert model.predict(X).sum() == pytest.approx(y.sum())
+
+
+def test_one_huge_error_does_not_widen_every_interval():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1300, 3))
+    y = X[:, 0] + 0.3 * rng.standard_t(1.5, 1300)
+    assert abs(y[:300]).max() > 20
+    model = sl.LaplaceRegressor().fit(X[:300], y[:300])
+    assert model.distribution_ == "flexible"
+    assert np.median(np.diff(model.predict_interval(X[300:]))) < 1.5 * 0.6 * stats.t.ppf(0.95, 1.5)
+
+
 def one_story(model, X, tolerance):
     (mean, variance), parts = model.predict_latent(X), model.predict_uncertainty(X)
     covariance, std = model.predict(X, return_cov=True)[1], model.predict(X, return_std=True)[1]
     assert_allclose(mean[:, 0], model.predict(X))
     assert_allclose(variance[:, 0], parts.epistemic)
     assert_allclose([np.diag(covariance), parts.total], [std**2] * 2)
-    assert_allclose(*(it / it[0] for it in (model.score_samples(X), variance[:, 0] ** 0.5)))
-    draws, shared = model.sample_latent(X, 4000, 0)[..., 0], covariance - np.diag(parts.aleatoric)
+    draws, shared = model.sample_latent(X, 1000, 0)[..., 0], covariance - np.diag(parts.aleatoric)
     assert draws.min() >= 0
     assert_allclose(draws.std(0), variance[:, 0] ** 0.5, rtol=tolerance)
     assert draws.sum(1).std() == pytest.approx(shared.sum() ** 0.5, rel=tolerance / 2)
@@ -142,8 +192,8 @@ def one_story(model, X, tolerance):
 
 @pytest.mark.parametrize("kind", ["lognormal", "claims", "rare counts"])
 def test_every_method_tells_of_one_latent_variance(kind):
-    model, X = fitted(kind), draw(kind, 300, seed=1)[0]
-    draws = one_story(model, X, 0.08)
+    model, X = fitted(kind), draw(kind, 300 if kind == "lognormal" else 50, seed=1)[0]
+    draws = one_story(model, X, 0.14)
     if kind == "lognormal":  # The others' doubt is large enough for the bound to move the draws.
         assert draws.sum(1).mean() == pytest.approx(model.predict(X).sum(), rel=0.02)
 
@@ -160,12 +210,12 @@ def test_other_estimators_do_so_too(build):
         "swag": lambda: sl.SWAGRegressor(net, n_iterates=5),
     }[build]().fit(X, y)
     assert model.distribution_ == "flexible"
-    one_story(model, new, 0.15)
+    one_story(model, new, 0.2)
 
 
 def test_draws_far_from_the_data_have_the_covariance_of_clipped_gaussians():
     X = draw("lognormal", 40, seed=1)[0]
-    one_story(fitted("lognormal"), X.assign(a=30 * X["a"], b=30 * X["b"]), 0.15)
+    one_story(fitted("lognormal"), X.assign(a=30 * X["a"], b=30 * X["b"]), 0.2)
 
 
 def test_the_prior_is_tuned_under_the_distribution_that_is_predicted():

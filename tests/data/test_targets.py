@@ -140,7 +140,8 @@ def test_long_tails_are_kept_in_99_of_100_samples(draw, n):
 
 def test_no_real_table_has_wild_targets(data_home):
     tables = [np.loadtxt(path)[:, -1] for path in sorted(data_home.glob("uci/*.txt"))]
-    tables += [pd.read_csv(path)["target"] for path in sorted(data_home.glob("*/*.csv.gz"))]
+    for folder in ("field", "more", "tables"):
+        tables += [pd.read_csv(path)["target"] for path in sorted(data_home.glob(f"{folder}/*.gz"))]
     rng = np.random.default_rng(0)
     for y in (np.asarray(y, float) for y in tables if y.dtype.kind in "if"):
         assert not any(len(left_out(rng.permutation(y)[:n])) for n in (200, 3000, None))

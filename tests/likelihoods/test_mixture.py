@@ -45,11 +45,11 @@ def test_a_mean_that_is_out_of_reach_takes_the_largest_tilt():
 
 @pytest.mark.parametrize("latent", [0.0, 0.1, 1.0, 9.0])
 def test_the_latent_variance_is_added_once(latent):
-    before, after = moments(MIXTURE), moments(with_latent(MIXTURE, np.array([latent])))
+    before, after = moments(MIXTURE), moments(with_latent(MIXTURE, np.array([latent]), 1, 4))
     assert_allclose(after, np.add(before, [0, latent]))
 
 
 def test_a_peak_stays_narrow_until_the_latent_variance_takes_over():
-    near, far = (with_latent(MIXTURE, np.array([v])).scale[0] for v in (0.05, 1e200))
+    near, far = (with_latent(MIXTURE, np.array([v]), 1, 4).scale[0] for v in (0.05, 1e200))
     assert_allclose(near / MIXTURE.scale[0], near[2] / MIXTURE.scale[0, 2], rtol=1e-3)
     assert_allclose(far, 1e100)

@@ -173,10 +173,10 @@ class PredictiveLikelihood(Normal):
         return -targets.new_tensor(np.sum(logs, axis=0))
 
     def unit_variance(self, latent: Gaussian, weights: Tensor) -> float:
-        """Measure by the components' own variances, which a long tail does not inflate."""
+        """Take the components' own variances where a long tail has inflated the Gaussian's."""
         mixtures = self._mixtures(Gaussian.certain(latent.mean))
         within = np.column_stack([(it.weights * it.scale**2).sum(1) for it in mixtures])
-        variance = self.variance.new_tensor(within / self.units.scale**2)
+        variance = self.variance.new_tensor(within / self.units.scale**2).minimum(self.variance)
         return Normal(variance, self.link).unit_variance(latent, weights)
 
     def _mixtures(self, latent: Gaussian) -> list[Components]:

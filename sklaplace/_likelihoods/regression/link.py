@@ -36,6 +36,16 @@ class MeanLink:
         """Return the variance of the outputs that would matter as much as this noise does."""
         return noise
 
+    def step_to_total(
+        self, outputs: Tensor, change: Tensor, weights: Tensor, total: Tensor
+    ) -> Tensor:
+        """Return each target's multiple of ``change`` at which its means have that total."""
+        step = torch.zeros_like(total)
+        for _ in range(12):  # A link is convex, so Newton's method converges.
+            moved = outputs + step * change
+            step -= (weights @ self(moved) - total) / (weights @ (self.slope(moved) * change))
+        return step
+
 
 @saved("link.softplus")
 @dataclass(frozen=True, eq=False)
@@ -90,7 +100,10 @@ class SoftplusLink(MeanLink):
         return ((above - middle).square() + (below - middle).square()) / 6
 
     def equivalent_variance(self, outputs: Tensor, noise: Tensor) -> Tensor:
-        """Take at most a mean's square for its noise: doubt of that size matters under any."""
+        """Divide the noise by the squared slope, counting at most the mean's square as noise.
+
+        An error as large as a positive mean matters, however noisy the target is.
+        """
         matters = noise.minimum(self(outputs).square()).where(self._tensors(outputs)[0], noise)
         return matters / self.slope(outputs).square().clamp_min(1e-300)
 

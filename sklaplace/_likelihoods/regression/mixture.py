@@ -36,10 +36,15 @@ class MixtureNoise(NoiseModel):
         How the network reads the table, if it does.
     tail_weight, tail_width
         One more component stands for an error larger than any of the n seen. It has the weight
-        1/n, and is so many times as wide as the mixture.
+        1/n, and is so many times as wide as the mixture: five, or as many as the largest error.
+    usual_means
+        Towards a bound that no target reached, the end of all but 1% of the held-out means.
+        Beyond it a row keeps the noise of that edge.
     most_tilt
         How far the mixture may be tilted to give the noise a mean of zero, in its own deviations.
         At zero, it keeps whatever bias the errors show.
+    takeover
+        The power in ``with_latent``.
     unseen_stretch
         Multiplies the noise of a row with a value that training never saw. The network reads that
         cell as blank, which would make the row look ordinary and often narrow its interval.
@@ -51,8 +56,10 @@ class MixtureNoise(NoiseModel):
     columns: Columns | None
     level: float
     tail_weight: float
-    tail_width: float = 5.0
+    tail_width: float
+    usual_means: tuple[float, float]
     most_tilt: float = 1.0
+    takeover: float = 4.0
     unseen_stretch: float = 1.2
     deviation: float = 0.0
     name = "flexible"
@@ -66,7 +73,19 @@ class MixtureNoise(NoiseModel):
         columns = None if table is None else Columns.of(table[:, WITHOUT_COUNTS])
         features = _features(n_rows, columns, held_out.covariates)
         network = train(features, held_out, seed, varying=varying)
-        noise = cls(network, columns, held_out.shrinkage**2, 1 / n_rows)
+        mean = held_out.gaussian.loc
+        centre, spread = _centre_and_spread(network(features, mean, held_out.fold))
+        largest = np.max(abs(held_out.y - mean - centre[:, 0]) / spread[:, 0], initial=5.0)
+        y, support, (low, high) = (
+            held_out.y,
+            held_out.support,
+            np.quantile(mean, [0.01, 0.99]).tolist(),
+        )
+        low = low if -np.inf < support.low < y.min() else -np.inf
+        high = high if y.max() < support.high < np.inf else np.inf
+        noise = cls(
+            network, columns, held_out.shrinkage**2, 1 / n_rows, float(largest), (low, high)
+        )
         return noise if centred else replace(noise, most_tilt=0.0)
 
     @property
@@ -77,7 +96,9 @@ class MixtureNoise(NoiseModel):
         crossed, gaussian = self.cross_validated(held_out), held_out.gaussian
 
         def loss(factor: float) -> float:
-            mixture = with_latent(_scaled(crossed.noise, factor), gaussian.latent, crossed.inside)
+            mixture = with_latent(
+                _scaled(crossed.noise, factor), gaussian.latent, crossed.inside, self.takeover
+            )
             return -float(held_out.weights @ held_out.log_likelihood(mixture))
 
         factor = best_factor(loss, 1e-4, 10, n_grid=2, tolerance=1e-2)
@@ -92,12 +113,14 @@ class MixtureNoise(NoiseModel):
         if self.columns is not None and covariates.table is not None:
             unseen = covariates.table[:, COUNTS].any(1, keepdims=True)
             noise = _stretched(noise, np.where(unseen, self.unseen_stretch, 1), support)
-        return with_latent(noise, gaussian.latent, mass_inside(noise, support))
+        return with_latent(noise, gaussian.latent, mass_inside(noise, support), self.takeover)
 
     def cross_validated(self, held_out: HeldOutTarget) -> "CrossValidatedMixture":
         gaussian = held_out.gaussian
         noise = self._noise(gaussian.loc, held_out.covariates, held_out.support, held_out.fold)
-        return CrossValidatedMixture(noise, mass_inside(noise, held_out.support), gaussian.noise)
+        return CrossValidatedMixture(
+            noise, mass_inside(noise, held_out.support), self.takeover, gaussian.noise
+        )
 
     def bias(self, mean: np.ndarray, covariates: Covariates, support: Support) -> np.ndarray:
         if not self.is_biased:
@@ -113,15 +136,18 @@ class MixtureNoise(NoiseModel):
     ) -> Components:
         """Return the mixture with no latent variance: all the members', or each row's own."""
         features = _features(len(mean), self.columns, covariates)
-        weights, errors, scale = self.network(features, mean, member)
-        centre = (weights * errors).sum(1, keepdims=True)
-        spread = np.sqrt((weights * ((errors - centre) ** 2 + scale**2)).sum(1, keepdims=True))
+        weights, errors, scale = fitted = self.network(features, mean, member)
+        centre, spread = _centre_and_spread(fitted)
+        # Centring the edge's noise on a mean that is far nearer to a bound would pile it up there.
+        usual = mean.clip(*self.usual_means)
         mixture = Components(
             np.hstack([weights * (1 - self.tail_weight), np.full_like(centre, self.tail_weight)]),
-            mean[:, None] + np.hstack([errors, centre]),
+            usual[:, None] + np.hstack([errors, centre]),
             np.hstack([scale, self.tail_width * spread]) * self.level**0.5,
         )
-        return mixture if self.is_biased else centred(mixture, mean, support, self.most_tilt)
+        if not self.is_biased:
+            mixture = centred(mixture, usual, support, self.most_tilt)
+        return mixture._replace(loc=mixture.loc + (mean - usual)[:, None])
 
 
 @dataclass(frozen=True)
@@ -133,6 +159,7 @@ class CrossValidatedMixture(NoiseModel):
 
     noise: Components
     inside: np.ndarray
+    takeover: float
     reference: np.ndarray
     name = "flexible"
 
@@ -144,22 +171,22 @@ class CrossValidatedMixture(NoiseModel):
         self, gaussian: NormalDistribution, covariates: Covariates, support: Support
     ) -> Components:
         factor = (gaussian.noise / self.reference)[:, None]
-        return with_latent(_scaled(self.noise, factor), gaussian.latent, self.inside)
+        return with_latent(_scaled(self.noise, factor), gaussian.latent, self.inside, self.takeover)
 
 
 def with_latent(
-    noise: Components, latent: np.ndarray, inside: np.ndarray | float = 1.0
+    noise: Components, latent: np.ndarray, inside: np.ndarray | float, power: float
 ) -> Components:
     """Add the latent variance v to a mixture's own.
 
     A component of variance s² takes the share (p s²/s̄² + q)/(1 + q) of it. Here p is its mass
-    ``inside`` the bounds, s̄² is the weighted mean of the s², and q = (v/s̄²)⁴. While v is small the
-    components grow in proportion, so a narrow peak stays narrow, and mass on a bound stays there.
-    When it is large each takes all of it, and the mixture becomes the posterior's Gaussian.
+    ``inside`` the bounds, s̄² is the weighted mean of the s², and q = (v/s̄²)^``power``. While v is
+    small the components grow in proportion, so a narrow peak stays narrow, and mass on a bound
+    stays there. When it is large each takes all of it, and the result is the posterior's Gaussian.
     """
     squares, v = noise.scale**2, latent[:, None]
     within = (noise.weights * squares).sum(1, keepdims=True)
-    q = (v / within).clip(max=1e30) ** 4
+    q = (v / within).clip(max=1e30) ** power
     return noise._replace(scale=np.sqrt(squares + v * ((inside * squares / within + q) / (1 + q))))
 
 
@@ -176,9 +203,8 @@ def centred(mixture: Components, mean: np.ndarray, support: Support, most: float
     move most, as they decide the mean and the errors say least about them. θ is found by the secant
     method, and is at ``most`` so many times the reciprocal of the mixture's deviation.
     """
-    weights, loc, scale = mixture
-    offsets = loc - (weights * loc).sum(1, keepdims=True)
-    unit = np.sqrt((weights * (offsets**2 + scale**2)).sum(1))
+    (weights, loc, scale), (centre, spread) = mixture, _centre_and_spread(mixture)
+    offsets, unit = loc - centre, spread[:, 0]
     logs, mean = np.log(weights.clip(1e-300)), mean.clip(support.low, support.high)
 
     def tilted(rows: np.ndarray, tilt: np.ndarray) -> Components:
@@ -209,6 +235,13 @@ def centred(mixture: Components, mean: np.ndarray, support: Support, most: float
         excess = _moments(tilted(rows, tilt), support)[0] - mean[rows]
         slope = (excess - last) / (tilt - before)
     return tilted(every, tilts)
+
+
+def _centre_and_spread(mixture: Components) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's mean and deviation before any clipping, as columns."""
+    weights, loc, scale = mixture
+    centre = (weights * loc).sum(1, keepdims=True)
+    return centre, np.sqrt((weights * ((loc - centre) ** 2 + scale**2)).sum(1, keepdims=True))
 
 
 def _moments(mixture: Components, support: Support) -> tuple[np.ndarray, np.ndarray]:

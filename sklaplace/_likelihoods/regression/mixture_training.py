@@ -12,7 +12,7 @@ from sklaplace._likelihoods.regression.mixture_network import MixtureNetwork, Wa
 from sklaplace._likelihoods.regression.noise_model import HeldOutTarget
 from sklaplace._network.adam import Adam, cooling, warming
 
-_STEPS_PER_ROOT_ROW, _BATCH_SIZE, _LEARNING_RATE, _DECAY = 10, 128, 0.02, 3.0
+_BATCH_SIZE, _LEARNING_RATE, _DECAY = 128, 0.02, 3.0
 _STEPS_PER_CHECK, _AVERAGING, _LONGEST_GRADIENT = 15, 0.15, 30.0
 
 
@@ -38,7 +38,7 @@ def train(
     least, longest = theta.new_full((len(folds),), math.inf), max(map(len, folds))
     tests = torch.from_numpy(np.stack([np.resize(fold, longest) for fold in folds]))
 
-    n_steps = int(_STEPS_PER_ROOT_ROW * math.sqrt(n))
+    n_steps = int(90 + 8 * math.sqrt(n))
     own = [np.setdiff1d(np.arange(n), fold) for fold in folds]
     size = min(_BATCH_SIZE, *map(len, own))
     batches = np.stack([_shuffled(rows, n_steps, size, rng) for rows in own], axis=1)

@@ -121,20 +121,26 @@ class LinearizedPosterior(Posterior):
             own = local or self.likelihood.of_held_out(self.network, held_out)
             return tune(self.curvature, path, held_out, own, **options)
 
-        link = None if self.likelihood.affects_curvature else self.likelihood  # Else in the key.
-        return context.memo(("tuned", self.key, link, local, options), search)
+        rest = None if self.likelihood.affects_curvature else self.likelihood  # Else in the key.
+        return context.memo(("tuned", self.key, rest, local, options), search)
 
     def retuned(self, context: FitContext, scorer: Scorer, anchor: float | None) -> Self:
         """Tune λ and the noise again, under a mixture.
 
         A mixture can absorb much of what the latent variance explains, so ordinary rows say less
-        about λ, while unfamiliar ones depend on it as much. So λ is held nearer to its ``anchor``.
+        about λ, while unfamiliar ones depend on it as much. So λ is pulled harder towards its
+        ``anchor``, but no further than where the Gaussian had put it.
         """
         if anchor is not None:
             anchor = max(
                 anchor, least_plausible_prior(*self._variance_path(context), context.trained.link)
             )
-        options = {"fit_noise": True, "anchor": anchor, "width": NARROW_ANCHOR}
+        options = {
+            "fit_noise": True,
+            "anchor": anchor,
+            "width": NARROW_ANCHOR,
+            "pulls_to": self.at.prior,
+        }
         at = self.tune(context, scorer(self.likelihood), **options)
         return replace(self.with_hyperparameters(at, context), outputs=self.outputs)
 

@@ -127,11 +127,13 @@ def tune(
     fit_noise: bool = False,
     anchor: float | None = None,
     width: float = _WIDE_ANCHOR,
+    pulls_to: float = 0.0,
 ) -> Hyperparameters:
     """Minimise the held-out loss over λ, unless it is given, and over the noise, if asked.
 
     With an ``anchor``, log λ has a normal prior of that ``width`` around it. That decides where the
-    loss is flat, as it is for a net that is not overconfident, or where the rows are few.
+    loss is flat, as it is for a net that is not overconfident, or where the rows are few. Below
+    ``pulls_to`` that prior is flat.
     """
     examples = held_out.examples
     count = float(examples.weights.sum())
@@ -142,7 +144,7 @@ def tune(
         if anchor is None:
             return value / count
         # However small its weight, a row is one observation.
-        doubt = 0.5 * (math.log(at.prior / anchor) / width) ** 2
+        doubt = 0.5 * (math.log(max(at.prior, pulls_to) / anchor) / width) ** 2
         return value / count + doubt / max(count, len(examples))
 
     # The noise that would explain all the error by itself: the best one is not much above it.

@@ -11,6 +11,7 @@ from sklearn.base import is_classifier
 from torch import Tensor
 
 from sklaplace._base.durable import DurableEstimator
+from sklaplace._base.model import Model
 from sklaplace._data.rows import Rows, batch_size
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty.inputs import InputSpace
@@ -101,7 +102,7 @@ def find_hidden_layer(model: Any, X: Any) -> HiddenLayer | None:
     """
     inner = model
     while isinstance(inner, DurableEstimator):
-        if hasattr(inner, "_model"):
+        if isinstance(getattr(inner, "_model", None), Model):
             trained = inner._model.trained
             rows = trained.encode(X)
             if names := hidden_layers(trained.network, rows.sample()):

@@ -14,17 +14,13 @@ from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
 from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._methods.rgpr.kernel import RandomSplines, knots_up_to, spline_kernel
 from sklaplace._methods.rgpr.spline import SplineFeatures
-from sklaplace._methods.rgpr.tuning import LossTerm, enlarged, tune_kernel_variance
+from sklaplace._methods.rgpr.tuning import LossTerm, for_classes, for_values, tune_kernel_variance
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
 from sklaplace._training.context import FitContext
 
 _OUTLIER_WEIGHT = 0.5
 _MOST_OUTLIERS = 5000
-#: The nats that a regressor's held-out rows must gain for a kernel that doubles their variance.
-_UNIT_PENALTY = 10.0
-#: The least share that "auto" adds to a regressor's typical variance. Tails gain most from it.
-_REGRESSION_FLOOR = 0.04
 #: The numbers that evaluating ``RandomSplines`` holds for each unit of a row.
 _MEMORY_PER_UNIT = 24
 
@@ -111,8 +107,7 @@ def best_kernel_variance(
 ) -> np.ndarray:
     """Minimise the base ``model``'s held-out loss, plus a reward for doubt on any ``outliers``.
 
-    Under ``auto``, a classifier goes on from there as far as the held-out rows allow. A regressor
-    starts from a higher floor, and leans to it, since rare events leave its loss flat.
+    Under ``auto`` there are none, and it goes on from there as far as the held-out rows allow.
     """
     base, likelihood = model.posterior, model.likelihood
     network, near = base.network, base.held_out(context, likelihood)
@@ -138,7 +133,8 @@ def best_kernel_variance(
             )
         )
     unit = local.unit_variance(near.latent, examples.weights)
-    if auto and not context.classifier:
-        return tune_kernel_variance(terms, unit, _REGRESSION_FLOOR, _UNIT_PENALTY / len(examples))
-    best = tune_kernel_variance(terms, unit)
-    return enlarged(best, terms[0], examples, unit) if auto else best
+    if not auto:
+        return tune_kernel_variance(terms, unit)
+    return (
+        for_classes(terms[0], examples, unit) if context.classifier else for_values(terms[0], unit)
+    )

@@ -11,6 +11,7 @@ from torch import Tensor
 from sklaplace._data.examples import Examples
 from sklaplace._data.tensors import weighted_median
 from sklaplace._likelihoods.gaussian import Gaussian
+from sklaplace._likelihoods.regression.fit import LEAST_ROWS
 
 #: On an average inlier the input's kernel adds at least this many ``unit``s. RGPR's guarantees
 #: need it positive, and at this size it costs the inliers next to nothing.
@@ -19,6 +20,10 @@ INPUT_FLOOR = 0.01
 #: The nats that "auto" gives up on an ordinary row, to be less sure on unfamiliar ones; and at most
 #: these shares of what the model gains over the classes' frequencies, and of its whole loss.
 _ALLOWANCE, _OF_GAIN, _OF_LOSS = 0.01, 0.02, 0.15
+#: A regressor gives up fewer nats, and adds at most this many ``unit``s to a typical row.
+_REGRESSION_ALLOWANCE, _MOST_RAISED = 0.003, 0.1
+#: The nats that all its held-out rows must gain for a kernel that adds a whole ``unit``.
+_UNIT_PENALTY = 10.0
 
 
 @dataclass(frozen=True)
@@ -44,21 +49,21 @@ class LossTerm:
 
 
 def tune_kernel_variance(
-    terms: Sequence[LossTerm], unit: float, floor: float = INPUT_FLOOR, penalty: float = 0.0
+    terms: Sequence[LossTerm], unit: float, penalty: float = 0.0
 ) -> np.ndarray:
     """Return the σ² that minimise the sum of the terms, of which the first is the inliers'.
 
-    ``unit`` is an added variance that would change a typical prediction markedly. The input's
-    kernel adds at least ``floor`` times that to a typical row, and a whole one costs ``penalty``.
+    ``unit`` is an added variance that would change a typical prediction markedly. Adding that much
+    to a typical row costs the ``penalty``.
     """
-    step = floor * unit * terms[0].unit_kernels()
+    step = INPUT_FLOOR * unit * terms[0].unit_kernels()
 
     def kernel_variance(t: np.ndarray) -> Tensor:
         # Linear near zero, so that a layer can be switched on or off; logarithmic far from it.
         return step * step.new_tensor(np.expm1(t))
 
     def objective(t: np.ndarray) -> tuple[float, np.ndarray]:
-        size = floor * np.expm1(t).sum()  # What a typical row gains, in units.
+        size = INPUT_FLOOR * np.expm1(t).sum()  # What a typical row gains, in units.
         value, gradient = 0.0, step.new_zeros(len(step))
         for term in terms:
             added = term.variances @ kernel_variance(t)
@@ -68,7 +73,7 @@ def tune_kernel_variance(
             slope = (term.loss(term.latent.widened(added + nudge)) - loss) / nudge
             value += float(term.weights @ loss)
             gradient += (term.weights * slope) @ term.variances
-        slopes = (gradient * step).cpu().numpy() + penalty * floor
+        slopes = (gradient * step).cpu().numpy() + penalty * INPUT_FLOOR
         return value + penalty * size, slopes * np.exp(t)
 
     lower = np.zeros(len(step))
@@ -81,20 +86,42 @@ def tune_kernel_variance(
     return kernel_variance(result.x).cpu().numpy()
 
 
-def enlarged(best: np.ndarray, inliers: LossTerm, examples: Examples, unit: float) -> np.ndarray:
-    """Raise a classifier's σ² alike, from their ``best`` on the inliers, as far as those allow.
-
-    The inliers' loss is nearly flat in σ², so its minimum leaves RGPR nearly off. A little past
-    it they lose next to nothing, while rows unlike them gain much.
-    """
+def for_classes(inliers: LossTerm, examples: Examples, unit: float) -> np.ndarray:
+    """Return a classifier's "auto": the best σ² on the inliers, with every layer's raised alike."""
+    best = tune_kernel_variance([inliers], unit)
     least, step = inliers.at(best), unit * inliers.unit_kernels().cpu().numpy()
     shares = np.bincount(examples.targets.cpu().numpy(), examples.weights.cpu().numpy())
-    most = least + min(_ALLOWANCE, _OF_GAIN * (entropy(shares) - least), _OF_LOSS * least)
+    allowance = min(_ALLOWANCE, _OF_GAIN * (entropy(shares) - least), _OF_LOSS * least)
+    return _raised(best, step, inliers, allowance, 10)
+
+
+def for_values(inliers: LossTerm, unit: float) -> np.ndarray:
+    """Return a regressor's "auto": the best σ² on the inliers, with the input's raised a little.
+
+    Rare events leave the loss flat, so a σ² above the floor must first earn its place.
+    """
+    n_rows = len(inliers.weights)
+    best = tune_kernel_variance([inliers], unit, _UNIT_PENALTY / n_rows)
+    if n_rows < LEAST_ROWS:  # Standardised on so few, every new row is far out already.
+        return best
+    step = unit * inliers.unit_kernels().cpu().numpy() * (np.arange(len(best)) == 0)
+    return _raised(best, step, inliers, _REGRESSION_ALLOWANCE, _MOST_RAISED)
+
+
+def _raised(
+    best: np.ndarray, step: np.ndarray, inliers: LossTerm, allowance: float, most: float
+) -> np.ndarray:
+    """Add up to ``most`` times ``step``, until the inliers' loss has risen by the ``allowance``.
+
+    That loss is nearly flat in σ², so its minimum leaves RGPR nearly off. A little past it the
+    inliers lose next to nothing, while rows unlike them gain much.
+    """
+    limit = inliers.at(best) + allowance
 
     def excess(log_size: float) -> float:
-        return inliers.at(best + np.exp(log_size) * step) - most
+        return inliers.at(best + np.exp(log_size) * step) - limit
 
-    low, high = np.log([1e-6, 10])
+    low, high = np.log([1e-6, most])
     if not excess(low) < 0:
         return best
     size = brentq(excess, low, high, xtol=1e-8) if excess(high) > 0 else high

@@ -134,6 +134,8 @@ def at_the_mean(
     may be overfitting, and is not counted; what it loses there is real.
     """
     trained, folds = context.trained.with_state(average.state), context.trained.folds
+    if trained.encoding.raw and not context.classifier:
+        trained = context.trained.with_state(_with_same_totals(context, trained.network, average))
     if folds is not None:
         examples = context.training.take(folds.positions)
         before = context.network.outputs(examples.rows)
@@ -144,3 +146,11 @@ def at_the_mean(
         if bool(examples.average(fits[1]) < examples.average(fits[0])):
             trained = replace(trained, folds=replace(folds, outputs=shifted.cpu().numpy()))
     return replace(context, trained=trained, memo=_PrefixedMemo(context.memo, key))
+
+
+def _with_same_totals(context: FitContext, moved: Network, average: Average) -> dict[str, Tensor]:
+    """Return a built-in regressor's mean weights, with the intercept that keeps its totals."""
+    rows, weights, link = context.training.rows, context.training.weights, context.trained.link
+    outputs, total = moved.outputs(rows), weights @ link(context.network.outputs(rows))
+    step = link.step_to_total(outputs, torch.ones_like(outputs), weights, total)
+    return {**average.state, "last.bias": moved.module.get_parameter("last.bias") + step}

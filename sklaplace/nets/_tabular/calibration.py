@@ -7,11 +7,9 @@ import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
-from sklaplace._data.rows import slices
-from sklaplace._likelihoods.regression.link import MeanLink
 from sklaplace._training.held_out import OutOfFold
+from sklaplace.nets._tabular.balance import balance
 from sklaplace.nets._tabular.losses import GaussianLoss
-from sklaplace.nets._tabular.module import AveragedMembers
 from sklaplace.nets._tabular.noise import NoiseHead, bounded, log_power
 from sklaplace.nets._tabular.ridge import linear_share
 from sklaplace.nets._tabular.training import TrainedMembers
@@ -50,12 +48,13 @@ def calibrate(
 ) -> tuple[OutOfFold | None, NoiseHead | None]:
     """Finish a regressor's module, and return its out-of-fold outputs and its noise head.
 
-    The linear model is blended in where it does better, and the intercept balances the totals.
+    The linear model is blended in where it does better, and the totals are then balanced.
     """
     module, kept, k = trained.module, weights > 0, targets.shape[1]
     loss = cast(GaussianLoss, trained.loss)
+    module.link, training = loss.link, (trained.inputs, targets[kept], weights[kept])
     if trained.out_of_fold is None:
-        _balance(module, loss.link, trained.inputs, targets[kept], weights[kept])
+        balance(module, loss, None, *training)
         return None, None
     rows, held_out, trained_on, final, average = trained.out_of_fold
     y, shares = torch.from_numpy(targets[rows]), weights[rows] / weights[rows].max()
@@ -93,34 +92,13 @@ def calibrate(
         if share.any():
             module.blend(tensor(linear.slope), tensor(linear.intercept), tensor(share))
             outputs, shrinkage = blend(share), share + (1 - share) * shrinkage
-    outputs = outputs + _balance(module, loss.link, trained.inputs, targets[kept], weights[kept])
+    head = NoiseHead(module, trained.spare_head, tensor(np.zeros(k)), tensor(loss.power)).eval()
+    outputs = outputs + balance(module, loss, head, *training)[np.cumsum(kept)[rows] - 1]
 
     # Heads learn from training errors, so their level is too low, and it moves in the refit.
     means = loss.link(torch.from_numpy(outputs))
     log_variance = log_dispersion(held_out) + log_power(means, means.new_tensor(loss.power)).numpy()
     offset = np.log(mean((shrinkage * (means - y).numpy()) ** 2 / np.exp(log_variance)))
     drift = mean(log_dispersion(final) - log_dispersion(trained_on))
-    head = NoiseHead(module, trained.spare_head, tensor(offset - drift), tensor(loss.power)).eval()
+    head.offset = tensor(offset - drift)
     return OutOfFold(rows, outputs, log_variance + offset, shrinkage), head
-
-
-def _balance(
-    module: AveragedMembers,
-    link: MeanLink,
-    inputs: np.ndarray,
-    targets: np.ndarray,
-    weights: np.ndarray,
-) -> np.ndarray:
-    """Give the module its link, and the intercept at which its means add up to the targets.
-
-    Returns how far each output moved.
-    """
-    bias, shares = module.last.bias, torch.from_numpy(weights / weights.sum())
-    parts = (module(bias.new_tensor(inputs[part])) for part in slices(len(inputs), 4096))
-    outputs, mean = torch.cat(list(parts)).cpu(), shares @ torch.from_numpy(targets)
-    step = torch.zeros_like(mean)
-    for _ in range(12):  # The link is convex, so Newton's method converges.
-        step -= (shares @ link(outputs + step) - mean) / (shares @ link.slope(outputs + step))
-    bias.add_(step.to(bias.device))
-    module.link = link
-    return step.numpy()

@@ -160,7 +160,7 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
     def forward_iter(
         self, X: Any, training: bool = False, device: str | torch.device = "cpu"
     ) -> Iterator[torch.Tensor]:
-        """Yield logits, or standardised targets, for one batch of raw rows after another.
+        """Yield logits, or scaled targets, for one batch of raw rows after another.
 
         Parameters
         ----------

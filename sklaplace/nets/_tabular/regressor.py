@@ -20,7 +20,10 @@ from sklaplace.nets._tabular.net import TabularNet
 class TabularNetRegressor(RegressorMixin, TabularNet):
     """A neural regressor for raw tables that sizes and regularises itself.
 
-    Several small networks are trained side by side on standardised targets, and averaged.
+    Several small networks are trained side by side on scaled targets, and averaged. A target that
+    cannot be negative is learnt on a log link, so that its means are positive. The means of the
+    training rows add up to their targets.
+
     Randomness comes from torch's global generator: call ``torch.manual_seed`` to repeat a fit.
 
     Parameters
@@ -60,15 +63,15 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
     Attributes
     ----------
     module_ : torch.nn.Module
-        A float64 network from encoded rows to standardised targets.
+        A float64 network from encoded rows to the scaled targets' means.
     noise_module_ : torch.nn.Module or None
-        From encoded rows to the log variance of the standardised targets' noise. ``None`` where
+        From encoded rows to the log variance of the scaled targets' noise. ``None`` where
         there were too few rows to hold any out.
     target_offset_, target_scale_ : ndarray of shape (k,)
         The prediction is ``target_offset_ + target_scale_ * output``.
     history : skorch.history.History
         Each epoch's ``train_loss``, ``valid_loss`` and ``dur``. The losses are lone members' mean
-        squared error, in standardised units, on a fixed sample of rows.
+        deviance, as a share of a constant's, on a fixed sample of rows.
     encoder_ : TabularEncoder
         Turns raw rows into the input of ``module_``.
     readings_ : dict

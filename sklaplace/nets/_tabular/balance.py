@@ -1,0 +1,60 @@
+"""Make a regressor's means add up to its training targets, as those of a GLM do."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sklaplace._data.rows import slices
+from sklaplace.nets._tabular.losses import GaussianLoss
+from sklaplace.nets._tabular.module import AveragedMembers
+from sklaplace.nets._tabular.noise import NoiseHead
+
+#: The rows that set the direction of the step, and its ridge penalty as a share of the trace.
+_MOST_ROWS, _PENALTY = 2000, 1e-3
+
+
+@torch.no_grad()
+def balance(
+    module: AveragedMembers,
+    loss: GaussianLoss,
+    head: NoiseHead | None,
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """Move the last layer until the weighted totals agree, and return each output's change.
+
+    Under a log link the intercept moves, which scales all the means alike. Otherwise a shortfall on
+    a few noisy rows would be added to the exact ones too. So each row moves in proportion to its
+    noise variance, as nearly as the last layer allows: that is the step which costs least.
+    """
+    last, tensor = module.last, module.last.bias.new_tensor
+    slopes = torch.zeros_like(last.weight)
+    intercepts = torch.ones_like(last.bias)
+    if head is not None:
+        some = slice(None, None, len(inputs) // _MOST_ROWS + 1)
+        features = module.features(tensor(inputs[some]))
+        variances = head.of_features(features).exp()
+        for j in np.flatnonzero(loss.power == 0):
+            slopes[j], intercepts[j] = _fit(features, variances[:, j], tensor(weights[some]))
+
+    parts = []
+    for part in slices(len(inputs), 4096):
+        features = module.features(tensor(inputs[part]))
+        parts.append(torch.stack([last(features), features @ slopes.T + intercepts]))
+    outputs, change = torch.cat(parts, 1)
+    step = loss.link.step_to_total(outputs, change, tensor(weights), tensor(weights @ targets))
+    last.weight.add_(step[:, None] * slopes)
+    last.bias.add_(step * intercepts)
+    return (step * change).cpu().numpy()
+
+
+def _fit(features: Tensor, variances: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Regress the variances on the features, weighting each row by its precision."""
+    shares = weights / variances / (weights / variances).sum()
+    centre = shares @ features
+    centred = features - centre
+    gram = (centred.T * shares) @ centred
+    gram.diagonal().add_(_PENALTY * gram.trace() + 1e-12)
+    slope = torch.linalg.solve(gram, (shares * variances) @ centred)
+    return slope, shares @ variances - centre @ slope
