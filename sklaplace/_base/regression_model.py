@@ -140,11 +140,8 @@ class RegressionModel(Model, Regression):
         return self._point(free.loc), free.var()
 
     def standardized_latent(self, X: Any) -> Pair:
-        (free, outputs), link, unit = (
-            self._noise_free(X),
-            self.trained.link,
-            self.trained.targets.deviation,
-        )
+        free, outputs = self._noise_free(X)
+        link, unit = self.trained.link, self.trained.targets.deviation
         own = free.loc / unit, free.var() / unit**2
         mean, variance = np.where(isinstance(link, SoftplusLink) and link.positive, outputs, own)
         return mean, variance

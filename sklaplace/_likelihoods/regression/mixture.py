@@ -76,11 +76,8 @@ class MixtureNoise(NoiseModel):
         mean = held_out.gaussian.loc
         centre, spread = _centre_and_spread(network(features, mean, held_out.fold))
         largest = np.max(abs(held_out.y - mean - centre[:, 0]) / spread[:, 0], initial=5.0)
-        y, support, (low, high) = (
-            held_out.y,
-            held_out.support,
-            np.quantile(mean, [0.01, 0.99]).tolist(),
-        )
+        y, support = held_out.y, held_out.support
+        low, high = np.quantile(mean, [0.01, 0.99]).tolist()
         low = low if -np.inf < support.low < y.min() else -np.inf
         high = high if y.max() < support.high < np.inf else np.inf
         noise = cls(

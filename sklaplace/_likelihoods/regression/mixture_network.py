@@ -91,9 +91,8 @@ class Warp:
         """Measure targets, which are not all alike, and their held-out predictions."""
         unit = float(np.mean(abs(y - np.median(y))))
         centre = bound if y.min() - bound < 10 * unit else float(np.median(y))
-        if (
-            centre == bound < y.min()
-        ):  # With no pile on the bound, cheap items err in proportion too.
+        # With no pile on the bound, cheap items err in proportion too.
+        if centre == bound < y.min():
             unit = min(unit, float(np.quantile(y, 0.05)) - bound)
         low, high = np.clip([predicted.min(), predicted.max()], y.min(), y.max())
         u, m = (np.arcsinh((v - centre) / unit) for v in (y, predicted.clip(low, high)))

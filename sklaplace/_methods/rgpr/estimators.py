@@ -271,10 +271,9 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
     estimator : Gaussian regressor, skorch net, FrozenEstimator of either, or None, default=None
         The base. A net, or ``None``, gets a default :class:`LaplaceRegressor`.
     kernel_variance : float, list of float or {"auto", "nll", "ood"}, default="auto"
-        As for :class:`RGPRClassifier`, but without ``outliers``, ``"auto"`` is ``"nll"`` that stays
-        low where the rows cannot tell. It is in the squared units of the network's outputs. Those
-        of the built-in one are standardised, and for a target that cannot be negative come before
-        its link.
+        As for :class:`RGPRClassifier`, but under ``"auto"`` ordinary rows lose at most 0.003. It is
+        in the squared units of the network's outputs. Those of the built-in one are standardised,
+        and for a target that cannot be negative come before its link.
     layers, outliers, prior_precision, cv, random_state, memory, verbose
         As for :class:`RGPRClassifier`.
     distribution, target_bounds
