@@ -64,6 +64,8 @@ VARIANTS = {
     "scored epochs": sl.MAPClassifier(builtin(True, callbacks=[EpochScoring("accuracy")])),
     "deep kernel with cv": sl.DeepKernelRegressor(builtin(False), cv=KFold(3), **FEW),
     "bounds": sl.MAPRegressor(own("one_target"), target_bounds=(-9, 9)),
+    "costs": sl.RGPRRegressor(builtin(False), target_bounds=(0, None)),
+    "costs under swag": sl.SWAGRegressor(builtin(False), target_bounds=(0, None), n_iterates=3),
     "dscs": sl.ResidualGPClassifier(own("multiclass"), kernel="dscs", **FEW),
     "minibatches": sl.SVGPClassifier(batch_size=16, **FEW),
     "penalties": sl.MAPClassifier(builtin(True, callbacks=PENALTIES, optimizer=nets.SAM)),
@@ -91,7 +93,9 @@ def placed(name, device):
 
 def data_for(model, n=60):
     classes = is_classifier(model) or isinstance(model, sl.NoveltyDetector)
-    return make_data("multiclass" if classes else "one_target", n)
+    X, y = make_data("multiclass" if classes else "one_target", n)
+    costs = getattr(model, "target_bounds", None) == (0, None)  # These take the mean link.
+    return X, np.exp(y) if costs else y
 
 
 class HostDraws(TorchFunctionMode):

@@ -35,7 +35,7 @@ class Normal(Likelihood):
 
     def predictive(self, latent: Gaussian) -> NormalDistribution:
         parts = self.link(latent.mean), self.variance, self.link.variance(latent)
-        return NormalDistribution(*(part.cpu().numpy() for part in parts))
+        return NormalDistribution(*torch.stack(parts).cpu().numpy())
 
     def loss(self, latent: Gaussian, targets: Tensor) -> Tensor:
         squares = self._errors(latent.mean, targets).square()

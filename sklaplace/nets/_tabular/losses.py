@@ -66,16 +66,16 @@ class GaussianLoss:
         return self.deviance(outputs[:, : self.n_predictions].mT, targets)[0].mT
 
     def gradient(self, outputs: Tensor, targets: Tensor, level: Tensor) -> Tensor:
-        mean, raw = outputs.chunk(2, dim=1)
-        (deviance, slope), squashed = self.deviance(mean.mT, targets), (raw / BOUND).tanh_()
+        mean, raw = outputs.mT.chunk(2, dim=2)
+        (deviance, slope), squashed = self.deviance(mean, targets), (raw / BOUND).tanh_()
         both = torch.empty_like(outputs)
-        pull, spread = both.chunk(2, dim=1)
+        pull, spread = both.mT.chunk(2, dim=2)
         torch.mul(squashed, -_SHARPNESS * BOUND, out=pull)
         torch.mul(squashed, (1 - _SHARPNESS) * BOUND, out=spread)
         both.exp_()
-        spread.addcmul_(pull.div_(level[:, None]), deviance.mT, value=-1)
+        spread.addcmul_(pull.div_(level), deviance, value=-1)
         spread.addcmul_(spread, squashed.square_(), value=-1).div_(2)
-        pull.mul_(slope.mT)
+        pull.mul_(slope)
         return both
 
 
