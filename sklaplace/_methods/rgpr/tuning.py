@@ -21,7 +21,7 @@ INPUT_FLOOR = 0.01
 #: these shares of what the model gains over the classes' frequencies, and of its whole loss.
 _ALLOWANCE, _OF_GAIN, _OF_LOSS = 0.01, 0.02, 0.15
 #: A regressor gives up fewer nats, and adds at most this many ``unit``s to a typical row.
-_REGRESSION_ALLOWANCE, _MOST_RAISED = 0.003, 0.1
+_REGRESSION_ALLOWANCE, _MOST_RAISED = 0.003, 0.02
 #: The nats that all its held-out rows must gain for a kernel that adds a whole ``unit``.
 _UNIT_PENALTY = 10.0
 
