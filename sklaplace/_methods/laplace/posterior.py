@@ -129,17 +129,18 @@ class LinearizedPosterior(Posterior):
 
         A mixture can absorb much of what the latent variance explains, so ordinary rows say less
         about λ, while unfamiliar ones depend on it as much. So λ is pulled harder towards its
-        ``anchor``, but no further than where the Gaussian had put it.
+        ``anchor``, but no lower than the Gaussian had put it.
         """
+        pulls_to = 0.0
         if anchor is not None:
-            anchor = max(
-                anchor, least_plausible_prior(*self._variance_path(context), context.trained.link)
-            )
+            least = least_plausible_prior(*self._variance_path(context), context.trained.link)
+            anchor = max(anchor, least)
+            pulls_to = self.at.prior if self.at.prior > anchor else 0.0
         options = {
             "fit_noise": True,
             "anchor": anchor,
             "width": NARROW_ANCHOR,
-            "pulls_to": self.at.prior,
+            "pulls_to": pulls_to,
         }
         at = self.tune(context, scorer(self.likelihood), **options)
         return replace(self.with_hyperparameters(at, context), outputs=self.outputs)
