@@ -4,6 +4,7 @@ Both functions reach through whatever :func:`sklaplace.unwrap` does, and take ro
 model does.
 """
 
+from functools import reduce
 from typing import Any, cast
 
 import numpy as np
@@ -75,12 +76,14 @@ def mean_class_cosine_similarity(model: Any, X: Any, y: Any) -> float:
 
     with estimator._working():
         layer_names = [name + INPUT_SUFFIX for name in last_layers(network, rows.sample())]
-        sums = torch.zeros((), dtype=torch.float64, device=network.device)
-        for part, x in rows.batches(2 * network.memory_per_row):
+
+        def sum_by_class(part: slice, x: torch.Tensor) -> torch.Tensor:
             embeddings = torch.cat(network.activations(x, layer_names)[1], 1)
             rows.require_finite(embeddings, part)
             index = torch.tensor(codes[part], device=x.device)
-            sums = sums + sums_by(index, F.normalize(embeddings, eps=1e-300), len(counts))
+            return sums_by(index, F.normalize(embeddings, eps=1e-300), len(counts))
+
+        sums = reduce(torch.add, rows.map(sum_by_class, 2 * network.memory_per_row))
     # A mean of inner products is the inner product of the means.
     means = sums.cpu().numpy() / counts[:, None]
     between = np.square(means.sum(0)).sum() - np.square(means).sum()

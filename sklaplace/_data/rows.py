@@ -1,25 +1,31 @@
 """Rows of data, moved to a network's device one batch at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
+from sklaplace._data.memory import total_memory
 from sklaplace._data.tensors import all_finite
 from sklaplace._progress import bar
 
-#: How many numbers the work on one batch may hold at once. Every ``memory_per_row`` in the
-#: package is a count of numbers too.
+T = TypeVar("T")
+
+#: How many numbers the work on one batch may hold at once, unless it is a pass on a GPU. Every
+#: ``memory_per_row`` in the package is a count of numbers too.
 BATCH_BUDGET = 2**22
 
-#: A CPU is quickest on batches that stay in its cache.
-_MOST_CPU_ROWS = 2048
+#: A CPU is quickest on batches that stay in its cache. A GPU gains little from more than these.
+_MOST_CPU_ROWS, _ENOUGH_GPU_ROWS = 2048, 16384
+
+#: The bytes of a GPU's free memory for each number: eight, and room for temporary copies.
+_BYTES_PER_NUMBER = 32
 
 #: The most rows that are fetched from a cluster: as many as tuning takes.
 MOST_GATHERED = 5000
@@ -30,6 +36,31 @@ _CALLERS_ROWS: ContextVar[np.ndarray | None] = ContextVar("callers_rows", defaul
 def batch_size(memory_per_row: int) -> int:
     """Return how many rows of this cost make a batch."""
     return max(1, BATCH_BUDGET // max(1, memory_per_row))
+
+
+def pass_size(memory_per_row: int, device: torch.device) -> int:
+    """Return how many rows of this cost a network takes at once on a device.
+
+    On a GPU it is a power of two, so that small changes in the free memory seldom change it.
+    """
+    if device.type != "cuda":
+        return min(batch_size(memory_per_row), _MOST_CPU_ROWS)
+    available = min(_free_memory(device), total_memory())  # A batch passes through the host.
+    fitting = available // (_BYTES_PER_NUMBER * max(1, memory_per_row))
+    size = min(fitting, max(batch_size(memory_per_row), _ENOUGH_GPU_ROWS))
+    return 1 << max(size.bit_length() - 1, 0)
+
+
+def _free_memory(device: torch.device) -> int:
+    """Return the bytes that a GPU has free, with those that torch keeps for reuse.
+
+    Not every driver or allocator reports these. Too high a figure only costs a halving.
+    """
+    try:
+        kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + kept
+    except (AttributeError, RuntimeError):
+        return total_memory(device)
 
 
 def slices(n_rows: int, memory_per_row: int) -> Iterator[slice]:
@@ -97,24 +128,66 @@ class Rows:
         """Return ``array`` on the device."""
         return torch.from_numpy(self.array(part)).to(self.device, self.dtype)
 
-    def batches(self, memory_per_row: int) -> Iterator[tuple[slice, Tensor]]:
-        """Yield each batch with its place among the rows."""
-        if self.device.type == "cpu":
-            memory_per_row = max(memory_per_row, BATCH_BUDGET // _MOST_CPU_ROWS)
-        long = len(self) > 2 * batch_size(memory_per_row)
-        with bar(len(self), "Passing over rows", "row", wanted=long) as done:
-            for part in slices(len(self), memory_per_row):
-                yield part, self.tensor(part)
-                done.update(part.stop - part.start)
+    def map(
+        self, work: Callable[[slice, Tensor], T], memory_per_row: int, most: int | None = None
+    ) -> Iterator[T]:
+        """Yield ``work(part, x)`` for each batch ``x`` of at ``most`` so many rows.
+
+        A batch on which the device runs out of memory is halved and tried again, so the work must
+        change nothing outside itself.
+        """
+        start, size = 0, min(self._pass_size(memory_per_row), most or len(self))
+        with self._bar(size) as done:
+            while start < len(self):
+                part = slice(start, min(start + size, len(self)))
+                try:
+                    result = work(part, self.tensor(part))
+                except torch.OutOfMemoryError:
+                    if not (size := (part.stop - start) // 2):
+                        raise
+                    continue
+                yield result
+                del result
+                done.update(part.stop - start)
+                start = part.stop
+
+    def consume(
+        self, work: Callable[[Iterator[tuple[slice, Tensor]]], T], memory_per_row: int
+    ) -> T:
+        """Return ``work(batches)``, for work that adds the batches up in place.
+
+        If the device runs out of memory, the sum is begun again on batches of half the size.
+        """
+
+        def batches(size: int) -> Iterator[tuple[slice, Tensor]]:
+            with self._bar(size) as done:
+                for start in range(0, len(self), size):
+                    part = slice(start, min(start + size, len(self)))
+                    yield part, self.tensor(part)
+                    done.update(part.stop - start)
+
+        size = self._pass_size(memory_per_row)
+        while True:
+            try:
+                return work(batches(size))
+            except torch.OutOfMemoryError:
+                if not (size := size // 2):
+                    raise
+
+    def _pass_size(self, memory_per_row: int) -> int:
+        return 1 if len(self) < 2 else min(len(self), pass_size(memory_per_row, self.device))
+
+    def _bar(self, size: int) -> Any:
+        return bar(len(self), "Passing over rows", "row", wanted=len(self) > 2 * size)
 
     def sample(self, size: int = 8) -> Tensor:
         """Return evenly spaced rows, repeated if there are too few."""
         return self.take(np.linspace(0, len(self) - 1, size).round().astype(int)).tensor()
 
-    def require_finite(self, values: Tensor, part: slice) -> None:
-        """Refuse the results of one batch if any overflowed, and name the rows."""
+    def require_finite(self, values: Tensor, part: slice) -> Tensor:
+        """Pass on the results of one batch, unless any overflowed, and then name the rows."""
         if all_finite(values):
-            return
+            return values
         bad = (~values.isfinite()).reshape(len(values), -1).any(1).cpu().numpy()
         positions = np.arange(len(self))[part] if self.index is None else self.index[part]
         raise ValueError(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
 from sklaplace._data.holdout import Folds, complements
-from sklaplace._data.rows import Rows
+from sklaplace._data.rows import Rows, slices
 
 
 def subsample(size: int, memory_per_row: int, most: int = 5000) -> np.ndarray:
@@ -42,8 +42,8 @@ def group_folds(groups: np.ndarray, n_folds: int, seed: int) -> Folds:
 
 def folds_by_content(rows: Rows, n_folds: int) -> Tensor:
     """Return each row's fold, which follows from its values alone, so duplicates share one."""
-    batches = rows.batches(int(np.prod(rows.data.shape[1:])))
-    codes = [zlib.crc32(row.tobytes()) for _, x in batches for row in x.float().cpu().numpy()]
+    batches = map(rows.tensor, slices(len(rows), int(np.prod(rows.data.shape[1:]))))
+    codes = [zlib.crc32(row.tobytes()) for x in batches for row in x.float().cpu().numpy()]
     return torch.tensor(codes, device=rows.device) % n_folds
 
 

@@ -10,6 +10,9 @@ from torch import Tensor
 from sklaplace._data.rows import slices
 from sklaplace._likelihoods.gaussian import Gaussian
 
+#: On a GPU torch decomposes larger matrices one by one, which the CPU does sooner.
+_LARGEST_BATCHED = 32
+
 
 def log_softmax(logits: Tensor) -> Tensor:
     """Return log-probabilities along the last axis. A single logit is the second class's."""
@@ -50,10 +53,14 @@ def monte_carlo(latent: Gaussian, draws: Tensor) -> tuple[Tensor, Tensor]:
     """Average over samples of a joint Gaussian: return log E[p], and E[entropy of p]."""
     means, entropies = [], []
     for part in slices(len(latent.mean), 4 * draws.numel()):
-        # The symmetric root is unique and continuous, so rounding cannot change the samples much.
-        values, basis = torch.linalg.eigh(latent.covariance[part])
-        root = (basis * values.clamp_min(0).sqrt()[:, None]) @ basis.mT
-        samples = log_softmax(latent.mean[part, None] + draws @ root)
+        samples = log_softmax(latent.mean[part, None] + draws @ _roots(latent.covariance[part]))
         means.append(samples.logsumexp(1) - math.log(len(draws)))
         entropies.append(entropy(samples).mean(1))
     return torch.cat(means), torch.cat(entropies)
+
+
+def _roots(covariances: Tensor) -> Tensor:
+    """Return the symmetric roots, which are unique and continuous: rounding barely moves them."""
+    large = covariances.shape[-1] > _LARGEST_BATCHED
+    values, basis = torch.linalg.eigh(covariances.cpu() if large else covariances)
+    return ((basis * values.clamp_min(0).sqrt()[:, None]) @ basis.mT).to(covariances.device)

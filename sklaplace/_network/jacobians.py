@@ -201,7 +201,9 @@ def row_gradients(network: Network, names: tuple[str, ...], x: Tensor, vectors: 
         with network.forgetting(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             grads = torch.func.vmap(one_row)(x, vectors)
-    except (RuntimeError, NotImplementedError):  # vmap cannot follow every module.
+    except (RuntimeError, NotImplementedError) as error:  # vmap cannot follow every module.
+        if isinstance(error, torch.OutOfMemoryError) and len(x) > 1:  # Half the batch may fit.
+            raise
         return looped_gradients(network, names, x, vectors)
     shape = vectors.shape[:2]
     return torch.cat([grads[name].reshape(*shape, -1) for name in names], 2).double()

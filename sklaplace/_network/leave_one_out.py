@@ -96,16 +96,17 @@ def _tangent_kernel(
     network: Network, layout: WeightLayout, rows: Rows, directions: Tensor
 ) -> Tensor:
     """Return the ``(n, n)`` sum, over the directions v, of (vᵀJ)(vᵀJ)ᵀ."""
-    batches = []  # For each batch and block, factors whose Gram matrices multiply to its kernel.
-    for _, x in rows.batches(layout.memory_per_row(network, len(directions))):
-        batches.append(
-            [
-                (block.inputs, block.grads.flatten(1).expand(len(x), -1))
-                if isinstance(block, Factored)
-                else (block.dense().flatten(1),)
-                for block in Linearization(network, layout, x).blocks(directions[None])
-            ]
-        )
+
+    def factors_of(_: slice, x: Tensor) -> list[tuple[Tensor, ...]]:
+        """Return, for each block, factors whose Gram matrices multiply to its kernel."""
+        return [
+            (block.inputs, block.grads.flatten(1).expand(len(x), -1))
+            if isinstance(block, Factored)
+            else (block.dense().flatten(1),)
+            for block in Linearization(network, layout, x).blocks(directions[None])
+        ]
+
+    batches = list(rows.map(factors_of, layout.memory_per_row(network, len(directions))))
     kernel = directions.new_zeros((len(rows), len(rows)))
     for block in zip(*batches, strict=True):
         factors = map(torch.cat, zip(*block, strict=True))

@@ -74,16 +74,18 @@ def find_readout(forward: Callable[[], Tensor], n_rows: int) -> Readout:
 
     kind: OutputKind
     if bool(((output >= 0) & (output <= 1)).all()) and (single or close(output.sum(1), 1.0)):
-        kind, probabilities = "probabilities", output
+        kind = "probabilities"
     elif not single and close(output.logsumexp(1), 0.0):
-        kind, probabilities = "log-probabilities", output.exp()
+        kind = "log-probabilities"
     else:
         return Readout()
 
     sources: tuple[Source, ...] = ("squash", "linear")  # The second finds hand-written softmaxes.
     for source in sources:
         with _Recorder(source, None) as recorder:
-            forward()
+            output = forward().double().reshape(n_rows, -1)
+        # Those of this very pass: on a GPU, two passes may differ in the third digit.
+        probabilities = output if kind == "probabilities" else output.exp()
         for position, candidate in enumerate(recorder.seen):
             if candidate.numel() == output.numel():
                 logits = candidate.double().reshape(n_rows, -1)

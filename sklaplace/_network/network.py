@@ -255,19 +255,21 @@ class Network:
         self, work: Callable[[Batch], T], rows: Rows, layer_names: Sequence[str], memory: int
     ) -> Iterator[T]:
         """Yield ``work(batch)`` for each batch, sized for work that holds ``memory`` a row."""
-        for part, x in rows.batches(memory):
+
+        def recorded(part: slice, x: Tensor) -> T:
             with self.recording(x, layer_names) as recording:
-                result = work(Batch(rows, part, x, recording))
-            yield result
+                return work(Batch(rows, part, x, recording))
+
+        return rows.map(recorded, memory)
 
     @torch.no_grad()
     def outputs(self, rows: Rows) -> Tensor:
         """Return the float64 outputs of all the rows."""
-        results = []
-        for part, x in rows.batches(self.memory_per_row):
-            results.append(self(x).double())
-            rows.require_finite(results[-1], part)
-        return torch.cat(results)
+
+        def work(part: slice, x: Tensor) -> Tensor:
+            return rows.require_finite(self(x).double(), part)
+
+        return torch.cat(list(rows.map(work, self.memory_per_row)))
 
     def activations(self, x: Tensor, layer_names: Sequence[str]) -> tuple[Tensor, list[Tensor]]:
         """Return the outputs, and each named layer's ``(n, units)`` activations, in float64."""
@@ -279,7 +281,9 @@ class Network:
         """Refuse a module whose output for a row is random, or depends on the other rows."""
         whole, half = self(sample.clone()), len(sample) // 2
         parts = torch.cat([self(sample[:half].clone()), self(sample[half:].clone())])
-        rounding = max(1e-5, 16 * torch.finfo(whole.dtype).eps) * whole.abs().max()
+        # On a GPU the batch's size picks the kernel, and those in TF32 keep only ten bits.
+        least = 2**-8 if whole.is_cuda and whole.dtype == torch.float32 else 1e-5
+        rounding = max(least, 16 * torch.finfo(whole.dtype).eps) * whole.abs().max()
         tolerance = 1e-2 * (whole - whole.mean(0)).abs().max() + rounding
         if bool((whole - parts).abs().max() > tolerance + 1e-6):
             raise ValueError(

@@ -78,5 +78,4 @@ class Batch(NamedTuple):
 
     def require_finite(self, values: Tensor) -> Tensor:
         """Pass on one result a row, unless any overflowed."""
-        self.rows.require_finite(values, self.part)
-        return values
+        return self.rows.require_finite(values, self.part)

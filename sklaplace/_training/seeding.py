@@ -30,7 +30,8 @@ if hasattr(os, "register_at_fork"):  # The thread that holds the lock does not e
 @contextmanager
 def seeded(seed: int, device: Any = "cpu") -> Iterator[None]:
     """Seed the generators of torch, NumPy and Python, and restore them afterwards."""
-    on_gpu = torch.cuda.is_available() and str(device) != "cpu"
+    # Asking whether CUDA is available starts its driver, which a forked child then cannot use.
+    on_gpu = not str(device).startswith("cpu") and torch.cuda.device_count() > 0
     devices = list(range(torch.cuda.device_count())) if on_gpu else []
     with _lock, torch.random.fork_rng(devices):
         # Users' modules, splits and callbacks draw from NumPy's legacy generator.

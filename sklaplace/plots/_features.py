@@ -26,12 +26,12 @@ def features(estimator: Any, X: Any, layer: str | None) -> np.ndarray:
     with ordinary_mode():
         network, rows = _network(estimator, X)
         layer_names = _layer_names(network, rows, layer)
-        batches = []
-        for part, x in rows.batches(network.memory_per_row):
+
+        def work(part: slice, x: torch.Tensor) -> np.ndarray:
             values = torch.cat(network.activations(x, layer_names)[1], 1)
-            rows.require_finite(values, part)
-            batches.append(values.cpu().numpy())
-    return np.concatenate(batches)
+            return rows.require_finite(values, part).cpu().numpy()
+
+        return np.concatenate(list(rows.map(work, network.memory_per_row)))
 
 
 def _network(estimator: Any, X: Any) -> tuple[Network, Rows]:

@@ -64,7 +64,7 @@ def test_a_prediction_waits_a_fixed_number_of_times_for_each_batch(name, monkeyp
     predict(make_data()[0])  # It makes whatever it makes on first use.
     found = {}
     for size in (10, 40):
-        monkeypatch.setattr(rows, "batch_size", lambda memory, size=size: size)
+        monkeypatch.setattr(rows, "pass_size", lambda memory, device, size=size: size)
         found[size] = [waits_in(predict, make_data(n=n * size)[0]) for n in (1, 2, 5)]
     assert found[10] == found[40]
     each = np.diff(found[10]) / [1, 3]

@@ -12,7 +12,7 @@ from sklaplace._base.unseen_values import UnseenValueVariance
 from sklaplace._data.duplicates import row_hashes
 from sklaplace._data.examples import Examples
 from sklaplace._data.memory import require_memory, total_memory
-from sklaplace._data.rows import Rows
+from sklaplace._data.rows import Rows, slices
 from sklaplace._likelihoods.base import LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
 from sklaplace._likelihoods.held_out import HeldOut
@@ -47,8 +47,8 @@ class Sample:
         """
         examples = source if isinstance(source, Examples) else source.examples
         codes, heights = [], []
-        for part, x in examples.rows.batches(int(np.prod(examples.rows.data.shape[1:]))):
-            x = x.reshape(len(x), -1).double()
+        for part in slices(len(examples), int(np.prod(examples.rows.data.shape[1:]))):
+            x = examples.rows.tensor(part).reshape(part.stop - part.start, -1).double()
             targets = examples.targets[part].reshape(len(x), -1)
             table = torch.cat([x if inputs is None else x[:, inputs], targets], 1).cpu().numpy()
             codes.append(row_hashes(table, hashlib.sha256))

@@ -1,7 +1,10 @@
 """One pass over the training rows: the curvature, and what the evidence needs beside it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+
+from torch import Tensor
 
 from sklaplace._data.examples import Examples
 from sklaplace._likelihoods.base import LikelihoodModel
@@ -78,24 +81,30 @@ def _sum_over_rows(
     model: LikelihoodModel,
     examples: Examples,
 ) -> Curvature:
-    structure, layout, likelihood = empty.emptied(), empty.layout, model.at(network, examples.rows)
+    layout, likelihood = empty.layout, model.at(network, examples.rows)
     n_vectors = vectors_per_row(network.n_outputs, kind, examples.classifier)
     cost = layout.memory_per_row(network, 4 if layout.output_only else n_vectors)
-    log_likelihood = misfit = examples.weights.new_zeros(())
-    for part, x in examples.rows.batches(cost):
-        linearization = Linearization(network, layout, x)
-        outputs, targets = linearization.outputs, examples.targets[part]
-        examples.rows.require_finite(outputs, part)
-        local, weights = likelihood[part], examples.weights[part]
-        matrix, factor = local.curvature(outputs, targets, kind)
-        if layout.output_only:
-            structure.add([linearization.head(matrix)], weights * factor)
-        else:
-            structure.add(linearization.blocks(matrix.vectors()), weights * factor)
-        log_likelihood = log_likelihood + weights @ local.log_likelihood(outputs, targets)
-        misfit = misfit + weights @ local.misfit(outputs, targets)
-    count = float(examples.weights.sum())
-    return Curvature(structure, kind, False, float(log_likelihood), count, tuple(misfit.tolist()))
+
+    def add_up(batches: Iterator[tuple[slice, Tensor]]) -> Curvature:
+        structure = empty.emptied()
+        log_likelihood = misfit = examples.weights.new_zeros(())
+        for part, x in batches:
+            linearization = Linearization(network, layout, x)
+            outputs, targets = linearization.outputs, examples.targets[part]
+            examples.rows.require_finite(outputs, part)
+            local, weights = likelihood[part], examples.weights[part]
+            matrix, factor = local.curvature(outputs, targets, kind)
+            if layout.output_only:
+                structure.add([linearization.head(matrix)], weights * factor)
+            else:
+                structure.add(linearization.blocks(matrix.vectors()), weights * factor)
+            log_likelihood = log_likelihood + weights @ local.log_likelihood(outputs, targets)
+            misfit = misfit + weights @ local.misfit(outputs, targets)
+        count = float(examples.weights.sum())
+        sums = float(log_likelihood), count, tuple(misfit.tolist())
+        return Curvature(structure, kind, False, *sums)
+
+    return examples.rows.consume(add_up, cost)
 
 
 def _add_curvatures(first: Curvature, second: Curvature) -> Curvature:

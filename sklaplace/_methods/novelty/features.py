@@ -59,19 +59,18 @@ class HiddenLayer:
         """Return float64 activations and outputs, on the CPU. They may have overflowed."""
         module = self.trained.network.module
         run: Run = self._run_whole
-        size = min(_TILE, batch_size(self.trained.network.memory_per_row))
+        memory = self.trained.network.memory_per_row
         if isinstance(module, AveragedMembers):
-            run, size = _first_members(module), _TILE
+            run, memory = _first_members(module), 1
+        some = rows.take(np.arange(part.start, part.stop))
         results: list[Tensor] = []
-        for start in range(part.start, part.stop, size):
-            stop = min(start + size, part.stop)
-            both = run(rows.tensor(slice(start, stop)))
+        for own, both in some.map(lambda own, x: (own, run(x)), memory, _TILE):
             results = results or [
-                torch.empty(part.stop - part.start, it.shape[1], dtype=torch.float64, device="cpu")
+                torch.empty(len(some), it.shape[1], dtype=torch.float64, device="cpu")
                 for it in both
             ]
             for result, values in zip(results, both, strict=True):
-                result[start - part.start : stop - part.start] = values
+                result[own] = values
         return results[0], results[1]
 
     def _run_whole(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
-from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -135,8 +134,7 @@ def _summarize(
         moments = tuple(Moments.of(z, weights) for z in (flat, *hidden))
         return Summary(moments, Extremes.of(flat, weights))
 
-    batches = examples.rows.batches(4 * network.memory_per_row)
-    return reduce(Summary.joined, starmap(of_batch, batches))
+    return reduce(Summary.joined, examples.rows.map(of_batch, 4 * network.memory_per_row))
 
 
 def _scale(moments: Moments, floored: Tensor | None) -> Tensor:

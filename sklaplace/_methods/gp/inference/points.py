@@ -75,8 +75,9 @@ class FeaturePoints:
         cls, network: Network, layers: list[str], examples: Examples, constant: Tensor
     ) -> "FeaturePoints":
         """Find the components on some examples. Together they vary as much as the outputs do."""
-        batches = examples.rows.batches(network.memory_per_row)
-        pairs = [_last_features(network, tuple(layers), x) for _, x in batches]
+        pairs = examples.rows.map(
+            lambda _, x: _last_features(network, tuple(layers), x), network.memory_per_row
+        )
         outputs, features = (torch.cat(parts) for parts in zip(*pairs, strict=True))
         examples.rows.require_finite(outputs, slice(None))
         centre, shares = examples.average(features), examples.weights / examples.weights.sum()
@@ -123,13 +124,14 @@ def locate(
     points: Points, network: Network, rows: Rows, outputs: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return the prior means and the points of all the rows, given their ``outputs`` or not."""
-    means, found = [], []
-    for part, x in rows.batches(2 * network.memory_per_row):
+
+    def work(part: slice, x: Tensor) -> tuple[Tensor, Tensor]:
         if outputs is not None and isinstance(points, InputPoints):
             mean, z = points(network, x, outputs[part])
         else:
             mean, z = points(network, x)
         rows.require_finite(torch.cat([mean, z.square()], 1), part)
-        means.append(mean)
-        found.append(z)
+        return mean, z
+
+    means, found = zip(*rows.map(work, 2 * network.memory_per_row), strict=True)
     return torch.cat(means), torch.cat(found)
