@@ -1,13 +1,18 @@
 """Checks of arguments and weights, with messages that name the argument and its range."""
 
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import torch
 from sklearn.utils import check_random_state
+
+#: What runs a lazy frame of polars, Spark or narwhals; Arrow's data set or reader; DuckDB's query.
+_RUNNERS = ("collect", "to_table", "read_all", "fetchdf")
 
 
 def _listing(options: Iterable[str]) -> str:
@@ -120,19 +125,60 @@ def check_fraction(name: str, value: Any, *, zero: bool = False, one: bool = Fal
 
 
 def on_host(value: Any) -> Any:
-    """Return a tensor from any device, or each in a list, as an array. Pass anything else on."""
+    """Return a tensor from any device, or each in a list, as an array; and unwrap other data.
+
+    That is a narwhals frame, an Arrow ``RecordBatch`` and skorch's ``SliceDataset``. Anything else
+    is passed on, but for a query that has yet to run.
+    """
+    if type(value) is np.ndarray:
+        return value
     if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
         return [np.asarray(on_host(item))[()] for item in value]
-    if not isinstance(value, torch.Tensor):
-        return value
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if isinstance(value, nw.DataFrame | nw.Series):
+        return value.to_native()
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(value, arrow.RecordBatch):
+        return arrow.Table.from_batches([value])
+    if method := next((name for name in _RUNNERS if hasattr(type(value), name)), None):
+        raise TypeError(
+            f"A {type(value).__name__} has no rows until it is run, and each run may order them "
+            f"differently. Call its {method}() once, and take both X and y from the result."
+        )
+    is_view = isinstance(value, Sequence) and hasattr(value, "__array__")
+    return np.asarray(value) if is_view else value
+
+
+def as_array(value: Any, dtype: Any = None) -> np.ndarray:
+    """Return ``np.asarray``, with ``None`` wherever Arrow has a null.
+
+    NumPy would get one of the values in place of a null in Arrow's dictionary type.
+    """
+    value = on_host(value)
+    if (nulls := arrow_nulls(value)).any():
+        value = np.where(nulls, np.array(None), np.asarray(value, object))
+    return np.asarray(value, dtype)
+
+
+def arrow_nulls(value: Any) -> np.ndarray:
+    """Mark the nulls of Arrow data, in pandas or not. Other data gets a single ``False``."""
+    arrow, pandas = sys.modules.get("pyarrow"), sys.modules.get("pandas")
+    if arrow and isinstance(value, arrow.Array | arrow.ChunkedArray):
+        return np.asarray(value.is_null())
+    if arrow and isinstance(value, arrow.Table) and any(it.null_count for it in value.columns):
+        return np.column_stack(list(map(arrow_nulls, value.columns)))
+    if pandas and isinstance(value, pandas.DataFrame | pandas.Series | pandas.Index):
+        dtypes = value.dtypes if value.ndim == 2 else [value.dtype]
+        if any(isinstance(dtype, pandas.ArrowDtype) for dtype in dtypes):
+            return np.asarray(value.isna())
+    return np.zeros((), bool)
 
 
 def check_weights(sample_weight: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:
     """Return one finite float64 weight a row, none negative and not all zero."""
     sample_weight = on_host(sample_weight)
     try:
-        weights = np.asarray(1 if sample_weight is None else sample_weight, dtype=np.float64)
+        weights = as_array(1 if sample_weight is None else sample_weight, np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be numeric: {error}") from error
     if weights.ndim == 0:

@@ -9,7 +9,11 @@ from sklearn.base import is_regressor
 from sklearn.compose import TransformedTargetRegressor
 from torch import Tensor
 
+from sklaplace._data.pairing import paired
+from sklaplace._data.partitions import computed
 from sklaplace._data.tables import count_rows
+from sklaplace._data.time_units import fitted_unit, in_ticks
+from sklaplace._unwrap import unwrap
 
 from . import metrics
 from .metrics._targets import as_targets, check_same_shape
@@ -21,6 +25,15 @@ _N_NODES = 4
 
 #: The methods that can score a target, best first. sklaplace's own knows where it holds mass.
 LOG_SCORES = ("_log_score", "logpdf", "logpmf")
+
+
+def labelled(model: Any, X: Any, y: Any, sample_weight: Any = None) -> tuple[Any, Any, Any, Any]:
+    """Return ``unwrap(model, X)``, and then targets in that estimator's unit, and weights."""
+    X, y, sample_weight = paired(X, y, sample_weight)
+    estimator, X = unwrap(model, X)
+    if unit := fitted_unit(estimator):
+        y = in_ticks(computed(y), unit, "y")
+    return estimator, X, y, sample_weight
 
 
 def gives_probabilities(estimator: Any) -> bool:

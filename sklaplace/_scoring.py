@@ -1,19 +1,29 @@
-"""scikit-learn's mixins, with a ``score`` that takes tensors from any device, as ``fit`` does."""
+"""scikit-learn's mixins, with a ``score`` that reads its arguments as ``fit`` does."""
 
 from typing import Any
 
 from sklearn import base
 
-from sklaplace._checks import on_host
+from sklaplace._data.containers import require_complete
+from sklaplace._data.pairing import paired
+from sklaplace._data.partitions import computed
+from sklaplace._data.time_units import fitted_unit, in_ticks
 
 
 class ClassifierMixin(base.ClassifierMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of ``predict(X)`` against ``y``, weighted by ``sample_weight``."""
-        return float(super().score(X, on_host(y), on_host(sample_weight)))
+        return float(super().score(*_checked(X, y, sample_weight)))
 
 
 class RegressorMixin(base.RegressorMixin):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the R² of ``predict(X)`` against ``y``, weighted by ``sample_weight``."""
-        return float(super().score(X, on_host(y), on_host(sample_weight)))
+        X, y, sample_weight = _checked(X, y, sample_weight)
+        return float(super().score(X, in_ticks(y, fitted_unit(self), "y"), sample_weight))
+
+
+def _checked(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+    X, y, sample_weight = paired(X, y, sample_weight)
+    require_complete(y := computed(y), "y")
+    return X, y, computed(sample_weight)

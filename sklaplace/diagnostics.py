@@ -16,6 +16,8 @@ from skorch import NeuralNet
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._checks import check_option
 from sklaplace._data.fit_data import FitData, check_labels
+from sklaplace._data.pairing import paired
+from sklaplace._data.partitions import computed
 from sklaplace._data.tensors import sums_by
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.laplace.approximation import Approximation, choose
@@ -62,6 +64,7 @@ def mean_class_cosine_similarity(model: Any, X: Any, y: Any) -> float:
     >>> mean_class_cosine_similarity(ICLAClassifier().fit(X, y), X, y) < 0.5
     True
     """
+    X, y = map(computed, paired(X, y))
     estimator, X = unwrap(model, X)
     if isinstance(estimator, DUQClassifier):
         check_is_fitted(estimator)

@@ -41,12 +41,14 @@ import numpy as np
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from . import metrics
+from ._data.pairing import paired
 from ._data.tables import count_rows
 from ._predictions import (
     LOG_SCORES,
     aligned_probabilities,
     forecast,
     gives_probabilities,
+    labelled,
     mean_and_std,
     outlier_rows,
     row_scores,
@@ -114,7 +116,7 @@ class _LossScorer(_Scorer):
     def __call__(self, model: Any, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         if y is None:
             raise ValueError(f"{self} needs the true targets, but y is None.")
-        estimator, X = unwrap(model, X)
+        estimator, X, y, sample_weight = labelled(model, X, y, sample_weight)
         name = type(estimator).__name__
         if gives_probabilities(estimator):
             if self._classifier_loss is None:
@@ -187,6 +189,7 @@ class _OutlierScorer(_Scorer):
         return f"{self._name}(<{count_rows(self._outliers)} rows>)"
 
     def __call__(self, model: Any, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        X, sample_weight = paired(X, sample_weight)
         outliers = outlier_rows(self._outliers, X, str(self))
         scores = [row_scores(*unwrap(model, rows), str(self)) for rows in (X, outliers)]
         return self._sign * self._metric(*scores, inlier_weight=sample_weight)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
+from sklaplace._checks import as_array, on_host
 from sklaplace._data.rows import callers_rows, name_rows
 from sklaplace._data.tables import count_rows, is_named
 
@@ -59,8 +60,9 @@ def _shape(item: Any) -> tuple[int, ...]:
 
 def require_complete(y: Any, name: str) -> None:
     """Raise if a target or a label is NaN, NaT, null or masked, and name its row."""
+    y = on_host(y)
     try:
-        values = np.asarray(y)
+        values = as_array(y)
     except (TypeError, ValueError, RuntimeError):  # The checks that follow say what is wrong.
         return
     if not values.ndim or not values.size:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sklaplace._checks import on_host
+from sklaplace._checks import as_array, on_host
 from sklaplace._data.encoding import Encoding
 from sklaplace._data.fields import Fields
 from sklaplace._data.frames import check_column_order, column_labels
@@ -62,7 +62,7 @@ def wrong_form(name: str, *, given_dict: bool) -> ValueError:
 
 
 def _labels(value: Any) -> tuple[str, ...]:
-    return tuple(map(str, column_labels(value) or ()))
+    return tuple(map(str, column_labels(on_host(value)) or ()))
 
 
 def _arrays(X: Any, name: str) -> dict[str, np.ndarray]:
@@ -74,7 +74,7 @@ def _arrays(X: Any, name: str) -> dict[str, np.ndarray]:
 
 
 def _array(value: Any, name: str) -> np.ndarray:
-    array = np.asarray(on_host(value))
+    array = as_array(value)
     if array.dtype.kind not in "fiub" or not (array.ndim and array.size):
         raise ValueError(
             f"{name} must be a dense array of numbers with at least one row; got dtype "

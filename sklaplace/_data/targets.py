@@ -1,11 +1,14 @@
 """What a network's outputs stand for: class labels, or target values."""
 
 from dataclasses import dataclass, replace
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from sklaplace._data.moments import Moments
+from sklaplace._data.time_units import time_unit
 from sklaplace._saving.tags import saved
 
 #: Whole-numbered targets with more distinct values are taken to be quantities.
@@ -100,8 +103,11 @@ def guess_task(y: Any) -> str:
         return "classification"
     if values.ndim == 2 and values.shape[1] > 1:
         return "regression"
+    if time_unit(y) is not None:
+        return "regression"
     if values.dtype.kind == "O":  # A gap among numbers must not make them pass for labels.
-        values = np.array([value for value in values.ravel() if value is not None])
+        known = [value for value in values.ravel() if value is not None]
+        values = np.array([float(v) if isinstance(v, Decimal | Fraction) else v for v in known])
     if values.dtype.kind not in "iuf":
         return "classification"
     distinct = np.unique(values)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sklaplace._data.fields import Fields
 from sklaplace._data.rows import Rows
+from sklaplace._network.copying import allow_pickling, copy_of, copying_memo
 from sklaplace._network.logits import Readout, find_readout
 from sklaplace._network.recording import INPUT_SUFFIX, Batch, Recording, first_tensor
 from sklaplace._saving.tags import saved
@@ -23,17 +24,6 @@ Watcher = Callable[[str, Any, Any], Any]
 
 class ForwardError(ValueError):
     """The module cannot run on the rows at all."""
-
-
-def graph_free_memo(*modules: nn.Module) -> dict[int, Any]:
-    """Return a ``deepcopy`` memo that detaches the activations that modules left on themselves."""
-    return {
-        id(value): value.detach().clone()
-        for module in modules
-        for part in module.modules()
-        for value in vars(part).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -79,8 +69,9 @@ class Network:
         self, module: nn.Module, sample: Tensor, *, classifier: bool, fields: Fields | None = None
     ) -> None:
         module = uncompiled(module)
-        self.module = copy.deepcopy(module, graph_free_memo(module))
+        self.module = copy_of(module)
         self.module.eval()
+        allow_pickling(self.module)
         for part in self.module.modules():
             if isinstance(part, nn.RNNBase):
                 # cuDNN runs these backwards in training mode only, which differs by the dropout.
@@ -128,8 +119,9 @@ class Network:
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:  # While another thread runs the module, it has hooks and borrowed weights.
             shared = {id(t): t for t in (*self.module.parameters(), *self.module.buffers())}
-            module = copy.deepcopy(self.module, shared | graph_free_memo(self.module))
+            module = copy.deepcopy(self.module, shared | copying_memo(self.module))
             state = {k: v for k, v in vars(self).items() if k not in ("_lock", "_after_pass")}
+        allow_pickling(module)
         return state | {"module": module}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -23,6 +23,7 @@ from skorch.exceptions import DeviceWarning
 from skorch.history import History
 from torch import Tensor, nn
 
+from sklaplace._network.copying import allow_pickling
 from sklaplace._saving import foreign, format1, format2
 from sklaplace._saving.tags import BY_TAG, TAGS, saved
 
@@ -96,8 +97,10 @@ class _Writer:
 
     def _plain(self, value: Any) -> Any:
         kind = type(value)
-        if kind is dict:
+        if kind is dict and all(type(key) is str for key in value):
             return self.values(value)
+        if kind is dict:  # skops keeps keys as JSON does, and so turns True into "true".
+            return self._tagged("dict", items=list(value.items()))
         if kind in (list, tuple):
             return kind(map(self, value))
         if kind in (Tensor, nn.Parameter) and value.layout == torch.strided:
@@ -140,11 +143,16 @@ class _Writer:
         return self._foreign(module)
 
     def _foreign(self, value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            allow_pickling(value)
         packed = self._packer.pack(value)
         return value if packed is None else {_TAG: "packed", **packed}
 
     def _net(self, net: NeuralNet) -> Any:
         """Take a user's kind of net apart only if our code builds its module."""
+        for value in vars(net).values():
+            if isinstance(value, nn.Module):
+                allow_pickling(value)
         build = getattr(getattr(net, "module", None), "func", None)
         if not (
             _is_ours(getattr(build, "__self__", None)) or build is BY_TAG["ensemble.restarted"]
@@ -252,6 +260,7 @@ def _net_around_our_module(find: foreign.Finder, kind: type, state: dict[str, An
 _BUILDERS: dict[str, Any] = {
     "tensor": _tensor,
     "dtype": lambda name: getattr(torch, name),
+    "dict": lambda items: dict(items),
     "history": lambda epochs: History(epochs),
     "slice": lambda bounds: slice(*bounds),
     "partial": lambda function, args, kw: functools.partial(function, *args, **kw),

@@ -14,7 +14,7 @@ from skorch import NeuralNet, callbacks
 from skorch.utils import noop
 from torch import nn
 
-from sklaplace._network.network import graph_free_memo
+from sklaplace._network.copying import copying_memo
 from sklaplace._training.builtin import is_own_net
 from sklaplace._training.cache import Cache
 from sklaplace._training.replay import recording, replay
@@ -85,7 +85,7 @@ def _environment() -> list[Any]:
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
     """Copy a net's attributes. Copying the net itself would pickle them, which fails on lambdas."""
     modules = [value for value in state.values() if isinstance(value, nn.Module)]
-    return copy.deepcopy(state, graph_free_memo(*modules))
+    return copy.deepcopy(state, copying_memo(*modules))
 
 
 def has_side_effects(net: NeuralNet) -> bool:

@@ -20,7 +20,10 @@ from sklaplace._progress import bar
 from sklaplace._training.weighting import make_iterator, positions_in, unweigh, weighted_loss
 
 _DROP_LAST = "iterator_train__drop_last"
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+BATCH_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d),
+)
 
 
 @dataclass(frozen=True)

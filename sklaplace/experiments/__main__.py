@@ -8,6 +8,8 @@ a column built on a racial assumption. It is here only because the paper reports
 """
 
 import argparse
+import codecs
+import io
 import re
 import shlex
 import sys
@@ -32,6 +34,7 @@ from sklaplace.experiments._report import draw, write_csv
 from sklaplace.experiments._sources import load_source
 
 _READ_AS = re.compile(r"TabularEncoder\(read_as=\{['\"](.*?)['\"]: '(.*?)'\}\)")
+_SPELLINGS = {"σ": "sigma", "λ": "lambda", "²": "^2", "±": "+/-", "×": "x", "−": "-"}
 _REMEDIES = {
     "standardize_target=True": "--standardize-target",
     "give the column a categorical dtype": "pass --read-as COLUMN=category",
@@ -43,6 +46,7 @@ _REMEDIES = {
 
 def main(arguments: list[str] | None = None) -> None:
     """Run the command. Every source is read, and every output checked, before the first fit."""
+    _spell_out_missing_characters()
     parser = _parser()
     options = parser.parse_args(arguments)
     options.trials = options.trials or (1 if options.quick else TRIALS)
@@ -69,6 +73,19 @@ def main(arguments: list[str] | None = None) -> None:
                 write_csv(reports, options.csv)
             if options.plot:
                 draw(reports, options.plot)
+
+
+def _spell_out_missing_characters() -> None:
+    """Keep output in an encoding such as Windows-1252 from failing on a character that it lacks."""
+
+    def spell(error: Any) -> tuple[str, int]:
+        lacking = error.object[error.start : error.end]
+        return "".join(_SPELLINGS.get(it) or ascii(it)[1:-1] for it in lacking), error.end
+
+    codecs.register_error("sklaplace.spell", spell)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not stream.encoding.lower().startswith("utf"):
+            stream.reconfigure(errors="sklaplace.spell")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sklaplace._checks import check_weights, on_host
+from sklaplace._checks import as_array, check_weights, on_host
 
 # Rows of float32 or rounded probabilities miss 1 by less than this; logits miss it by more.
 _SUM_TOLERANCE = 1e-3
@@ -14,7 +14,7 @@ _SUM_TOLERANCE = 1e-3
 def as_floats(values: Any, name: str, *, allow_infinity: bool = False) -> np.ndarray:
     """Convert to a float64 array that is not empty and has no NaN."""
     try:
-        array = np.asarray(on_host(values))
+        array = as_array(values)
         if array.dtype.kind not in "biufO":
             raise TypeError(f"its dtype is {array.dtype}")
         array = array.astype(np.float64, copy=False)
@@ -89,7 +89,7 @@ def precision_of(values: Any) -> float:
 
 def check_labels(values: Any, name: str) -> list[Any]:
     """Return class labels as Python objects, which compare by value whatever their dtype."""
-    labels = as_vector(np.asarray(on_host(values), dtype=object), name).tolist()
+    labels = as_vector(as_array(values, object), name).tolist()
     for label in set(labels):
         try:
             missing = label is None or bool(label != label)

@@ -15,8 +15,10 @@ from sklaplace._data.containers import require_complete
 from sklaplace._data.cv import check_groups, group_codes
 from sklaplace._data.frames import Table
 from sklaplace._data.holdout import Folds, complements
+from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import computed
 from sklaplace._data.targets import guess_task
+from sklaplace._data.time_units import in_ticks, time_unit
 from sklaplace.preprocessing._encoder import encode_once
 
 #: The most rows of one class that place the clusters' centres.
@@ -42,7 +44,7 @@ class _Splitter(BaseCrossValidator):
         groups : array-like of shape (n,), default=None
             With these, each group counts as its mean row, and is held out whole.
         """
-        X, y = computed(X), computed(y)
+        X, y, groups = map(computed, paired(X, y, groups))
         table = Table.flattened(X) if len(getattr(X, "shape", ())) > 2 else Table(X, str(self))
         check_consistent_length(range(table.n_rows), y)
         require_complete(y, "y")
@@ -224,7 +226,8 @@ def _most_telling(numbers: dict[int, np.ndarray], y: Any) -> list[int]:
         codes = group_codes(np.ravel(y))
         strength = np.bincount(codes) @ _unit_means(ranks.T, codes) ** 2
     else:
-        targets = scale(rankdata(np.asarray(y, float).reshape(ranks.shape[1], -1), axis=0))
+        values = np.asarray(in_ticks(y, time_unit(y), "y"), float)
+        targets = scale(rankdata(values.reshape(ranks.shape[1], -1), axis=0))
         strength = abs(ranks @ targets).max(axis=1)
     return [graded[at] for at in np.argsort(-strength, kind="stable")[:2]]
 

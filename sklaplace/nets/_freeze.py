@@ -1,6 +1,5 @@
 """Take in a module that was trained in plain torch."""
 
-import copy
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any
@@ -11,8 +10,9 @@ from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNet
 from torch import nn
 
+from sklaplace._network.copying import copy_of
 from sklaplace._network.device import resolve_device
-from sklaplace._network.network import graph_free_memo, uncompiled
+from sklaplace._network.network import uncompiled
 from sklaplace._training.frozen import FrozenModule
 
 
@@ -65,7 +65,7 @@ def freeze(module: nn.Module, *, device: Any = None, classes: Any = None) -> Fro
         device = "cpu"
     place = None if device is None else resolve_device(device)
     with torch.inference_mode(False):
-        module = copy.deepcopy(module, graph_free_memo(module)).eval().to(device=place)
+        module = copy_of(module).eval().to(device=place)
     return FrozenEstimator(FrozenModule(module, labels))
 
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from sklaplace import metrics
 from sklaplace._checks import check_fraction
-from sklaplace._predictions import forecast, mean_and_std
-from sklaplace._unwrap import unwrap
+from sklaplace._predictions import forecast, labelled, mean_and_std
 from sklaplace.metrics._validation import relative_weights, vector
 from sklaplace.plots import _canvas as canvas
 from sklaplace.plots._inputs import name_of, one_target
@@ -76,7 +75,7 @@ class CoverageDisplay:
         coverage, target, sample_weight, name, ax, **style
             As for :meth:`from_predictions`. The name is the estimator's by default.
         """
-        final, X = unwrap(estimator, X)
+        final, X, y, sample_weight = labelled(estimator, X, y, sample_weight)
         predicted = forecast(final, X, "cdf")
         if predicted and not predicted.is_gaussian:
             cdf, mass = predicted.cdf_and_mass(y)

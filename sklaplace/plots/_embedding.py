@@ -7,7 +7,8 @@ import numpy as np
 from sklearn.base import clone, is_regressor
 from sklearn.decomposition import PCA
 
-from sklaplace._checks import check_option, on_host
+from sklaplace._checks import as_array, check_option
+from sklaplace._data.pairing import paired
 from sklaplace._predictions import row_scores
 from sklaplace._unwrap import unwrap
 from sklaplace.metrics._validation import as_floats, check_labels, vector
@@ -98,6 +99,7 @@ class EmbeddingDisplay:
         if outliers is not None:
             rows = given_outliers(outliers, X, cls.__name__)
             outliers = features(*unwrap(estimator, rows), layer)
+        X, y = paired(X, y)
         final, X = unwrap(estimator, X)
         inliers = features(final, X, layer)
         colors: dict[str, Any] = {"labels": y}
@@ -206,7 +208,7 @@ class EmbeddingDisplay:
 
 
 def _is_continuous(y: Any) -> bool:
-    values = np.asarray(on_host(y))
+    values = as_array(y)
     return values.dtype.kind == "f" and bool((values != values.round()).any())
 
 

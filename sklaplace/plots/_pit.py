@@ -8,8 +8,7 @@ from scipy.special import ndtr
 from scipy.stats import binom
 
 from sklaplace._checks import check_count, make_rng
-from sklaplace._predictions import forecast, mean_and_std
-from sklaplace._unwrap import unwrap
+from sklaplace._predictions import forecast, labelled, mean_and_std
 from sklaplace.metrics._validation import relative_weights
 from sklaplace.plots import _canvas as canvas
 from sklaplace.plots._inputs import name_of, one_target
@@ -83,7 +82,7 @@ class PITDisplay:
         n_bins, target, sample_weight, random_state, name, ax, **style
             As for :meth:`from_predictions`. The name is the estimator's by default.
         """
-        final, X = unwrap(estimator, X)
+        final, X, y, sample_weight = labelled(estimator, X, y, sample_weight)
         if predicted := forecast(final, X, "cdf"):
             cdf, mass = predicted.cdf_and_mass(y)
             cdf, mass = one_target(target, cdf=cdf, pmf=mass)

@@ -7,13 +7,15 @@ from typing import Any, Self
 import numpy as np
 
 from sklaplace._checks import check_option
+from sklaplace._data.pairing import paired
 from sklaplace._predictions import (
     aligned_probabilities,
     gives_probabilities,
+    labelled,
     mean_and_std,
     row_scores,
 )
-from sklaplace._unwrap import final_step, unwrap
+from sklaplace._unwrap import final_step
 from sklaplace.metrics._validation import check_labels, relative_weights, vector
 from sklaplace.plots._canvas import as_percent, draw_guide, draw_line, finish, one_panel
 from sklaplace.plots._inputs import name_of, one_target
@@ -95,8 +97,9 @@ class RejectionDisplay:
         """
         check_option("reject_by", reject_by, ("uncertainty", "score"))
         classifier = gives_probabilities(final_step(estimator))
+        X, y, sample_weight = paired(X, y, sample_weight)
         raw = deepcopy(X) if classifier else None  # A step with copy=False writes to its rows.
-        final, X = unwrap(estimator, X)
+        final, X, y, sample_weight = labelled(estimator, X, y, sample_weight)
         fitting = ("error_rate",) if classifier else ("rmse", "mae")
         check_option(f"For {type(final).__name__}, metric", metric, ("auto", *fitting))
         if classifier:

@@ -5,8 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sklaplace._predictions import aligned_probabilities, gives_probabilities
-from sklaplace._unwrap import unwrap
+from sklaplace._predictions import aligned_probabilities, gives_probabilities, labelled
 from sklaplace.metrics import expected_calibration_error
 from sklaplace.metrics._calibration import assign_bins
 from sklaplace.metrics._validation import check_classification, precision_of, relative_weights
@@ -80,7 +79,7 @@ class ReliabilityDisplay:
         n_bins, strategy, sample_weight, name, ax, **style
             As for :meth:`from_predictions`. The name is the estimator's by default.
         """
-        final, X = unwrap(estimator, X)
+        final, X, y, sample_weight = labelled(estimator, X, y, sample_weight)
         if not gives_probabilities(final):
             raise TypeError(
                 f"{cls.__name__} needs a classifier with predict_proba, which "

@@ -56,6 +56,7 @@ class KernelModel(nn.Module):
         like = next((p for p in features.parameters() if p.is_floating_point()), None)
         if like is None:
             raise ValueError("The net's module has no weights, so it cannot learn features.")
+        like = torch.empty(0, dtype=like.dtype, device=like.device)  # A lazy weight makes nothing.
         self.features = features.requires_grad_(False) if fixed else features
         self.projection = nn.LazyLinear(n_classes * size, False, like.device, like.dtype)
         self.register_buffer("counts", like.new_ones(n_classes))

@@ -1,6 +1,5 @@
 """The skorch nets that train DUQ: around a user's module, or around a built-in one."""
 
-import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,8 +17,8 @@ from torch.nn import functional as F
 
 from sklaplace._checks import check_count_or
 from sklaplace._methods.duq.centroids import KernelLoss, KernelModel
+from sklaplace._network.copying import copy_of
 from sklaplace._network.device import resolve_device
-from sklaplace._network.network import graph_free_memo
 from sklaplace._saving.tags import saved
 from sklaplace.nets._tabular.net import TabularNet
 
@@ -45,7 +44,7 @@ class KernelHead:
         elif options:
             features = type(module)(**options)
         else:
-            features = copy.deepcopy(module, graph_free_memo(module))
+            features = copy_of(module)
         settings = self.n_classes, self.size, self.length_scale, self.momentum
         return KernelModel(features, *settings, fixed=fixed)
 
@@ -99,7 +98,7 @@ def wrap_own_net(net: NeuralNet, head: KernelHead) -> NeuralNet:
 
 def wrap_frozen_net(net: NeuralNet, head: KernelHead, n_rows: int) -> NeuralNet:
     """Return a net that trains the head alone, on the outputs of a trained net's module."""
-    module = copy.deepcopy(net.module_, graph_free_memo(net.module_))
+    module = copy_of(net.module_)
     device = str(next(module.parameters()).device)
     return _net(partial(head.on, module, True), head, n_rows, None, device)
 

@@ -1,6 +1,5 @@
 """Seed an ensemble's members differently, and fit them through joblib."""
 
-import copy
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,7 @@ from skorch import NeuralNet
 from torch import nn
 
 from sklaplace._base.durable import DurableEstimator
-from sklaplace._network.network import graph_free_memo
+from sklaplace._network.copying import copy_of
 from sklaplace._progress import bar
 from sklaplace._saving.tags import saved
 from sklaplace._training import search
@@ -67,7 +66,7 @@ def _restart_instance(net: NeuralNet) -> None:
 @saved("ensemble.restarted")
 def restarted(module: nn.Module) -> nn.Module:
     """Return a copy of a module, with each layer that trains initialised again."""
-    module = copy.deepcopy(module, graph_free_memo(module))
+    module = copy_of(module)
     for part in reversed(list(module.modules())):  # A parent's own scheme has the last word.
         reset = getattr(part, "reset_parameters", getattr(part, "_reset_parameters", None))
         if reset is not None and all(weight.requires_grad for weight in part.parameters()):

@@ -11,12 +11,19 @@ from skorch import NeuralNet
 
 from sklaplace._base.durable import DurableEstimator
 from sklaplace._base.wrapper import Wrapper, prediction
-from sklaplace._checks import check_count, check_fraction, check_option, check_weights, resolve_seed
+from sklaplace._checks import (
+    check_count,
+    check_fraction,
+    check_option,
+    check_weights,
+    resolve_seed,
+)
 from sklaplace._data.containers import require_rows
 from sklaplace._data.cv import check_groups, check_splitter, find_holdout, group_codes
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.inputs import encode_for_own_net
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
+from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import count_rows, is_named, take_rows
 from sklaplace._data.validation_rows import warn_if_not_new_groups, warn_if_unscaled
@@ -249,6 +256,9 @@ class NoveltyDetector(OutlierMixin, Wrapper):
                 "X_val: ordinary rows that the model was neither trained nor tuned on."
             )
         seed = resolve_seed(self.random_state)[0]
+        X, y, sample_weight, groups, X_val, groups_val = paired(
+            X, y, sample_weight, groups, validation=(X_val, groups_val)
+        )
         encoding, training = self._prepare(X, computed(y), computed(sample_weight), groups, seed)
         rng, rate = np.random.default_rng(seed), self.false_alarm_rate
         if X_val is not None:

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
 from sklaplace._base.durable import DurableEstimator
-from sklaplace._checks import is_integer
+from sklaplace._checks import as_array, is_integer
 from sklaplace._data.fit_data import check_labels
 from sklaplace._data.rows import slices
 from sklaplace._data.tables import take_rows
@@ -113,7 +113,7 @@ def class_codes(model: Any, y: Any) -> np.ndarray | None:
     """Return each row's class as a number, or None if there are no labels."""
     if y is None or task_of(final_step(model)) != "classification":
         return None
-    labels = np.asarray(y)
+    labels = as_array(y)
     if labels.ndim == 2 and labels.shape[1] == 1:  # The model warns of it.
         labels = labels[:, 0]
     return np.unique(check_labels(labels, "y"), return_inverse=True)[1]
@@ -145,7 +145,7 @@ def predicted_classes(model: Any, X: Any, positions: np.ndarray) -> np.ndarray:
 
 
 def _is_constant(y: Any) -> bool:
-    values = np.asarray(y)
+    values = as_array(y)
     if values.dtype == object:
         return len(set(map(repr, values))) == 1
     return (values == values[0]).all()

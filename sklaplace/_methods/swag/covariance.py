@@ -15,8 +15,9 @@ from sklaplace._likelihoods.base import Likelihood
 from sklaplace._methods.laplace.structures.base import Structure, total
 from sklaplace._methods.swag.iterates import Descent, SGDSchedule, refresh_norms, set_weights
 from sklaplace._network.blocks import Block, Dense, Stored
+from sklaplace._network.copying import copying_memo
 from sklaplace._network.jacobians import WeightLayout
-from sklaplace._network.network import Network, graph_free_memo
+from sklaplace._network.network import Network
 from sklaplace._saving.tags import saved
 from sklaplace._training.cache import Memo
 from sklaplace._training.context import FitContext
@@ -85,7 +86,7 @@ def average_iterates(
         diagonal /= 2
         factor /= math.sqrt(2 * max(len(factor) - 1, 1))
 
-    mean = copy.deepcopy(network, graph_free_memo(network.module))
+    mean = copy.deepcopy(network, copying_memo(network.module))
     set_weights([mean.module.get_parameter(name) for name in names], moments.mean)
     refresh_norms(mean, descent.norms, examples)
     moved = {*names, *(name for name, _ in mean.module.named_buffers())}

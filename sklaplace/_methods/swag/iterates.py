@@ -14,7 +14,8 @@ from torch import Tensor
 from sklaplace._data.examples import Examples
 from sklaplace._data.rows import batch_size
 from sklaplace._likelihoods.base import Likelihood
-from sklaplace._network.network import Network, graph_free_memo
+from sklaplace._network.copying import copying_memo
+from sklaplace._network.network import Network
 from sklaplace._progress import bar
 
 _MOMENTUM = 0.9
@@ -95,7 +96,7 @@ class Descent:
         seed: int,
     ) -> None:
         self._trained = network
-        self._network = copy.deepcopy(network, graph_free_memo(network.module))
+        self._network = copy.deepcopy(network, copying_memo(network.module))
         module = self._network.module.train()
         self._widened = any(p.is_floating_point() and p.itemsize < 4 for p in module.parameters())
         if self._widened:  # Half precision would round most steps away.
