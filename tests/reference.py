@@ -8,7 +8,7 @@ import copy
 import numpy as np
 import torch
 from scipy.linalg import block_diag
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit, gammaln, log_softmax, softmax
 
 
 def jacobians(module, X, names):
@@ -28,9 +28,15 @@ def jacobians(module, X, names):
     return np.array(outputs), np.array(rows)
 
 
-def output_terms(f, y, curvature, noise):
+def output_terms(f, y, curvature, noise, poisson=None):
     """Return one row's log-likelihood and its curvature Λ in the outputs f."""
-    if noise is not None:
+    if poisson == "log rate":
+        value = np.sum(y * f - np.exp(f) - gammaln(y + 1))
+        gradient, hessian = y - np.exp(f), np.diag(np.exp(f))
+    elif poisson == "rate":
+        value = np.sum(y * np.log(f) - f - gammaln(y + 1))
+        gradient, hessian = y / f - 1, np.diag(1 / f)
+    elif noise is not None:
         value = np.sum(-0.5 * ((y - f) / noise) ** 2 - np.log(noise * np.sqrt(2 * np.pi)))
         gradient, hessian = (y - f) / noise**2, np.diag(np.ones(len(f)) / noise**2)
     elif len(f) == 1:
@@ -57,6 +63,7 @@ class DenseLaplace:
         curvature="ggn",
         noise=None,
         weights=None,
+        poisson=None,
     ):
         self.module, self.names = module, names
         weights = np.ones(len(X)) if weights is None else weights
@@ -64,7 +71,7 @@ class DenseLaplace:
         f, J = jacobians(module, X, names)
         if noise is not None:
             noises = np.broadcast_to(noise, f.shape)
-        terms = [output_terms(f[i], y[i], curvature, noises[i]) for i in range(len(X))]
+        terms = [output_terms(f[i], y[i], curvature, noises[i], poisson) for i in range(len(X))]
         hessians = np.array([term[1] for term in terms])
         H = np.einsum("n,nkp,nkl,nlq->pq", weights, J, hessians, J, optimize=True)
         if structure == "diag":

@@ -9,6 +9,7 @@ from sklaplace._base.bounds import (
     parse_bounds,
     shown_bounds,
 )
+from sklaplace._base.durable import RequestsWhenFrozen
 from sklaplace._base.estimator import Latent, Uncertainty
 from sklaplace._base.latent import LatentMixin
 from sklaplace._base.predictive import PredictiveDistribution
@@ -22,7 +23,11 @@ from sklaplace._data.memory import require_memory, total_memory
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import count_rows
 from sklaplace._data.targets import Values
+from sklaplace._data.time_units import fitted_unit
 from sklaplace._scoring import RegressorMixin
+
+#: The first of these that any model has is the one reported.
+_DISTRIBUTIONS = ("negative binomial", "poisson", "flexible", "student", "normal")
 
 
 class DistributionRegressor(RegressorMixin, LatentMixin):
@@ -33,6 +38,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
     """
 
     __metadata_request__predict: ClassVar = {"return_std": True, "return_cov": True}
+    _metadata_request = RequestsWhenFrozen()
 
     _model: Any  # A ``Regression``.
     distribution: str
@@ -40,10 +46,13 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
 
     @property
     def distribution_(self) -> str:
-        """``"flexible"`` if any target's noise is a mixture; else ``"student"`` or ``"normal"``."""
+        """``"flexible"`` if any target's noise is a mixture; else ``"student"`` or ``"normal"``.
+
+        Under a Poisson likelihood it is ``"poisson"``, or ``"negative binomial"`` if overdispersed.
+        """
         check_is_fitted(self)
-        names = {model.noise.name for model in self._models()}
-        return min(names, key=("flexible", "student", "normal").index)
+        names = {getattr(model.likelihood, "name", model.noise.name) for model in self._models()}
+        return min(names, key=_DISTRIBUTIONS.index)
 
     @property
     def target_bounds_(self) -> Any:
@@ -150,7 +159,8 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         check_is_fitted(self)
         with self._working():
             found = self._model.predict_distribution(computed(X))
-        return PredictiveDistribution(found, len(self._targets().scale), self._models()[0].atoms)
+        k, atoms = len(self._targets().scale), self._models()[0].atoms
+        return PredictiveDistribution(found, k, atoms, fitted_unit(self))
 
     @prediction
     def predict_latent(self, X: Any) -> Latent:

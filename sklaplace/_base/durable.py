@@ -6,12 +6,27 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator
+from skorch import NeuralNet
 
 from sklaplace._checks import check_verbose
 from sklaplace._modes import ordinary_mode
 from sklaplace._progress import showing
 from sklaplace._saving.plain import Saved
 from sklaplace._training import search
+from sklaplace._training.reuse import cloneable
+
+
+class RequestsWhenFrozen:
+    """Shows a fitted estimator's default requests for metadata to a ``FrozenEstimator``.
+
+    That sees only requests that were set by hand, which it finds under ``_metadata_request``.
+    Setting some by hand hides this, as it would any attribute of the class.
+    """
+
+    def __get__(self, estimator: Any, kind: Any) -> Any:
+        if estimator is None or not estimator.__sklearn_is_fitted__():
+            raise AttributeError("_metadata_request")
+        return object.__new__(kind).get_metadata_routing()
 
 
 class DurableEstimator(Saved, BaseEstimator):
@@ -21,9 +36,21 @@ class DurableEstimator(Saved, BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         with search.belonging_to(search.CURRENT.get()):  # Estimators inside this one get no tokens.
-            clone: Self = super().__sklearn_clone__()
+            clone: Self = BaseEstimator.__sklearn_clone__(self._for_cloning())
         search.hand_down(self, clone)
         return clone
+
+    def _for_cloning(self) -> Self:
+        """Return an unfitted twin, with any net in a form that can be cloned."""
+        twin = self._unfitted()
+        if isinstance(net := vars(self).get("estimator"), NeuralNet):
+            twin.__dict__["estimator"] = cloneable(net)
+        return twin
+
+    def _unfitted(self) -> Self:
+        twin = self._copy()
+        twin.__dict__ = {k: v for k, v in vars(self).items() if k[-1] != "_" and k != "_model"}
+        return twin
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, and return the estimator."""
@@ -51,9 +78,7 @@ class DurableEstimator(Saved, BaseEstimator):
         """
         own = search.use_up(self)
         check_verbose(self.verbose)
-        draft = self._copy()
-        if not resume:
-            draft.__dict__ = {k: v for k, v in vars(self).items() if k[-1] != "_" and k != "_model"}
+        draft = self._copy() if resume else self._unfitted()
         watch = own.fitting() if own else nullcontext()
         with self._working(), search.belonging_to(search.CURRENT.get() or own), watch:
             yield draft

@@ -14,6 +14,7 @@ from sklaplace._base.reference_row import ReferenceRow
 from sklaplace._base.wrapper import Wrapper
 from sklaplace._checks import resolve_seed
 from sklaplace._data.fit_data import FitData
+from sklaplace._data.time_units import remember_unit
 from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate, LikelihoodModel, Scorer
 from sklaplace._saving.tags import saved
 from sklaplace._training.builtin import BuiltinNet, builtin_setting
@@ -79,6 +80,7 @@ class GaussianEstimator(Wrapper):
         context = self._train(split, request)
         context, posterior, likelihood = self._infer(context)
         likelihood = likelihood.measured(context.network, context.training)
+        remember_unit(self, data.unit)
         self._store(
             context, self._finish(self._assemble(context, posterior, likelihood), context, data)
         )

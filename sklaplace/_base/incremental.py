@@ -14,6 +14,7 @@ from torch import nn
 from sklaplace._base.estimator import GaussianEstimator, Inference
 from sklaplace._base.model import Model
 from sklaplace._data.fit_data import FitData
+from sklaplace._data.time_units import remember_unit
 from sklaplace._training.class_weights import refuse_reweighting
 from sklaplace._training.context import FitContext
 from sklaplace._unwrap import thaw
@@ -72,6 +73,7 @@ class IncrementalEstimator(GaussianEstimator):
                 draft._update(data)
             else:
                 draft._fit(data)
+                remember_unit(draft, data.unit)
         return self
 
     __metadata_request__partial_fit: ClassVar = {"X_val": True, "y_val": True}

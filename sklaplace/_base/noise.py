@@ -12,6 +12,7 @@ from sklaplace._checks import broadcast
 from sklaplace._data.duplicates import count_independent
 from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate
 from sklaplace._likelihoods.held_out import HeldOut
+from sklaplace._likelihoods.poisson import Poisson
 from sklaplace._likelihoods.regression.fit import (
     LEAST_ROWS,
     PredictiveLikelihood,
@@ -77,8 +78,15 @@ def training_noise(context: FitContext) -> Noise:
     return context.memo("training noise", measure)
 
 
+def poisson(context: FitContext) -> Poisson:
+    """Return the likelihood of counts at the network's rates, with no overdispersion."""
+    return Poisson(context.trained.link, np.zeros(context.network.n_outputs))
+
+
 def training_likelihood(context: FitContext) -> Likelihood:
     """Return the noise that the network was trained under, which no parameter affects."""
+    if context.trained.poisson:
+        return poisson(context)
     network, rows, head = context.network, context.training.rows, context.trained.noise_features
     if head is None:
         return training_noise(context).at(network, rows)

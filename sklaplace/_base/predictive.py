@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sklaplace._checks import check_count, check_fraction, make_rng, on_host
+from sklaplace._checks import as_array, check_count, check_fraction, make_rng, on_host
+from sklaplace._data.time_units import in_ticks
 from sklaplace._likelihoods.regression.distributions import Distribution
 from sklaplace._likelihoods.regression.support import Support
 
@@ -20,8 +21,11 @@ class PredictiveDistribution:
     value a row, and ``ppf([[0.1], [0.9]])`` gives ``(2, n_samples)`` for a single target.
     """
 
-    def __init__(self, inner: Distribution, n_targets: int, atoms: Support | None) -> None:
+    def __init__(
+        self, inner: Distribution, n_targets: int, atoms: Support | None, unit: str | None
+    ) -> None:
         self._inner, self._flat, self._atoms = inner, n_targets == 1, atoms
+        self._unit = unit
 
     def mean(self) -> np.ndarray:
         """Return the means."""
@@ -109,7 +113,7 @@ class PredictiveDistribution:
         return self._in(y)
 
     def _in(self, values: Any) -> np.ndarray:
-        values = np.asarray(on_host(values), dtype=np.float64)
+        values = as_array(in_ticks(on_host(values), self._unit, "y"), np.float64)
         return values[..., None] if self._flat else values
 
     def _out(self, values: np.ndarray) -> np.ndarray:

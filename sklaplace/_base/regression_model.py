@@ -14,13 +14,14 @@ from sklaplace._base.noise import noise_likelihood
 from sklaplace._likelihoods.base import Likelihood
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._likelihoods.held_out import HeldOut
+from sklaplace._likelihoods.poisson import Poisson
 from sklaplace._likelihoods.regression.censored import censored_moments
 from sklaplace._likelihoods.regression.distributions import (
     Distribution,
     Mixture,
     NormalDistribution,
 )
-from sklaplace._likelihoods.regression.link import SoftplusLink
+from sklaplace._likelihoods.regression.link import CurvedLink
 from sklaplace._likelihoods.regression.mixture import MixtureNoise
 from sklaplace._likelihoods.regression.noise import Noise
 from sklaplace._likelihoods.regression.noise_model import Covariates, NoiseDistribution
@@ -143,7 +144,7 @@ class RegressionModel(Model, Regression):
         free, outputs = self._noise_free(X)
         link, unit = self.trained.link, self.trained.targets.deviation
         own = free.loc / unit, free.var() / unit**2
-        mean, variance = np.where(isinstance(link, SoftplusLink) and link.positive, outputs, own)
+        mean, variance = np.where(isinstance(link, CurvedLink) and link.positive, outputs, own)
         return mean, variance
 
     def predict_variances(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -220,6 +221,8 @@ class RegressionModel(Model, Regression):
     def _predictive(
         self, latent: Gaussian, local: Likelihood, covariates: Covariates
     ) -> Distribution:
+        if isinstance(local, Poisson):  # It has no scale, and no noise but its own.
+            return local.predictive(latent)
         units = self.trained.targets
         found = local.predictive(latent).rescaled(units.offset, units.scale)
         return found if self.noise.is_gaussian else self.noise.predictive(found, covariates)

@@ -14,6 +14,7 @@ from sklaplace._base.bounds import (
     warn_of_misfits,
     with_whole_numbers,
 )
+from sklaplace._base.counts import count_model, more_counts
 from sklaplace._base.distribution_regressor import DistributionRegressor
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._base.model import Model
@@ -22,6 +23,7 @@ from sklaplace._base.noise import (
     estimate_noise,
     fit_noise,
     noise_likelihood,
+    poisson,
     students_t,
     training_likelihood,
 )
@@ -29,6 +31,7 @@ from sklaplace._base.regression_model import RegressionModel
 from sklaplace._checks import check_numbers_or, is_auto
 from sklaplace._data.fit_data import FitData
 from sklaplace._likelihoods.base import Likelihood, LikelihoodEstimate, LikelihoodModel
+from sklaplace._likelihoods.poisson import Poisson
 from sklaplace._likelihoods.regression.fit import LEAST_ROWS
 from sklaplace._likelihoods.regression.noise import Noise
 from sklaplace._likelihoods.regression.noise_model import NoiseDistribution
@@ -65,7 +68,17 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
                 given_support(pairs, data.y_val)
 
     def _estimate_likelihood(self, context: FitContext) -> LikelihoodEstimate:
+        if self._takes_counts(context):
+            return LikelihoodEstimate(poisson(context).dispersed(context.held_out))
         return estimate_noise(context, self.noise)
+
+    def _takes_counts(self, context: FitContext) -> bool:
+        """Tell whether a net's Poisson loss, whole targets and the parameters all say so."""
+        if not (context.trained.poisson and is_auto(self.noise) and is_auto(self.distribution)):
+            return False
+        bounds, parts = parse_bounds(self.target_bounds), (context.training, context.validation)
+        unbounded = bounds is None or bool((bounds.clip(0) == [0, np.inf]).all())
+        return unbounded and not any(part.targets.frac().any() for part in parts if part)
 
     def _training_likelihood(self, context: FitContext) -> Likelihood:
         return training_likelihood(context)
@@ -73,6 +86,8 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
     def _finish(self, model: Model, context: FitContext, data: FitData) -> RegressionModel:
         """Choose the noise model: a mixture if it is better, else Student's t or the Gaussian."""
         y, weights = _all_targets(data)
+        if isinstance(model.likelihood, Poisson):
+            return count_model(model, context, Support.of_atoms(y, weights))
         atoms, given, noise = Support.of_atoms(y, weights), self._given_bounds(y), None
         affordable = len(context.training) >= LEAST_ROWS and y.shape[1] <= _MOST_TARGETS
         if self._learns_noise(model) and (affordable or self.distribution == "flexible"):
@@ -85,6 +100,8 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         """Drop the bounds that new targets break, and choose the noise again if it was retuned."""
         earlier, y = self._model, _all_targets(data)[0]
         atoms = earlier.atoms and earlier.atoms.loosened(y)
+        if isinstance(earlier.likelihood, Poisson):
+            return more_counts(earlier, model, context, atoms, y)
         bounds, noise = earlier.noise.support.loosened(y), None
         levels = (cast(Noise, each.likelihood).level for each in (earlier, model))
         if atoms and self._learns_noise(model) and len(context.validation or ()) >= LEAST_ROWS:

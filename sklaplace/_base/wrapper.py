@@ -13,6 +13,7 @@ from sklaplace._checks import on_host
 from sklaplace._data.containers import require_rows
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.partitions import by_partition
+from sklaplace._data.time_units import remember_unit
 from sklaplace._training.fitting import warn_if_trained
 from sklaplace._training.frozen import refuse_unwrapped
 
@@ -80,7 +81,9 @@ class Wrapper(DurableEstimator):
         with self._draft() as draft:
             refuse_unwrapped(self.estimator)
             options = {"X_val": X_val, "y_val": y_val, "groups": groups, "groups_val": groups_val}
-            draft._fit(FitData.checked(self, X, y, sample_weight, **options))
+            data = FitData.checked(draft, X, y, sample_weight, **options)
+            draft._fit(data)
+            remember_unit(draft, data.unit)
         return self
 
     __metadata_request__fit: ClassVar = dict.fromkeys(

@@ -20,6 +20,7 @@ def require_rows(
     ``n_rows`` or ``n_features`` that are expected can tell those apart.
     """
     if isinstance(X, DataLoader | Dataset | Iterator):
+        on_host(X)  # It has a better remedy for Arrow's reader.
         raise TypeError(
             f"{name} is a {type(X).__name__}, but must hold the rows themselves: an array, a "
             "tensor, a data frame or a dict of arrays. Gather a loader's batches with "

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils import assert_all_finite, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -16,9 +17,11 @@ from sklaplace._data.containers import require_complete, require_rows, require_t
 from sklaplace._data.cv import check_groups, find_holdout, group_codes
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.moments import Moments
+from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import Partitioned, computed, is_dask
 from sklaplace._data.tables import count_rows, is_named, take_rows
 from sklaplace._data.targets import Labels, Values
+from sklaplace._data.time_units import fitted_unit, in_ticks, time_unit
 from sklaplace._data.validation_rows import warn_if_not_new_groups, warn_if_unscaled
 from sklaplace._data.wild_targets import tame_validation, tame_weights
 
@@ -39,6 +42,10 @@ class FitData:
         What ``split_by`` made of ``groups`` and a ``cv``.
     factors
         What ``weighted_by`` has multiplied each class's ``weights`` by, if anything.
+    unit
+        The dtype whose ticks the targets count, if they were durations or dates.
+    drops_wild
+        Whether wild targets are left out.
     """
 
     X: Any
@@ -51,6 +58,8 @@ class FitData:
     groups_val: np.ndarray | None = None
     holdout: Holdout | None = None
     factors: ClassFactors | None = None
+    unit: str | None = None
+    drops_wild: bool = False
 
     @classmethod
     def checked(
@@ -80,12 +89,19 @@ class FitData:
         if classes is not None and not classifier:
             raise ValueError(f"classes is for classifiers; {name} takes none.")
         check = check_labels if classifier else check_values
-        X, y, X_val = on_host(X), check(computed(y), "y"), computed(X_val)
+        X, y, sample_weight, groups, X_val, y_val, groups_val = paired(
+            X, y, sample_weight, groups, validation=(X_val, y_val, groups_val)
+        )
+        y, X_val, y_val, unit = computed(y), computed(X_val), computed(y_val), None
+        if not classifier:
+            unit = _unit_for(estimator, y)
+            y, y_val = in_ticks(y, unit, "y"), in_ticks(y_val, unit, "y_val")
+        y = check(y, "y")
         if not is_dask(X) and (n_rows := count_rows(X)) and not is_named(X):
             check_consistent_length(range(n_rows), y)  # Or else the weights would be blamed.
         groups = check_groups(groups, len(y))
         if y_val is not None:
-            y_val = check(computed(y_val), "y_val")
+            y_val = check(y_val, "y_val")
             if (n_rows := count_rows(X_val)) != len(y_val):
                 raise ValueError(f"X_val has {n_rows} rows, but y_val has {len(y_val)}.")
             warn_if_unscaled(X, X_val)
@@ -108,7 +124,7 @@ class FitData:
                     groups_val = None if groups_val is None else groups_val[rest]
         classes = None if classes is None else check(on_host(classes), "classes")
         uneven = None if (weights == 1).all() else weights
-        return cls(X, y, uneven, X_val, y_val, classes, groups, groups_val)
+        return cls(X, y, uneven, X_val, y_val, classes, groups, groups_val, unit=unit)
 
     @property
     def classifier(self) -> bool:
@@ -207,3 +223,11 @@ def check_values(y: Any, name: str) -> np.ndarray:
             raise
         raise ValueError(f"{name} must be numeric, or use a classifier: {error}") from error
     return np.asarray(values).reshape(len(values), -1)
+
+
+def _unit_for(estimator: Any, y: Any) -> str | None:
+    """Return the unit to fit in: the estimator's, or that of a frozen model in it, or ``y``'s."""
+    unit = fitted_unit(estimator)
+    while unit is None and (estimator := getattr(estimator, "estimator", None)) is not None:
+        unit = fitted_unit(estimator) if isinstance(estimator, FrozenEstimator) else None
+    return unit or time_unit(y)

@@ -69,7 +69,7 @@ class Table:
     """
 
     def __init__(self, X: Any, reader: str) -> None:
-        self.labels = column_labels(X)
+        self.labels = column_labels(X := on_host(X))
         self.data: Any = _as_array(X, reader) if self.labels is None else X
         self.n_rows, self.n_columns = self.data.shape
         if not (self.n_rows and self.n_columns):
@@ -79,7 +79,7 @@ class Table:
     @classmethod
     def flattened(cls, X: Any) -> Self:
         """Take rows of any shape. New rows come back in that shape, and sparse if ``X`` is."""
-        is_frame = column_labels(X) is not None
+        is_frame = column_labels(X := on_host(X)) is not None
         data = X if is_frame or sparse.issparse(X) else _from_rows(X)
         if len(data.shape) < 2 or 0 in data.shape:
             raise ValueError(
@@ -216,7 +216,6 @@ def _from_rows(X: Any) -> np.ndarray:
 def _as_array(X: Any, reader: str) -> np.ndarray:
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind != "c":
         return X
-    X = on_host(X)
     if isinstance(X, list | tuple):
         X = _from_rows(X)
     elif np.ma.is_masked(X):

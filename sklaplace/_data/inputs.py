@@ -10,7 +10,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
-from sklaplace._checks import on_host
+from sklaplace._checks import arrow_nulls, on_host
 from sklaplace._data.containers import require_rows
 from sklaplace._data.encoding import Encoding, Surprises
 from sklaplace._data.frames import check_column_order, column_labels
@@ -98,7 +98,7 @@ class NumericEncoding(Encoding):
         ):
             _require_finite(X, [], name)  # scikit-learn's checks take longer than a prediction.
             return X
-        checker = _checker(self.owner)()
+        checker, X = _checker(self.owner)(), on_host(X)
         vars(checker).update(self.columns())
         rows = _numbers(checker, X, name, reset=False)
         check_column_order(_labels(X), self.labels, name)
@@ -113,7 +113,7 @@ class NumericEncoding(Encoding):
 def encode_for_own_net(owner: str, X: Any) -> tuple[Encoding, Any]:
     """Learn the form of the training rows, and return it with their numbers."""
     encoding: Encoding
-    if isinstance(X, Partitioned):
+    if isinstance(X := on_host(X), Partitioned):
         encoding = encode_for_own_net(owner, X.head)[0]
     elif is_named(X):
         encoding = NamedEncoding.of(X)
@@ -140,7 +140,9 @@ def _labels(X: Any) -> list[str]:
 def _numbers(checker: BaseEstimator, X: Any, name: str, *, reset: bool) -> Any:
     """Return finite numbers. A clean array is not copied."""
     require_rows(X, name)
-    X = on_host(X)
+    if (nulls := arrow_nulls(X)).any():  # The conversion below might fill them in.
+        gaps = np.where(nulls, np.nan, 0).reshape(len(X), -1)
+        _require_finite(gaps, column_labels(X) or [], name)
     if np.ma.is_masked(X):  # The conversion below would show what lies under the mask.
         X = np.where(X.mask, np.nan, X.data) if X.dtype.kind in "biuf" else X.tolist()
     columns = column_labels(X) or []

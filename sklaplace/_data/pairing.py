@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from sklaplace._checks import on_host
-from sklaplace._data.partitions import blocks_of, from_blocks, is_dask
+from sklaplace._data.partitions import blocks_of, is_dask
 from sklaplace._data.tables import count_rows
 
 #: What Dask calls the tasks that move a frame's rows between partitions.
@@ -32,10 +32,12 @@ def paired(*values: Any, validation: Sequence[Any] = ()) -> list[Any]:
     import dask
 
     # Optimised one by one, each would get a shuffle of its own, of just the columns that it needs.
-    lazy = {i: blocks_of(value, optimize=False) for i, value in enumerate(every) if is_dask(value)}
-    kept = dask.persist(*(blocks for blocks, _ in lazy.values()))
-    for (i, (_, sizes)), blocks in zip(lazy.items(), kept, strict=True):
-        every[i] = _rebuilt(every[i], blocks, sizes)
+    lazy = [i for i, value in enumerate(every) if is_dask(value)]
+    parts = [every[i].to_delayed(optimize_graph=False) for i in lazy]
+    kept = dask.persist(*(list(getattr(blocks, "flat", blocks)) for blocks in parts))
+    for i, blocks in zip(lazy, kept, strict=True):
+        rebuild, arguments = every[i].__dask_postpersist__()
+        every[i] = rebuild({block.key: block.dask[block.key] for block in blocks}, *arguments)
     return every
 
 
@@ -89,17 +91,3 @@ def _equal(first: Any, second: Any) -> bool:
     if sparse.issparse(first):
         return first.shape == second.shape and not (first != second).nnz
     return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
-
-
-def _rebuilt(like: Any, blocks: list[Any], sizes: list[Any]) -> Any:
-    """Return a collection like another, from its delayed blocks."""
-    import dask
-
-    if hasattr(like, "chunks"):
-        from dask.array.utils import meta_from_array
-
-        return from_blocks(blocks, sizes, like.shape[1:], meta_from_array(like))
-    import dask.dataframe as dd
-
-    with dask.config.set({"dataframe.convert-string": False}):  # Or any object would become text.
-        return dd.from_delayed(blocks, meta=like, verify_meta=False)

@@ -25,7 +25,7 @@ def is_dask(value: Any) -> bool:
 
 def computed(value: Any) -> Any:
     """Bring a Dask collection or a tensor into this process's memory; pass anything else on."""
-    return on_host(value.compute() if is_dask(value) else value)
+    return value.compute() if is_dask(value) else on_host(value)
 
 
 def applied(function: Callable[[Any], Any], X: Any) -> Any:
@@ -101,6 +101,8 @@ def by_partition(method: Method) -> Method:
     def wrapper(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_dask(X):
             return method(self, X, *args, **kwargs)
+        import dask.array as da
+
         blocks, sizes = blocks_of(X)
         work = functools.partial(_call, method.__name__, self._copy(), args, kwargs)
         # Predicting one row now gives the results' shapes and dtypes, and raises errors early.
@@ -113,7 +115,12 @@ def by_partition(method: Method) -> Method:
         shared = _once(functools.partial(_results, work, templates))
         results = [_later(_located, None, shared, block) for block in blocks]
         arrays = [
-            from_blocks([result[i] for result in results], sizes, like.shape[1:], like)
+            da.concatenate(
+                [
+                    da.from_delayed(result[i], (size, *like.shape[1:]), meta=like)
+                    for result, size in zip(results, sizes, strict=True)
+                ]
+            )
             for i, like in enumerate(templates)
         ]
         if not isinstance(form, tuple):
@@ -123,20 +130,12 @@ def by_partition(method: Method) -> Method:
     return cast(Method, wrapper)
 
 
-def blocks_of(X: Any, *, optimize: bool = True) -> tuple[list[Any], list[Any]]:
+def blocks_of(X: Any) -> tuple[list[Any], list[Any]]:
     """Return the delayed blocks of whole rows, and their lengths, NaN where those are unknown."""
     if not hasattr(X, "chunks"):
-        return list(X.to_delayed(optimize)), [np.nan] * X.npartitions
+        return list(X.to_delayed()), [np.nan] * X.npartitions
     X = X.rechunk(dict.fromkeys(range(1, X.ndim), -1))
-    return list(X.to_delayed(optimize).ravel()), list(X.chunks[0])
-
-
-def from_blocks(blocks: list[Any], sizes: list[Any], row_shape: tuple[int, ...], like: Any) -> Any:
-    """Join delayed blocks of whole rows into a Dask array. ``like`` is an empty one of them."""
-    import dask.array as da
-
-    pairs = zip(blocks, sizes, strict=True)
-    return da.concatenate([da.from_delayed(it, (n, *row_shape), meta=like) for it, n in pairs])
+    return list(X.to_delayed().ravel()), list(X.chunks[0])
 
 
 def _later(function: Callable[..., Any], *args: Any) -> Any:

@@ -17,6 +17,14 @@ def fitted_unit(estimator: Any) -> str | None:
     return getattr(estimator, "_time_unit_", None)
 
 
+def remember_unit(estimator: Any, unit: str | None) -> None:
+    """Note on an estimator which unit it has been fitted in."""
+    if unit is None:
+        vars(estimator).pop("_time_unit_", None)
+    else:
+        estimator._time_unit_ = unit
+
+
 def in_ticks(y: Any, unit: str | None, name: str) -> Any:
     """Return durations, or dates since 1970, as floats in a ``time_unit``. Pass numbers on."""
     if (times := _as_times(y)) is None:

@@ -8,6 +8,17 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 
+class _LazyBuffer(nn.UninitializedBuffer):
+    """Can be copied again, as by ``clone``. It becomes a plain tensor once it has a shape."""
+
+    @classmethod
+    def like(cls, other: Tensor) -> "_LazyBuffer":
+        return cls(device=other.device, dtype=other.dtype)  # type: ignore[call-arg]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_LazyBuffer":
+        return self.like(self)
+
+
 def copying_memo(*modules: nn.Module) -> dict[int, Any]:
     """Return a ``deepcopy`` memo with copies of the tensors that ``deepcopy`` refuses.
 
@@ -15,9 +26,10 @@ def copying_memo(*modules: nn.Module) -> dict[int, Any]:
     """
     memo: dict[int, Any] = {}
     for part in (part for module in modules for part in module.modules()):
-        for value in (*vars(part).values(), *part.buffers(recurse=False)):
+        listed = [it for value in vars(part).values() if type(value) is list for it in value]
+        for value in (*vars(part).values(), *listed, *part.buffers(recurse=False)):
             if isinstance(value, nn.UninitializedBuffer):
-                memo[id(value)] = nn.UninitializedBuffer(device=value.device, dtype=value.dtype)
+                memo[id(value)] = _LazyBuffer.like(value)
             elif isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     return memo

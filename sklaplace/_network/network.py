@@ -60,9 +60,12 @@ class Network:
         The form in which it takes rows: that of ``sample``.
     negated
         Whether the outputs' signs are changed, for one logit that speaks for the first class.
+    link
+        Is applied to the outputs, for a method that needs means from a module that gives logs.
     """
 
     negated = False
+    link: Callable[[Tensor], Tensor] | None = None
     _after_pass: Callable[[Tensor], None] | None = None
 
     def __init__(
@@ -75,7 +78,7 @@ class Network:
         for part in self.module.modules():
             if isinstance(part, nn.RNNBase):
                 # cuDNN runs these backwards in training mode only, which differs by the dropout.
-                part.train().dropout = 0.0
+                part.training, part.dropout = True, 0.0
                 part.flatten_parameters()  # Copying took them out of the one block that it wants.
             elif isinstance(part, nn.DataParallel):
                 part.device_ids = []  # It then calls its module, where hooks see the whole batch.
@@ -155,6 +158,7 @@ class Network:
             outputs = self.readout.read(lambda: first_tensor(self.run(x, weights)))
             outputs = outputs.reshape(x.shape[0], -1)[:, self.kept]
             outputs = -outputs if self.negated else outputs
+            outputs = outputs if self.link is None else self.link(outputs.double())
             if self._after_pass is not None:
                 self._after_pass(outputs)
         return outputs

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
+from skorch import NeuralNet, NeuralNetBinaryClassifier
 from torch import Tensor, nn
 
 from sklaplace._data.fields import Fields
@@ -18,6 +18,7 @@ from sklaplace._likelihoods.links import log_softmax
 from sklaplace._network.network import ForwardError, Network
 from sklaplace._network.recording import first_tensor
 from sklaplace._training.builtin import is_own_net
+from sklaplace._training.criteria import Meaning, check_class_criterion, output_meaning, stand_in
 from sklaplace._training.frozen import FrozenModule
 from sklaplace._training.seeding import seeded
 
@@ -53,11 +54,29 @@ def adapt(net: NeuralNet, X: Any, *, classifier: bool, fields: Fields | None = N
         # Outputs that overflow are reported later, with their rows.
         if is_own_net(net) and all_finite(network(sample.clone())):
             network.require_independent_rows(sample)
-            if not isinstance(net, FrozenModule):  # That has no loss, and no steps of its own.
-                if classifier:
-                    _check_criterion(net, network)
-                _check_agreement(net, network, sample, classifier)
     return network
+
+
+def read_outputs(net: NeuralNet, network: Network, X: Any, y: np.ndarray) -> Meaning:
+    """Refuse a user's net whose outputs would be misread, and tell what a regressor's stand for."""
+    meaning: Meaning = "mean"
+    if not is_own_net(net) or isinstance(net, FrozenModule):  # That has no loss, and no steps.
+        return meaning
+    if isinstance(net, NeuralNetBinaryClassifier) and net.threshold != 0.5:
+        raise ValueError(
+            f"The net has threshold={net.threshold!r}, but an estimator predicts the most probable "
+            "class. Leave the net's threshold at 0.5, and wrap the estimator in "
+            f"sklearn.model_selection.FixedThresholdClassifier(..., threshold={net.threshold!r})."
+        )
+    with seeded(0, network.device):
+        sample = network.rows(X).sample()
+        if y.ndim == 2:
+            meaning = output_meaning(net, network, sample, y)
+        if all_finite(network(sample.clone())):
+            if y.ndim == 1:
+                check_class_criterion(net, network, sample)
+            _check_agreement(net, network, sample, y.ndim == 1, meaning)
+    return meaning
 
 
 def match_outputs(net: Any, network: Network, targets: Labels | Values, *, frozen: bool) -> Any:
@@ -129,32 +148,9 @@ def as_arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-def _check_criterion(net: NeuralNet, network: Network) -> None:
-    """Refuse a loss that expects something other than what the module returns."""
-    if type(net).get_loss not in (NeuralNet.get_loss, NeuralNetClassifier.get_loss):
-        return
-    criterion, kind = getattr(net, "criterion_", None), network.readout.kind
-    takes_log = isinstance(net, NeuralNetClassifier)  # Before NLLLoss, skorch takes the log.
-    accepted = {
-        nn.NLLLoss: ["probabilities" if takes_log else "log-probabilities"],
-        nn.CrossEntropyLoss: ["logits", "log-probabilities"],
-        nn.BCEWithLogitsLoss: ["logits"],
-        nn.BCELoss: ["probabilities"],
-    }
-    expected = next((kinds for loss, kinds in accepted.items() if isinstance(criterion, loss)), [])
-    if not expected or kind in expected:
-        return
-    single = network.n_outputs == 1
-    remedy = f"criterion=torch.nn.{'BCEWithLogitsLoss' if single else 'CrossEntropyLoss'}"
-    if kind == "probabilities":
-        remedy = f"the final {'sigmoid' if single else 'softmax'} removed, and {remedy}"
-    raise ValueError(
-        f"The module returns {kind}, but {type(criterion).__name__} under {type(net).__name__} "
-        f"expects {expected[0]}. Build the net with {remedy}."
-    )
-
-
-def _check_agreement(net: NeuralNet, network: Network, sample: Tensor, classifier: bool) -> None:
+def _check_agreement(
+    net: NeuralNet, network: Network, sample: Tensor, classifier: bool, meaning: Meaning
+) -> None:
     """Refuse a net whose predictions are not its module's: the posterior is the module's alone."""
     returned = network.run(sample.clone())
     if isinstance(returned, Mapping) or torch.bfloat16 in (
@@ -162,19 +158,15 @@ def _check_agreement(net: NeuralNet, network: Network, sample: Tensor, classifie
         first_tensor(returned).dtype,
     ):
         return  # skorch cannot predict with these.
-    # A stand-in predicts, since skorch switches its module to evaluation mode.
-    stand_in = object.__new__(type(net))
-    skipped = tuple(f"iterator_valid__{name}" for name in ("shuffle", "drop_last", "num_workers"))
-    vars(stand_in).update({k: v for k, v in vars(net).items() if k not in skipped})
-    vars(stand_in).update(module_=network.module, _set_training=lambda training=True: None)
-    predict = stand_in.predict_proba if classifier else stand_in.predict
+    twin = stand_in(net, network)
+    predict = twin.predict_proba if classifier else twin.predict
     rows = sample.cpu().clone()
     X = rows.numpy() if network.fields is None else as_arrays(network.keywords(rows))
     with torch.device("cpu"):  # Where skorch's data loader expects to be.
         theirs = np.asarray(predict(X), float).reshape(len(sample), -1)
 
     outputs = network(sample.clone()).double()
-    candidates = [outputs]
+    candidates = [outputs, outputs.exp()] if meaning == "log rate" else [outputs]
     if classifier:
         candidates += [log_softmax(outputs).exp(), first_tensor(returned)]
     for candidate in candidates:

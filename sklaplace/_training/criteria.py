@@ -53,8 +53,8 @@ def check_class_criterion(net: NeuralNet, network: Network, sample: Tensor) -> N
         loss(None, labels)
     raw = first_tensor(network.run(sample.clone())).reshape(len(sample), -1)
     held = "one logit" if single and kind == "logits" else kind
-    wanted = [w for call in calls.seen if (w := _expected(*call, raw)) is not None]
-    if any(held in kinds for kinds in wanted) or not (wanted or _is_torchs_alone(net)):
+    wanted = [w for call in calls.seen if (w := _expected(raw, *call)) is not None]
+    if any(held in kinds for kinds in wanted) or not (wanted or trains_by_torchs_loss(net)):
         return
     remedy = f"criterion=torch.nn.{'BCEWithLogitsLoss' if single else 'CrossEntropyLoss'}"
     if kind == "probabilities":
@@ -67,7 +67,7 @@ def check_class_criterion(net: NeuralNet, network: Network, sample: Tensor) -> N
     )
 
 
-def _expected(name: str, given: Tensor, target: Any, raw: Tensor) -> tuple[str, ...] | None:
+def _expected(raw: Tensor, name: str, given: Tensor, target: Any) -> tuple[str, ...] | None:
     """Return what a module may return for a call of a loss to be right.
 
     That is ``None`` if the call is not on the module's ``raw`` outputs, or on their usual forms.
@@ -104,7 +104,7 @@ class _LossCalls(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if not (name in _TAKES or name.endswith("_loss")):
             return func(*args, **kwargs or {})
-        self.seen.append((name, *args[:2]))
+        self.seen.append((name, args[0], args[1]))
         return args[0].new_zeros(())
 
 
@@ -128,17 +128,25 @@ def output_meaning(net: NeuralNet, network: Network, sample: Tensor, y: np.ndarr
         ratios = (losses[1:] - losses[0]) / (poisson[1:] - poisson[0])
         return bool(np.ptp(ratios) < 0.02 * ratios.min())
 
+    def rate(meaning: Meaning) -> Meaning:
+        if y.min() < 0:
+            raise ValueError(
+                f"{_name(net)} is for counts and rates, but y has {y.min():g}. Mend y, or use "
+                "MSELoss."
+            )
+        return meaning
+
     losses = losses_at(means)
     if losses is None or (np.isfinite(losses[0]) and (losses == losses[0]).all()):
-        if not _is_torchs_alone(net):  # It cannot be tried, so go by its parts.
+        if not trains_by_torchs_loss(net):  # It cannot be tried, so go by its parts.
             parts = [it for it in _parts(net) if isinstance(it, nn.PoissonNLLLoss)]
-            return "mean" if not parts else "log rate" if parts[0].log_input else "rate"
+            return rate("log rate" if parts[0].log_input else "rate") if parts else "mean"
     elif is_poisson(losses):
-        return "rate"
+        return rate("rate")
     elif np.isfinite(losses[0]) and not (losses < losses[0]).any():
         return "mean"
     elif is_poisson(losses_at(np.log(means))):
-        return "log rate"
+        return rate("log rate")
     raise ValueError(
         f"{_name(net)} does not train the outputs to equal the targets, so they cannot be read as "
         "predictions. Move any link, offset or scaling from the loss into the module's forward, "
@@ -193,19 +201,15 @@ def stand_in(net: NeuralNet, network: Network) -> NeuralNet:
     return twin
 
 
-def has_stock_steps(net: NeuralNet) -> bool:
-    """Tell whether skorch's own code takes the module's outputs to the criterion."""
-    steps = "infer", "get_loss", "train_step", "train_step_single"
-    return all(_is_stock(net, step) for step in steps)
-
-
 def _is_stock(net: NeuralNet, method: str) -> bool:
     return bool(getattr(type(net), method).__module__.startswith("skorch."))
 
 
-def _is_torchs_alone(net: NeuralNet) -> bool:
+def trains_by_torchs_loss(net: NeuralNet) -> bool:
     """Tell whether one of torch's losses, and nothing else, trains the net."""
-    return has_stock_steps(net) and type(_criterion(net)).__module__.startswith("torch.")
+    steps = "infer", "get_loss", "train_step", "train_step_single"
+    stock = all(_is_stock(net, step) for step in steps)
+    return stock and type(_criterion(net)).__module__.startswith("torch.nn.")
 
 
 def _criterion(net: NeuralNet) -> Any:

@@ -12,6 +12,7 @@ import torch
 from scipy import sparse
 from sklearn.base import clone
 from skorch import NeuralNet, NeuralNetBinaryClassifier
+from skorch.dataset import ValidSplit
 from torch import nn
 
 from sklaplace._data.encoding import Encoding
@@ -21,16 +22,19 @@ from sklaplace._data.inputs import TableEncoding, encode_for_own_net, require_ta
 from sklaplace._data.partitions import Partitioned
 from sklaplace._data.rows import working_on
 from sklaplace._data.tables import as_key
-from sklaplace._likelihoods.regression.link import IDENTITY
+from sklaplace._data.time_units import remember_unit
+from sklaplace._likelihoods.regression.link import IDENTITY, LogLink
 from sklaplace._likelihoods.regression.noise import NoiseFeatures
 from sklaplace._network.device import resolve_device
 from sklaplace._network.network import ForwardError, Network
-from sklaplace._training.adapter import adapt, as_arrays, match_outputs
+from sklaplace._training.adapter import adapt, as_arrays, match_outputs, read_outputs
 from sklaplace._training.builtin import is_own_net
 from sklaplace._training.cache import Cache, Memo
 from sklaplace._training.class_weights import remember_factors
 from sklaplace._training.context import FitContext
-from sklaplace._training.reuse import TrainingResult, fit_once
+from sklaplace._training.criteria import trains_by_torchs_loss
+from sklaplace._training.own_splits import like_training
+from sklaplace._training.reuse import TrainingResult, cloneable, fit_once
 from sklaplace._training.seeding import seeded
 from sklaplace._training.supervision import Split, fit_supervised
 from sklaplace._training.trained import TrainedNetwork
@@ -73,10 +77,13 @@ def train(
     if not frozen:
         data.targets().require_trainable()
         warn_if_trained(net)
+        net = cloneable(net)
     prepare = _prepare_own if is_own_net(net) else _prepare_builtin
     result, trained, data = prepare(net, data, request, frozen)
     if data.classifier and not frozen:
         remember_factors(result.net, data.factors)
+    elif not frozen:
+        remember_unit(result.net, data.unit)
     context = replace(FitContext.of(trained, data, result.split), seed=request.seed)
 
     if frozen and not isinstance(data.X, Partitioned):
@@ -87,6 +94,8 @@ def train(
         return result.net, context
     scope: list[Any] = [identity, data.kept, context.training.targets, trained.network.device]
     scope += [request.last_layer_name, data.holdout, data.X_val is not None and context.validation]
+    if is_own_net(net):  # Its criterion, and the method, decide these.
+        scope += [trained.link, trained.poisson, trained.network.link]
     return result.net, replace(context, memo=Memo(request.cache, scope))
 
 
@@ -97,8 +106,19 @@ def _trained_network(
     fields = getattr(encoding, "fields", None)
     network = adapt(net, data.X, classifier=data.classifier, fields=fields)
     network.name_last_layer(request.last_layer_name)
+    if data.classifier:  # Before its outputs are picked and sorted.
+        read_outputs(net, network, data.X, data.y)
     targets = match_outputs(net, network, data.targets(), frozen=frozen)
-    return TrainedNetwork(encoding, network, targets)
+    trained = TrainedNetwork(encoding, network, targets)
+    if data.classifier:
+        return trained
+    meaning = read_outputs(net, network, data.X, data.y if data.kept is None else data.y[data.kept])
+    if request.link_scale:
+        link = LogLink() if meaning == "log rate" else IDENTITY
+        return replace(trained, link=link, poisson=meaning != "mean")
+    if meaning == "log rate":
+        network.link = LogLink()
+    return trained
 
 
 def _prepare_builtin(
@@ -183,11 +203,15 @@ def _train_own(
 
     split, weights = _own_split(template, positive), positive.weights
 
+    def recode(rows: Any, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        targets, shares = like_training(positive, rows, given)
+        return _targets_as_skorch_takes(fresh, network, targets), shares
+
     def fit() -> TrainingResult:
         net = clone(template)
         with seeded(request.seed, template.device):
             try:
-                return TrainingResult(net, fit_supervised(net, X, y, weights, split))
+                return TrainingResult(net, fit_supervised(net, X, y, weights, split, recode))
             except (RuntimeError, TypeError, IndexError):
                 if failure is None:
                     raise
@@ -196,7 +220,10 @@ def _train_own(
     cache = request.training_cache
     if cache is None:
         return fit()
-    return fit_once(template, [as_key(X), y, weights, split, request.seed, evidence], cache, fit)
+    key = [as_key(X), y, weights, split, request.seed, evidence]
+    if template.train_split and not isinstance(template.train_split, ValidSplit):
+        key += [data.targets(), data.unit, data.drops_wild]  # They decide what ``recode`` does.
+    return fit_once(template, key, cache, fit)
 
 
 def _own_split(net: NeuralNet, data: FitData) -> Split | None:
@@ -219,10 +246,7 @@ def warn_if_trained(template: Any) -> None:
 
 def _require_loss_takes(net: NeuralNet, returned: Any) -> None:
     """Refuse a tuple or a dict that nothing takes apart on its way to one of torch's losses."""
-    steps = ("infer", "get_loss", "train_step", "train_step_single")
-    stock = all(getattr(type(net), step).__module__.startswith("skorch.") for step in steps)
-    plain = type(getattr(net, "criterion_", None)).__module__.startswith("torch.nn.")
-    if stock and plain and not isinstance(returned, torch.Tensor):
+    if trains_by_torchs_loss(net) and not isinstance(returned, torch.Tensor):
         raise ValueError(
             f"The module returned {type(returned).__name__}, and skorch hands all of it to the "
             "criterion. Override the net's get_loss, or pass a criterion that picks the prediction."
@@ -245,9 +269,7 @@ def _as_skorch_takes(
     net: NeuralNet, network: Network | None, data: FitData, fields: Fields | None
 ) -> tuple[Any, np.ndarray]:
     """Give rows and targets the dtype and shape that the module and its loss expect."""
-    X, y, floats = data.X, data.targets().encode(data.y), np.float32
-    if next(net.module_.parameters()).dtype == torch.float64:
-        floats = np.float64  # type: ignore[assignment]
+    X, floats = data.X, _floats(net)
     dtype = np.int64 if network is not None and network.dtype == torch.int64 else floats
     with np.errstate(over="ignore"):
         if fields is not None:
@@ -258,10 +280,19 @@ def _as_skorch_takes(
             X = sparse.csr_matrix(X, dtype=dtype)
         else:
             X = np.array(X, dtype=dtype, order="C")
+    return X, _targets_as_skorch_takes(net, network, data.targets().encode(data.y))
+
+
+def _targets_as_skorch_takes(net: NeuralNet, network: Network | None, y: np.ndarray) -> np.ndarray:
+    """Do that for class codes, ``(n,)``, or values, ``(n, k)``."""
     if isinstance(net, NeuralNetBinaryClassifier):
-        return X, y.astype(floats)
+        return y.astype(_floats(net))
     if network is None:
-        return X, y.astype(np.int64 if data.classifier else floats)
-    if data.classifier and math.prod(network.output_shape) > 1:
-        return X, y.astype(np.int64)
-    return X, y.astype(floats).reshape(len(y), *network.output_shape)
+        return y.astype(np.int64 if y.ndim == 1 else _floats(net))
+    if y.ndim == 1 and math.prod(network.output_shape) > 1:
+        return y.astype(np.int64)
+    return y.astype(_floats(net)).reshape(len(y), *network.output_shape)
+
+
+def _floats(net: NeuralNet) -> type:
+    return np.float64 if next(net.module_.parameters()).dtype == torch.float64 else np.float32

@@ -11,7 +11,7 @@ from sklaplace._data.examples import Examples
 from sklaplace._data.splits import subsample
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._likelihoods.held_out import HeldOut
-from sklaplace._likelihoods.regression.link import MeanLink, SoftplusLink
+from sklaplace._likelihoods.regression.link import CurvedLink, MeanLink
 from sklaplace._network.layout import Subset, WeightLayout, affordable_subset, find_layout
 from sklaplace._network.leave_one_out import MOST_DIRECTIONS, left_out_outputs
 from sklaplace._network.network import Network
@@ -59,7 +59,7 @@ def leave_one_out(network: Network, link: MeanLink, training: Examples, memo: Me
 
     def estimate() -> Tensor:
         working = examples
-        if isinstance(link, SoftplusLink):  # The targets, on the scale of the outputs.
+        if isinstance(link, CurvedLink):  # The targets, on the scale of the outputs.
             outputs = network.outputs(examples.rows)
             step = (examples.targets - link(outputs)) / link.slope(outputs)
             # A target far above a small mean would be a step far beyond any output.

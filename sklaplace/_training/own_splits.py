@@ -3,7 +3,7 @@
 They have the user's labels, while the net trains on codes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,36 +11,67 @@ import torch
 from skorch import NeuralNet
 from skorch.dataset import Dataset
 from skorch.helper import SliceDataset
-from skorch.utils import to_numpy
+from torch.utils.data import IterableDataset
 
+from sklaplace._checks import on_host
+from sklaplace._data.class_weights import row_factors
+from sklaplace._data.fit_data import FitData, check_values
+from sklaplace._data.time_units import in_ticks
+from sklaplace._data.wild_targets import tame_validation
 from sklaplace._training.seeding import seeded
 
-#: From a user's targets to those that the net trains on, and their rows' weights if any.
-Recoder = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray | None]]
+#: From rows and a user's targets, to the targets that the net takes and the rows' weights.
+Recoder = Callable[[Any, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def brings_own_targets(net: NeuralNet, X: Any, y: np.ndarray, side: int) -> bool:
-    """Tell whether a side of the net's split has the same target when all of ``y`` is shifted.
+    """Tell whether a side of the net's split keeps its first target when all of ``y`` is shifted.
 
-    A split that makes new data sets from the rows that it is given has been given codes already.
+    One that is made from the rows of ``fit`` does not, and has codes already.
     """
-    found = []
-    for shift in (0, np.ptp(y) + abs(y).max() + 1):
+
+    def first_target(y: np.ndarray) -> Any:
         with seeded(0):
-            part = type(net).get_split_datasets(net, X, y + np.array(shift, y.dtype))[side]
-            found.append(_target(part, 0))
-    return bool(np.array_equal(*found))
+            return next(_targets(type(net).get_split_datasets(net, X, y)[side]))
+
+    try:
+        return np.array_equal(first_target(y), first_target(y + np.ptp(y) + abs(y).max() + 1))
+    except (IndexError, KeyError, RuntimeError, StopIteration, ValueError):  # It does read y.
+        return False
+
+
+def like_training(data: FitData, rows: Any, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Treat other rows' targets as those of ``data`` were, and return them with their weights."""
+    targets, name = data.targets(), "the data set in the net's train_split"
+    if not data.classifier:
+        y = targets.encode(check_values(in_ticks(y, data.unit, name), name), name)
+        kept = tame_validation(rows, y, data.y) if data.drops_wild else np.arange(len(y))
+        return y, np.bincount(kept, minlength=len(y)).astype(float)
+    y, labels = y.reshape(len(y)), set(y.ravel().tolist())
+    if not labels <= set(targets.classes.tolist()) and labels <= set(range(len(targets.classes))):
+        y = targets.classes[y.astype(int)]  # They are codes, as they must be if y has text.
+    return targets.encode(y, name), row_factors(data.factors or [], y)
 
 
 def recoded(dataset: Any, recode: Recoder, floats: torch.dtype) -> tuple[Any, np.ndarray | None]:
     """Return a data set with its targets as the net takes them, and its rows' weights."""
-    y, weights = recode(np.array([_target(dataset, i) for i in range(len(dataset))]))
-    return _Recoded(SliceDataset(dataset), y, floats), weights
+    given = np.array(list(_targets(dataset)))
+    if not isinstance(dataset, IterableDataset):
+        y, weights = recode(rows := SliceDataset(dataset), given)
+        return _Recoded(rows[weights > 0], y[weights > 0], floats), weights[weights > 0]
+    y, weights = recode(None, given)
+    if np.array_equal(y, given) and (weights == 1).all():
+        return dataset, None
+    raise ValueError(
+        "The net's train_split gives an IterableDataset, whose targets cannot be recoded, reshaped "
+        "or weighted as those in y are. Pass a data set that can be indexed, such as skorch's."
+    )
 
 
-def _target(dataset: Any, position: int) -> Any:
-    target = dataset[position][1]
-    return to_numpy(target) if isinstance(target, torch.Tensor) else target
+def _targets(dataset: Any) -> Iterator[Any]:
+    stream = isinstance(dataset, IterableDataset)
+    for _, target in dataset if stream else map(dataset.__getitem__, range(len(dataset))):
+        yield on_host(target)
 
 
 class _Recoded(Dataset):

@@ -14,7 +14,7 @@ from skorch import NeuralNet, callbacks
 from skorch.utils import noop
 from torch import nn
 
-from sklaplace._network.copying import copying_memo
+from sklaplace._network.copying import copy_of, copying_memo
 from sklaplace._training.builtin import is_own_net
 from sklaplace._training.cache import Cache
 from sklaplace._training.replay import recording, replay
@@ -69,6 +69,16 @@ def fit_once(
         with contextlib.suppress(Exception):  # A net that cannot be copied is not cached.
             cache.put(key, (_copied(vars(trained.net)), trained.split, notices))
         return TrainingResult(trained.net, trained.split, key.digest)
+
+
+def cloneable(net: NeuralNet) -> NeuralNet:
+    """Return the net or, if ``clone`` would fail on its module instance, a twin with a copy."""
+    module = getattr(net, "module", None)
+    if not (isinstance(module, nn.Module) and copying_memo(module)):
+        return net
+    twin: NeuralNet = object.__new__(type(net))
+    vars(twin).update(vars(net), module=copy_of(module))
+    return twin
 
 
 def _environment() -> list[Any]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from sklaplace._progress import bar
+from sklaplace._training.own_splits import Recoder, brings_own_targets, recoded
 from sklaplace._training.weighting import make_iterator, positions_in, unweigh, weighted_loss
 
 _DROP_LAST = "iterator_train__drop_last"
@@ -35,17 +36,23 @@ class Split:
 
 
 def fit_supervised(
-    net: NeuralNet, X: Any, y: np.ndarray, weights: np.ndarray | None, given: Split | None = None
+    net: NeuralNet,
+    X: Any,
+    y: np.ndarray,
+    weights: np.ndarray | None,
+    given: Split | None,
+    recode: Recoder,
 ) -> Split:
     """Fit the net and return its split, which is its own unless one is ``given``.
 
+    ``recode`` is for any rows that its split brings itself.
     Raise if training was interrupted or diverged.
     """
-    methods = ["fit_loop", "on_epoch_end", "get_split_datasets", "get_iterator"]
+    methods = ["fit_loop", "on_epoch_end", "get_dataset", "get_split_datasets", "get_iterator"]
     if weights is not None:
-        methods += ["get_dataset", "infer", "get_loss"]
+        methods += ["infer", "get_loss"]
     with ExitStack() as changes, torch.enable_grad():
-        overrides = _FitOverrides(net, X, weights, given, changes)
+        overrides = _FitOverrides(net, X, y, weights, given, recode, changes)
         changes.enter_context(_overriding(net, {m: getattr(overrides, m) for m in methods}))
         with until_early_stop(net):  # A hook may stop before the first epoch or after the last.
             net.fit(X, y)
@@ -62,13 +69,18 @@ class _FitOverrides:
         self,
         net: NeuralNet,
         X: Any,
+        y: np.ndarray,
         weights: np.ndarray | None,
         given: Split | None,
+        recode: Recoder,
         changes: ExitStack,
     ) -> None:
         self.net, self.X, self.given, self.changes = net, X, given, changes
-        self.weights = None if weights is None else weights / weights.mean()
-        self.weighted: Any = None  # The data set whose rows the weights belong to.
+        self.y, self.recode = y, recode
+        self.mean_weight = 1.0 if weights is None else weights.mean()
+        self.weights = None if weights is None else weights / self.mean_weight
+        self.dataset: Any = None  # That of X and y, whose rows the weights belong to.
+        self.brought: dict[int, np.ndarray] = {}  # The weights of other data sets, by their ids.
         self.split = Split()
         self.interrupted = False
 
@@ -88,7 +100,10 @@ class _FitOverrides:
         validates = self.given is None or self.net.train_split
         with _overriding(self.net, {"train_split": self._split_as_given} if self.given else {}):
             train, valid = type(self.net).get_split_datasets(self.net, *args, **kwargs)
-        if self.weights is not None and self._weights_of(train) is None:
+        train, valid = self._in_codes(train, 0), self._in_codes(valid, 1)
+        if self.weights is not None and (
+            id(train) in self.brought or self._weights_of(train) is None
+        ):
             raise ValueError(
                 "sample_weight cannot be matched to the rows, as the net's train_split does not "
                 "say which it trains on. Have it return torch.utils.data.Subset objects."
@@ -97,6 +112,17 @@ class _FitOverrides:
         if _leaves_batch_norm_one_row(self.net, len(train)):
             self.changes.enter_context(_overriding(self.net, {_DROP_LAST: True}))
         return train, valid if validates else None
+
+    def _in_codes(self, part: Any, side: int) -> Any:
+        """Recode a side of the split, if it has other rows than those of ``X``."""
+        if part is None or positions_in(part)[0] is self.dataset:
+            return part
+        if not brings_own_targets(self.net, self.X, self.y, side):
+            return part
+        part, weights = recoded(part, self.recode, next(self.net.module_.parameters()).dtype)
+        if self.weights is not None and weights is not None:
+            self.brought[id(part)] = weights / self.mean_weight
+        return part
 
     def _split_as_given(self, dataset: Any, *args: Any, **kwargs: Any) -> tuple[Subset, Subset]:
         given: Any = self.given
@@ -112,8 +138,8 @@ class _FitOverrides:
 
     def get_dataset(self, X: Any, y: Any = None) -> Any:
         dataset = type(self.net).get_dataset(self.net, X, y)
-        if X is self.X and y is not None and self.weighted is None:
-            self.weighted = dataset
+        if X is self.X and y is not None and self.dataset is None:
+            self.dataset = dataset
         return dataset
 
     def infer(self, x: Any, **kwargs: Any) -> Any:
@@ -124,8 +150,8 @@ class _FitOverrides:
 
     def _weights_of(self, dataset: Any) -> np.ndarray | None:
         source, positions = positions_in(dataset)
-        if self.weights is None or source is not self.weighted or len(source) != len(self.weights):
-            return None
+        if self.weights is None or source is not self.dataset or len(source) != len(self.weights):
+            return self.brought.get(id(dataset))
         return self.weights if positions is None else self.weights[positions]
 
 

@@ -27,6 +27,8 @@ class TrainedNetwork:
     targets : Labels or Values
     link
         Turns a regressor's outputs into the means of its scaled targets.
+    poisson
+        Whether those means are rates, which Poisson's loss has trained.
     folds, noise_features
         What training found out about the network's errors, if anything. Only ``fit`` has these.
     """
@@ -37,6 +39,7 @@ class TrainedNetwork:
     link: MeanLink = IDENTITY
     folds: OutOfFold | None = None
     noise_features: NoiseFeatures | None = None
+    poisson: bool = False
 
     def encode(self, X: Any, name: str = "X") -> Rows:
         """Check rows against those of ``fit``, and return them as the network takes them."""

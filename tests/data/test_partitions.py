@@ -165,3 +165,19 @@ def test_an_ensemble_trains_its_members_on_the_workers(client):
         model.set_params(n_jobs=2).fit(X, y)
     assert stream.data
     assert_allclose(everything(model, NEW), everything(serial, NEW))
+
+
+def test_a_merged_frame_is_paired_and_stays_on_the_workers(client, tmp_path):
+    X, y = make_data(n=600)
+    table = pd.DataFrame(X, columns=list("abcd")).assign(key=np.arange(600), y=y)
+    left, right = table.drop(columns="y"), table[["key", "y"]][::-1]
+    merged = dd.from_pandas(left, npartitions=4).merge(dd.from_pandas(right, npartitions=3))
+    frame = merged.sort_values("y")
+    net = frozen_net("multiclass", X, y, Watched)
+    model = LaplaceClassifier(net, subset_of_weights="last_layer", prior_precision="marglik")
+    serial = clone(model).fit(table[list("abcd")], y)
+    net.module_.folder, net.module_.fatal = str(tmp_path), np.inf
+    assert_same(model.fit(frame[list("abcd")], frame.y), serial, table[list("abcd")][:8])
+    assert np.loadtxt(tmp_path / f"{os.getpid()}.rows").max() <= 8
+    with pytest.raises(ValueError, match="cannot be matched"):
+        model.fit(merged[list("abcd")].values, merged.y.values)

@@ -1,6 +1,7 @@
 """The outlier experiment's figures, its verdicts, and what it writes."""
 
 import csv
+import io
 import subprocess
 import sys
 from dataclasses import replace
@@ -223,6 +224,21 @@ def test_the_command_checks_its_files_before_it_fits(tmp_path, monkeypatch, flag
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=message):
         main(["own.csv", *flags.split()])
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_the_command_runs_where_the_output_has_no_greek(encoding, tmp_path, monkeypatch):
+    output = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
+    monkeypatch.setattr(sys, "stdout", output)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    assert b"give sigma" in output.buffer.getvalue()
+    values = np.random.default_rng(0).normal(size=(80, 3))
+    pd.DataFrame(values, columns=["a", "b", "цена"]).to_csv("own.csv", index=False)
+    main(["own.csv", "--quick", "--methods", "LLL", "--csv", "out.csv"])
+    assert rb"Predicting '\u0446\u0435\u043d\u0430'" in output.buffer.getvalue()
+    assert len(pd.read_csv("out.csv"))
 
 
 @pytest.mark.thorough

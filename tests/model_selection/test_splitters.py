@@ -1,6 +1,8 @@
 """Splitters whose test rows lie outside their training rows."""
 
 import pickle
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -153,3 +155,21 @@ def test_they_serve_any_search(splitter):
 def test_bad_input_is_refused(splitter, data, message):
     with pytest.raises(ValueError, match=message):
         held_out(splitter, *data)
+
+
+@pytest.mark.parametrize("splitter", [TailSplit(), ClusterSplit(3)])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda cents: [Decimal(cent) / 100 for cent in cents],
+        lambda cents: pd.Series([Fraction(cent, 100) for cent in cents]),
+        lambda cents: pl.Series([Decimal(cent) / 100 for cent in cents]),
+        lambda cents: np.array(cents, "m8[s]"),
+        lambda cents: pd.Series(pd.to_timedelta(cents, "s"), dtype=object),
+    ],
+)
+def test_decimals_and_durations_are_quantities(splitter, convert):
+    rows = np.random.default_rng(0).normal(size=(90, 4))
+    cents = (5000 + 900 * rows[:, 3] + 500 * rows[:, 2]).astype(int)
+    expected = [test.tolist() for _, test in splitter.split(rows, cents / 100)]
+    assert [test.tolist() for _, test in splitter.split(rows, convert(cents.tolist()))] == expected

@@ -20,6 +20,7 @@ from torch import nn
 from sklaplace import (
     LaplaceClassifier,
     LaplaceRegressor,
+    MAPClassifier,
     NoveltyDetector,
     RGPRClassifier,
     RGPRRegressor,
@@ -86,6 +87,17 @@ def test_a_builtin_model_survives_skops(name):
     ]
     assert len(types) == 1 or name == "DUQClassifier"
     assert_array_equal(everything(skops.loads(saved, types), table), everything(model, table))
+
+
+@pytest.mark.parametrize("class_weight", [{True: 5}, {False: 0.5, np.True_: 2}])
+def test_a_dicts_keys_survive_skops(class_weight):
+    skops = pytest.importorskip("skops.io")
+    X, y = make_data("binary")
+    model = MAPClassifier(quick_builtin(True), class_weight=class_weight).fit(X, y > 0)
+    saved = skops.dumps(model)
+    loaded = skops.loads(saved, skops.get_untrusted_types(data=saved))
+    assert repr(loaded.class_weight) == repr(class_weight)
+    assert_array_equal(loaded.fit(X, y > 0).predict_proba(X), model.predict_proba(X))
 
 
 def test_a_posterior_that_is_held_twice_is_stored_once():

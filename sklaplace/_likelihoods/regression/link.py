@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,9 +48,43 @@ class MeanLink:
         return step
 
 
+class CurvedLink(MeanLink):
+    """A link that keeps the means of the ``positive`` targets above zero."""
+
+    positive: Any
+
+    def variance(self, latent: Gaussian) -> Tensor:
+        """Use the three-point Gauss-Hermite rule.
+
+        The slope alone would make a row certain wherever its mean is near zero, however doubtful
+        its output. This rule is exact for a line, and for a ramp when the variance is large.
+        """
+        step = math.sqrt(3) * latent.variance.sqrt()
+        middle, above, below = self(latent.mean + torch.stack([0 * step, step, -step]))
+        return ((above - middle).square() + (below - middle).square()) / 6
+
+
+@saved("link.log")
+@dataclass(frozen=True, eq=False)
+class LogLink(CurvedLink):
+    """mean = exp(output). Beyond any count, at the ``ceiling``, it goes on as a line."""
+
+    ceiling: float = 80.0
+    positive = True
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        return self.slope(outputs) * (1 + (outputs - self.ceiling).relu())
+
+    def slope(self, outputs: Tensor) -> Tensor:
+        return outputs.clamp_max(self.ceiling).exp()
+
+    def equivalent_variance(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        return (noise / self(outputs).square().clamp_min(1e-300)).clamp_max(1)
+
+
 @saved("link.softplus")
 @dataclass(frozen=True, eq=False)
-class SoftplusLink(MeanLink):
+class SoftplusLink(CurvedLink):
     """mean = ``knee`` · log(1 + exp(``shift`` + ``gain`` · output)), for the ``positive`` targets.
 
     Below the knee it is a log link, so effects multiply and errors are relative. Above it, it is
@@ -88,16 +123,6 @@ class SoftplusLink(MeanLink):
         positive, knee, shift, gain = self._tensors(outputs)
         slopes = knee * gain * torch.addcmul(shift, gain, outputs).sigmoid()
         return slopes if self.positive.all() else slopes.where(positive, 1.0)
-
-    def variance(self, latent: Gaussian) -> Tensor:
-        """Use the three-point Gauss-Hermite rule.
-
-        The slope alone would make a row certain wherever its mean is near zero, however doubtful
-        its output. This rule is exact for a line, and for a ramp when the variance is large.
-        """
-        step = math.sqrt(3) * latent.variance.sqrt()
-        middle, above, below = self(latent.mean + torch.stack([0 * step, step, -step]))
-        return ((above - middle).square() + (below - middle).square()) / 6
 
     def equivalent_variance(self, outputs: Tensor, noise: Tensor) -> Tensor:
         """Divide the noise by the squared slope, counting at most the mean's square as noise.

@@ -53,10 +53,10 @@ class KernelModel(nn.Module):
         fixed: bool = False,
     ) -> None:
         super().__init__()
-        like = next((p for p in features.parameters() if p.is_floating_point()), None)
-        if like is None:
+        weight = next((p for p in features.parameters() if p.is_floating_point()), None)
+        if weight is None:
             raise ValueError("The net's module has no weights, so it cannot learn features.")
-        like = torch.empty(0, dtype=like.dtype, device=like.device)  # A lazy weight makes nothing.
+        like = torch.empty(0, dtype=weight.dtype, device=weight.device)  # The weight may be lazy.
         self.features = features.requires_grad_(False) if fixed else features
         self.projection = nn.LazyLinear(n_classes * size, False, like.device, like.dtype)
         self.register_buffer("counts", like.new_ones(n_classes))

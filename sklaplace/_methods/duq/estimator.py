@@ -33,6 +33,7 @@ from sklaplace._training.class_weights import weigh_classes
 from sklaplace._training.context import FitContext
 from sklaplace._training.fitting import warn_if_instance, warn_if_trained
 from sklaplace._training.frozen import without_splits
+from sklaplace._training.reuse import cloneable
 from sklaplace.nets._tabular.net import TabularNet
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
 
@@ -205,6 +206,7 @@ class DUQClassifier(ClassifierMixin, Wrapper):
             encoder = given.encoder_ if isinstance(given, TabularNet) else None
             return wrap_frozen_net(given, head, n_rows), copy.deepcopy(encoder)
         warn_if_trained(given)
+        given = cloneable(given)
         if isinstance(given, TabularNet):
             encoder = fit_for_model(
                 given.encoder, data.X, data.y, data.weights, data.holdout, classes=True

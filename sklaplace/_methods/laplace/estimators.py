@@ -261,7 +261,8 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         The settings in use.
     distribution_, target_bounds_
         The noise's shape (``"normal"``, ``"flexible"``, or ``"student"`` on few rows), and the
-        bounds in force.
+        bounds in force. Counts under ``PoissonNLLLoss`` get ``"poisson"``, or ``"negative
+        binomial"`` if they are overdispersed.
 
     Examples
     --------
@@ -307,6 +308,6 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
 
     def _estimate_likelihood(self, context: FitContext) -> LikelihoodEstimate:
         constant = isinstance(self.noise, str) and self.noise != "heteroscedastic"
-        if constant and self.prior_precision == "marglik":
+        if constant and self.prior_precision == "marglik" and not self._takes_counts(context):
             return LikelihoodEstimate(evidence_noise(context, self._choose(context)), True)
         return super()._estimate_likelihood(context)
