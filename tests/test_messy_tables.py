@@ -148,7 +148,7 @@ def test_a_reading_is_steered_through_the_nets_encoder():
 
 
 def test_a_vast_sparse_table_is_refused_with_its_size():
-    with pytest.raises(ValueError, match=r"5,000 × 50,000 needs about 12 GB.*TruncatedSVD"):
+    with pytest.raises(ValueError, match=r"5,000 × 50,000 needs about 12.0 GB.*TruncatedSVD"):
         RGPRRegressor().fit(sparse.eye(5000, 50_000, format="csr"), np.arange(5000.0))
 
 

@@ -60,26 +60,18 @@ def with_whole_numbers(bounds: Support, atoms: Support) -> Support:
     return replace(bounds, low=low, high=high, whole=atoms.whole)
 
 
-def warn_of_misfits(support: Support, y: np.ndarray) -> None:
-    """Warn of targets beyond a bound that was found, and of a pile that is at no bound."""
+def warn_of_spikes(support: Support, y: np.ndarray) -> None:
+    """Warn of a pile of targets that is at neither end of their range."""
     for j, column in enumerate(y.T):
         low, high, name = support.low[j], support.high[j], f"y[:, {j}]" if y.shape[1] > 1 else "y"
-        if len(beyond := np.flatnonzero((column < low) | (column > high))):
-            first = column[beyond[0]]
-            warnings.warn(
-                f"{name} piles up at {np.clip(first, low, high):g}, which is taken for a bound "
-                f"although {len(beyond)} value(s), such as {first:g}, lie beyond it. If that is "
-                "wrong, set target_bounds.",
-                stacklevel=2,
-            )
         values, counts = np.unique(column[(low < column) & (column < high)], return_counts=True)
         spike = len(values) and counts.max() >= max(_SPIKE_SHARE * len(column), _SPIKE_ROWS)
         if spike and not support.whole[j]:
             warnings.warn(
                 f"{counts.max() / len(column):.0%} of {name} is exactly "
                 f"{values[counts.argmax()]:g}. "
-                "Only a bound or a whole number gets a probability of its own, so the distribution "
-                "spreads that value out. For its chance, use a classifier.",
+                "Only a whole number, or a pile at either end, gets a probability of its own, so "
+                "the distribution spreads that value out. For its chance, use a classifier.",
                 stacklevel=2,
             )
 

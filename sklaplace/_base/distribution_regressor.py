@@ -49,7 +49,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
     def target_bounds_(self) -> Any:
         """The ``(low, high)`` in force, ``None`` being an open end; a list for several targets."""
         check_is_fitted(self)
-        return shown_bounds(self._models()[0].noise.support)
+        return shown_bounds(self._models()[0].noise.limits)
 
     def _check_distribution(self) -> None:
         check_option("distribution", self.distribution, ("auto", "normal", "flexible"))

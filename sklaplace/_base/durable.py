@@ -8,6 +8,7 @@ from typing import Any, Self
 from sklearn.base import BaseEstimator
 
 from sklaplace._checks import check_verbose
+from sklaplace._data.notices import one_call
 from sklaplace._modes import ordinary_mode
 from sklaplace._progress import showing
 from sklaplace._saving.plain import Saved
@@ -62,5 +63,5 @@ class DurableEstimator(Saved, BaseEstimator):
     @contextmanager
     def _working(self) -> Iterator[None]:
         """Leave whatever mode of torch the caller is in, and show progress if asked to."""
-        with ordinary_mode(), showing(self.verbose):
+        with ordinary_mode(), showing(self.verbose), one_call():
             yield

@@ -27,6 +27,7 @@ from sklaplace._likelihoods.regression.noise_model import (
     NoiseModel,
 )
 from sklaplace._likelihoods.regression.normal import Normal
+from sklaplace._likelihoods.regression.piles import Piles
 from sklaplace._likelihoods.regression.support import Support
 from sklaplace._likelihoods.regression.varying_noise import fit_varying_noise
 from sklaplace._network.layers import last_layers_if_any
@@ -132,6 +133,18 @@ def choose_mixtures(
         else NoiseDistribution.gaussian(support)
     )
     return None if noise.is_gaussian else noise
+
+
+def with_piles(
+    model: Model, context: FitContext, noise: NoiseDistribution, y: np.ndarray
+) -> NoiseDistribution:
+    """Let targets pass those ends of a support found in ``y`` that are only piles."""
+    if not noise.support.bounded.any():
+        return noise
+    held_out, units = model.posterior.held_out(context, model.likelihood), model.trained.targets
+    gaussian = cast(Normal, model.held_out_likelihood(held_out)).predictive(held_out.latent)
+    piles = Piles.of(noise.support, y, gaussian.rescaled(units.offset, units.scale))
+    return replace(noise, piles=piles)
 
 
 def fit_noise(model: Model, context: FitContext, noise: NoiseDistribution) -> NoiseDistribution:

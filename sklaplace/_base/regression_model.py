@@ -193,7 +193,7 @@ class RegressionModel(Model, Regression):
 
     def _point(self, means: np.ndarray) -> np.ndarray:
         """Keep the means within the bounds, unless they are the outputs of a user's own net."""
-        support = self.noise.support
+        support = self.noise.limits
         return means.clip(support.low, support.high) if self.trained.encoding.raw else means
 
     def _batches(self, X: Any, *, noise: bool) -> Iterator[tuple[Gaussian, Any, Covariates]]:
@@ -225,7 +225,7 @@ class RegressionModel(Model, Regression):
         return found if self.noise.is_gaussian else self.noise.predictive(found, covariates)
 
     def _of_batch(self, latent: Gaussian, covariates: Covariates | None) -> NoiseFree:
-        loc, support = self._means(latent.mean), self.noise.support
+        loc, support = self._means(latent.mean), self.noise.limits
         variance = self.trained.link.variance(latent).cpu().numpy() * self.trained.targets.scale**2
         bias = np.zeros_like(loc) if covariates is None else self.noise.bias(loc, covariates)
         return NoiseFree(loc, variance, bias, support.continuous())

@@ -11,7 +11,7 @@ from sklaplace._base.bounds import (
     given_support,
     open_support,
     parse_bounds,
-    warn_of_misfits,
+    warn_of_spikes,
     with_whole_numbers,
 )
 from sklaplace._base.distribution_regressor import DistributionRegressor
@@ -24,6 +24,7 @@ from sklaplace._base.noise import (
     noise_likelihood,
     students_t,
     training_likelihood,
+    with_piles,
 )
 from sklaplace._base.regression_model import RegressionModel
 from sklaplace._checks import check_numbers_or, is_auto
@@ -74,27 +75,28 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         """Choose the noise model: a mixture if it is better, else Student's t or the Gaussian."""
         y, weights = _all_targets(data)
         atoms, given, noise = Support.of_atoms(y, weights), self._given_bounds(y), None
-        affordable = len(context.training) >= LEAST_ROWS and y.shape[1] <= _MOST_TARGETS
+        n_rows = max(len(context.training), len(getattr(context.trained.folds, "positions", ())))
+        affordable = n_rows >= LEAST_ROWS and y.shape[1] <= _MOST_TARGETS
         if self._learns_noise(model) and (affordable or self.distribution == "flexible"):
             bounds = atoms.with_natural_zero(y) if is_auto(self.target_bounds) else given
-            if noise := self._choose_mixtures(model, context, with_whole_numbers(bounds, atoms)):
-                warn_of_misfits(noise.support, y)
+            if noise := self._choose_mixtures(model, context, with_whole_numbers(bounds, atoms), y):
+                warn_of_spikes(noise.support, y)
         return self._with_noise(model, context, noise or NoiseDistribution.gaussian(given), atoms)
 
     def _finish_more(self, model: Model, context: FitContext, data: FitData) -> RegressionModel:
         """Drop the bounds that new targets break, and choose the noise again if it was retuned."""
         earlier, y = self._model, _all_targets(data)[0]
         atoms = earlier.atoms and earlier.atoms.loosened(y)
-        bounds, noise = earlier.noise.support.loosened(y), None
+        kept, noise = earlier.noise.loosened(y), None
         levels = (cast(Noise, each.likelihood).level for each in (earlier, model))
         if atoms and self._learns_noise(model) and len(context.validation or ()) >= LEAST_ROWS:
-            noise = self._choose_mixtures(model, context, with_whole_numbers(bounds, atoms))
-        elif earlier.noise.name != "student" or torch.equal(*levels):
-            return replace(
-                earlier, **vars(model), noise=replace(earlier.noise, support=bounds), atoms=atoms
+            noise = self._choose_mixtures(
+                model, context, with_whole_numbers(kept.support, atoms), y
             )
+        elif earlier.noise.name != "student" or torch.equal(*levels):
+            return replace(earlier, **vars(model), noise=kept, atoms=atoms)
         noise = noise or NoiseDistribution.gaussian(
-            bounds.continuous() if is_auto(self.target_bounds) else self._given_bounds(y)
+            kept.limits.continuous() if is_auto(self.target_bounds) else self._given_bounds(y)
         )
         return self._with_noise(
             model, context, noise, atoms, float(earlier.trained.targets.moments.count)
@@ -105,10 +107,13 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         return learnt and self.distribution != "normal"
 
     def _choose_mixtures(
-        self, model: Model, context: FitContext, support: Support
+        self, model: Model, context: FitContext, support: Support, y: np.ndarray
     ) -> NoiseDistribution | None:
         force, varying = self.distribution == "flexible", self.noise != "constant"
-        return choose_mixtures(model, context, support, force=force, varying=varying)
+        noise = choose_mixtures(model, context, support, force=force, varying=varying)
+        return (
+            with_piles(model, context, noise, y) if noise and is_auto(self.target_bounds) else noise
+        )
 
     def _with_noise(
         self,

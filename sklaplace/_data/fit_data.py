@@ -14,13 +14,14 @@ from sklaplace._checks import check_weights, on_host
 from sklaplace._data.class_weights import ClassFactors, row_factors
 from sklaplace._data.containers import require_complete, require_rows, require_training_rows
 from sklaplace._data.cv import check_groups, find_holdout, group_codes
+from sklaplace._data.doubtful_classes import warn_of_doubtful_classes
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.moments import Moments
 from sklaplace._data.partitions import Partitioned, computed, is_dask
 from sklaplace._data.tables import count_rows, is_named, take_rows
 from sklaplace._data.targets import Labels, Values
 from sklaplace._data.validation_rows import warn_if_not_new_groups, warn_if_unscaled
-from sklaplace._data.wild_targets import tame_validation, tame_weights
+from sklaplace._data.wild_targets import drops_wild_targets, tame_validation, tame_weights
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,9 @@ class FitData:
                 "weights are only relative, divide them by their mean.",
                 stacklevel=3,
             )
-        if not classifier:
+        if classifier:
+            warn_of_doubtful_classes(X, y)
+        elif drops_wild_targets(estimator):
             weights = tame_weights(X, y, weights)
             if y_val is not None and y_val.shape[1] == y.shape[1]:
                 rest = tame_validation(X_val, y_val, y[weights > 0])
@@ -119,6 +122,11 @@ class FitData:
     def row_weights(self) -> np.ndarray:
         """``weights`` as an array, even where they are all 1."""
         return np.ones(len(self.y)) if self.weights is None else self.weights
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The weights as they were given, without any class's factor."""
+        return self.row_weights / (1 if self.factors is None else row_factors(self.factors, self.y))
 
     @cached_property
     def kept(self) -> np.ndarray | None:

@@ -4,6 +4,7 @@ Polars and Arrow go through narwhals. pandas is handled directly, because its la
 its object and extension columns have no narwhals dtype, and a wrapper for each column is slow.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import cached_property
@@ -27,6 +28,7 @@ from sklaplace._data.memory import TooLargeError, total_memory
 
 _MAX_DENSE_CELLS = 20_000_000
 _MOST_SPARSE_BYTES = 10e9
+_BYTES_PER_CELL = 48
 
 
 def column_labels(X: Any) -> list[Any] | None:
@@ -57,8 +59,9 @@ class Column(NamedTuple):
     name: Any  # its label, or else its position
     values: np.ndarray
     categorical: bool = False  # declared so by its dtype
-    zoned: bool = False  # datetime64 values that were converted to UTC
+    zone: Any = None  # the time zone, or its name, of datetime64 values that are now in UTC
     factors: tuple[np.ndarray, np.ndarray] | None = None  # codes, and the values they index
+    order: np.ndarray | None = None  # the levels of an ordered dtype
 
 
 class Table:
@@ -206,6 +209,19 @@ class Table:
         return result.rename_columns(self.labels) if is_pyarrow_table(result) else result
 
 
+def require_room(shape: tuple[int, ...], reader: str, *, sparse_rows: bool = False) -> None:
+    """Refuse a table that would not fit in memory once it is dense, encoded and trained on."""
+    needed, room = _BYTES_PER_CELL * math.prod(shape), float(total_memory())
+    if needed > (room := min(room, _MOST_SPARSE_BYTES) if sparse_rows else room):
+        what = "makes sparse rows dense" if sparse_rows else "holds several copies of a table"
+        raise TooLargeError(
+            f"{reader} {what}, and {' × '.join(f'{size:,}' for size in shape)} needs about "
+            f"{needed / 1e9:,.1f} GB, where there is room for {room / 1e9:,.1f}. Pass fewer rows; "
+            "reduce the columns first, with TruncatedSVD for instance; or wrap a skorch net of "
+            "your own, which gets rows a batch at a time."
+        )
+
+
 def _from_rows(X: Any) -> np.ndarray:
     """Return an array in which NumPy has not turned a list's numbers into text or durations."""
     array = np.asarray(on_host(X))
@@ -224,13 +240,7 @@ def _as_array(X: Any, reader: str) -> np.ndarray:
     X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False, estimator=reader)
     if not sparse.issparse(X):
         return X
-    needed = 6 * 8 * X.shape[0] * X.shape[1]  # Encoding holds several copies.
-    if needed > min(total_memory(), _MOST_SPARSE_BYTES):
-        raise TooLargeError(
-            f"{reader} makes sparse rows dense, and {X.shape[0]:,} × {X.shape[1]:,} needs about "
-            f"{needed / 1e9:,.0f} GB. Reduce the columns first, with TruncatedSVD for instance, or "
-            "wrap a skorch net of your own, which gets sparse rows a batch at a time."
-        )
+    require_room(X.shape, reader, sparse_rows=True)
     return X.toarray()
 
 
@@ -242,11 +252,12 @@ def _from_pandas(name: Any, series: Any) -> Column:
         codes, distinct = series.array.factorize(use_na_sentinel=False)
         levels = np.array(distinct.astype(object))
         levels[distinct.isna()] = None
-        return Column(name, levels[codes], dtype.name == "category", factors=(codes, levels))
+        order = np.array(dtype.categories.astype(object)) if getattr(dtype, "ordered", 0) else None
+        return Column(name, levels[codes], dtype.name == "category", None, (codes, levels), order)
     if dtype.name.startswith("dictionary"):
         return _from_dictionary(name, series.array.__arrow_array__())
     if getattr(dtype, "tz", None) is not None:
-        return Column(name, series.dt.tz_convert(None).to_numpy(), zoned=True)
+        return Column(name, series.dt.tz_convert(None).to_numpy(), zone=dtype.tz)
     if dtype.kind == "f":
         return Column(name, series.to_numpy(dtype=np.float64, na_value=np.nan))
     if dtype.kind in "biu" and not series.hasnans:
@@ -257,7 +268,10 @@ def _from_pandas(name: Any, series: Any) -> Column:
 def _from_dictionary(name: Any, array: Any) -> Column:
     """Read Arrow's categorical type. It is decoded first, or NumPy gets values in its gaps."""
     decoded = nw.from_native(array.cast(array.type.value_type), series_only=True)
-    return _from_narwhals(name, decoded)._replace(categorical=True)
+    order = None
+    if array.type.ordered and array.num_chunks:
+        order = np.array(array.unify_dictionaries().chunk(0).dictionary.to_pylist(), object)
+    return _from_narwhals(name, decoded)._replace(categorical=True, order=order)
 
 
 def _from_narwhals(name: Any, series: Any) -> Column:
@@ -273,7 +287,8 @@ def _from_narwhals(name: Any, series: Any) -> Column:
         name,
         series.to_numpy() if exact else np.fromiter(series.to_list(), object, len(series)),
         categorical=kind in ("Categorical", "Enum"),
-        zoned=getattr(dtype, "time_zone", None) is not None,
+        zone=getattr(dtype, "time_zone", None),
+        order=np.array(dtype.categories, object) if kind == "Enum" else None,
     )
 
 

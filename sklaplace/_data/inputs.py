@@ -13,9 +13,9 @@ from sklearn.utils.validation import validate_data
 from sklaplace._checks import on_host
 from sklaplace._data.containers import require_rows
 from sklaplace._data.encoding import Encoding, Surprises
-from sklaplace._data.frames import check_column_order, column_labels
+from sklaplace._data.frames import check_column_order, column_labels, require_room
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
-from sklaplace._data.partitions import Partitioned, applied
+from sklaplace._data.partitions import Partitioned, applied, is_dask
 from sklaplace._data.rows import slices
 from sklaplace._data.tables import is_blank_row, is_named
 from sklaplace._saving.tags import saved
@@ -55,9 +55,11 @@ class TableEncoding(Encoding):
 
 
 def require_table(X: Any) -> None:
-    """Refuse a dict of inputs where a raw table is wanted."""
+    """Refuse a dict of inputs where a raw table is wanted, and a table that is too large."""
     if is_named(X):
         raise TypeError("X is a dict, which only a module of your own takes. Pass a data frame.")
+    if hasattr(X, "shape") and not (is_dask(X) or isinstance(X, Partitioned)):
+        require_room(X.shape, "The model", sparse_rows=sparse.issparse(X))
 
 
 @saved("encoding.numeric")

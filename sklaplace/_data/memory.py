@@ -14,12 +14,15 @@ class TooLargeError(MemoryError, ValueError):
 
 
 def total_memory(device: torch.device | str = "cpu") -> int:
-    """Return the bytes of a GPU, or of the machine or the container that this runs in."""
+    """Return a GPU's bytes, or the least that the machine, container and process allow."""
     if torch.device(device).type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     if not hasattr(os, "sysconf"):  # Windows.
         return 16 * 10**9
+    import resource
+
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits += [size for size in resource.getrlimit(resource.RLIMIT_AS)[:1] if size > 0]
     for path in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # There is no such file, or it says "max".
             limits.append(int(Path(path).read_text()))

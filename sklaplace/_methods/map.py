@@ -149,7 +149,7 @@ class MAPRegressor(_MAP, GaussianRegressor):
         out-of-sample errors: ``"constant"``, ``"heteroscedastic"`` or ``"auto"``.
     cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
-    distribution, target_bounds
+    distribution, target_bounds, drop_wild_targets
         As for :class:`LaplaceRegressor`.
 
     Attributes
@@ -181,6 +181,7 @@ class MAPRegressor(_MAP, GaussianRegressor):
         noise: Any = "auto",
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        drop_wild_targets: bool = True,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -190,6 +191,7 @@ class MAPRegressor(_MAP, GaussianRegressor):
         self.noise = noise
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.drop_wild_targets = drop_wild_targets
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

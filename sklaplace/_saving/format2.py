@@ -14,13 +14,14 @@ from torch import nn
 
 from sklaplace._saving.tags import BY_TAG, TAGS
 
-#: Parameters that format 1 lacks, with the values that stand for what it did.
+#: Parameters that came later, with the values that stand for what such a model did.
 _PARAMETERS = {
     **dict.fromkeys(("cv", "class_weight", "encoder", "n_jobs", "read_as")),
     **dict.fromkeys(("parse_text", "calendar", "robust", "target_encoding"), False),
     "distribution": "normal",
     "target_bounds": "auto",
     "lr": "auto",
+    "drop_wild_targets": True,
 }
 _MIXTURE_NETWORK = {"n_components": 5, "width": 32, "bias_gain": 4, "slope_gain": 2, "widest": 0.5}
 #: Attributes that have been removed. No prediction read them.
@@ -70,6 +71,12 @@ def _noise_head(head: Any) -> None:
         head.register_buffer("power", head.offset.new_zeros(head.offset.shape))
 
 
+def _embedding(embedding: Any) -> None:
+    if not hasattr(embedding, "held"):
+        embedding.register_buffer("held", embedding.column.new_zeros(0))
+        embedding.register_buffer("ends", embedding.start.new_zeros((2, 0)))
+
+
 def _model(model: Any) -> None:
     """Give a regressor's model its own class. Its ``shape`` was ``None`` if it was Gaussian."""
     state, targets = vars(model), model.trained.targets
@@ -93,6 +100,8 @@ _STEPS: dict[str, Callable[[Any], None]] = {
     "trained_network": _add_link,
     "tabular.noise_head": _noise_head,
     "flexible.network": lambda network: vars(network).update(_MIXTURE_NETWORK),
+    "encoder.layout": lambda layout: vars(layout).update(zones={}, ranks={}, drifts={}),
+    "tabular.encoding": _embedding,
     "model": _model,
     "sklaplace.DeepEnsembleRegressor": _ensemble,
 }

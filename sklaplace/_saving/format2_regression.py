@@ -4,7 +4,7 @@ No new fit makes these classes. They are frozen, so that such a model predicts w
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -101,6 +101,13 @@ class Mixtures:
     noises: tuple[TiltedMixture | None, ...]
     columns: Columns | None
     noise_ratio: LogLinear | None
+
+    @property
+    def limits(self) -> Support:
+        return self.support
+
+    def loosened(self, y: np.ndarray) -> "Mixtures":
+        return replace(self, support=self.support.loosened(y))
 
     @property
     def name(self) -> str:

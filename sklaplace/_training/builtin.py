@@ -7,6 +7,7 @@ import numpy as np
 from skorch import NeuralNet
 from torch import nn
 
+from sklaplace._data.fit_data import FitData
 from sklaplace._data.holdout import Holdout
 from sklaplace._training.held_out import OutOfFold
 
@@ -46,25 +47,24 @@ class BuiltinNet:
 
     # What ``_fit_and_encode`` passes to ``fit``, and sets only while that runs.
     _holdout: Holdout | None = None
-    _classes_weighed = False
+    _counts: np.ndarray | None = None
     _on_encoded: Callable[[Any, np.ndarray], None] | None = None
 
-    def _fit_and_encode(
-        self, X: Any, y: np.ndarray, weights: Any, holdout: Holdout | None
-    ) -> np.ndarray | None:
+    def _fit_and_encode(self, data: FitData) -> np.ndarray | None:
         """Call ``fit``, and return the rows as it encoded them, unless a subclass changed them.
 
-        A subclass's ``fit`` may take no further arguments, so the ``holdout`` goes round it. The
-        ``weights`` already have any class weights in them, the net's own included.
+        A subclass's ``fit`` may take no further arguments, so the holdout and the counts go round
+        it. The weights already have any class weights in them, the net's own included, and the
+        targets have been looked over.
         """
         seen: dict[int, np.ndarray] = {}
         self._on_encoded = lambda rows, encoded: seen.update({id(rows): encoded})
-        self._holdout, self._classes_weighed = holdout, True
+        self._holdout, self._counts = data.holdout, data.counts
         try:
-            self.fit(X, y, sample_weight=weights)  # type: ignore[attr-defined]
+            self.fit(data.X, data.y, sample_weight=data.weights)  # type: ignore[attr-defined]
         finally:
-            del self._on_encoded, self._holdout, self._classes_weighed
-        return seen.get(id(X))
+            del self._on_encoded, self._holdout, self._counts
+        return seen.get(id(data.X))
 
 
 def is_own_net(value: Any) -> bool:

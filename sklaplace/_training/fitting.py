@@ -115,13 +115,16 @@ def _prepare_builtin(
             nonlocal encoded
             fresh = clone(net)
             with seeded(request.seed, device), working_on(kept):
-                encoded = fresh._fit_and_encode(data.X, data.y, data.weights, data.holdout)
+                encoded = fresh._fit_and_encode(data)
             return TrainingResult(fresh, Split())
 
         if (cache := request.training_cache) is None:
             result = fit()
         else:
             key = [as_key(data.X), data.y, data.weights, data.holdout, request.seed, device]
+            key += [data.factors] * (
+                data.factors is not None
+            )  # They tell which weights count rows.
             result = fit_once(net, key, cache, fit)
 
     fitted = result.net

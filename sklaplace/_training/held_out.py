@@ -24,12 +24,16 @@ _MOST_SMOOTHED = 1500  # Leave-one-out decomposes two matrices of this side.
 @saved("out_of_fold")
 @dataclass(frozen=True)
 class OutOfFold:
-    """What a built-in net keeps of a ``HeldOut``: the rows' positions, in place of the rows."""
+    """What a built-in net keeps of a ``HeldOut``: the rows' positions, in place of the rows.
+
+    Where weights count rows, a position recurs, each time with a share of that row's weight.
+    """
 
     positions: np.ndarray
     outputs: np.ndarray
     log_variance: np.ndarray | None = None
     shrinkage: np.ndarray | float = 1.0
+    shares: np.ndarray | float = 1.0
 
     def among(self, training: Examples) -> HeldOut:
         """Pair the outputs with their examples."""
@@ -37,6 +41,7 @@ class OutOfFold:
         left_out = copies.weights(training.weights.cpu().numpy())[1][copies.group[self.positions]]
         noise = None if self.log_variance is None else tensor(self.log_variance)
         examples, latent = training.take(self.positions), Gaussian.certain(tensor(self.outputs))
+        examples = replace(examples, weights=examples.weights * tensor(self.shares))
         held_out = HeldOut(examples, latent, "folds", self.shrinkage, noise, tensor(left_out))
         return held_out.take(subsample(*self.outputs.shape))
 

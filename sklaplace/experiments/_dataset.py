@@ -20,7 +20,7 @@ from sklaplace.datasets import load_uci
 from sklaplace.preprocessing import _values
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
 from sklaplace.preprocessing._layout import Layout
-from sklaplace.preprocessing._spelling import learn_spelling
+from sklaplace.preprocessing._spelling import Reading
 
 FEWEST_ROWS = 20
 #: What ``read_as`` may say that still matters once numbers and dates are no longer text.
@@ -157,8 +157,9 @@ def read_target(column: Column, style: str = "number") -> np.ndarray:
     kind, values = _values.read_quantities(column)
     if kind in (_values.NUMBER, _values.EMPTY):
         return values
-    if found := learn_spelling(column, style):
-        return found[1]
+    if (reading := Reading.of(column, style)) and reading.likely:
+        reading.settle(as_quantities=True)
+        return reading.cells.by_row(reading.values)
     return np.full(len(values), np.nan)
 
 

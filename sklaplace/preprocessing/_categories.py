@@ -48,6 +48,15 @@ def learn_vocabulary(
     return common, np.sort(_fingerprints(keys[i] for i in ranked[size:]))
 
 
+def learn_ranks(
+    codes: np.ndarray, keys: list[Key], levels: list[Key]
+) -> tuple[np.ndarray, tuple[list[Key], np.ndarray]]:
+    """Return each row's rank among ordered ``levels``, and those with their ranks standardised."""
+    rank = {level: i for i, level in enumerate(levels)}
+    values = np.array([*(rank.get(key, np.nan) for key in keys), np.nan])[codes]
+    return values, (levels, (np.arange(len(levels)) - np.nanmean(values)) / np.nanstd(values))
+
+
 def count_singles(codes: np.ndarray) -> int:
     """Count the rows whose value occurs once.
 

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import math
+import re
 import unicodedata
 from collections import Counter
 from functools import cached_property
@@ -11,7 +12,7 @@ import numpy as np
 
 from sklaplace._data.frames import Column
 from sklaplace.preprocessing._date_text import parse_time
-from sklaplace.preprocessing._number_text import is_code, parse_number
+from sklaplace.preprocessing._number_text import could_be_label, is_code, parse_number
 from sklaplace.preprocessing._values import (
     CATEGORY,
     EMPTY,
@@ -30,6 +31,8 @@ _GAPS = frozenset(
 #: Other dashes and apostrophes, and marks that have no width.
 _PUNCTUATION = str.maketrans("\u2212\u2013\u2019", "--'", "\ufeff\u200b\u200e\u200f")
 _LONGEST = 64
+#: What marks a number as a limit, as in "<0.35" and "10+ years".
+_LIMIT = re.compile(r"^\s*(?:([<≤])|[>≥])=? ?|(?<=\d)\+(?=\s|$)")
 
 
 class Cell(NamedTuple):
@@ -57,6 +60,12 @@ def is_gap(key: Key) -> bool:
     return isinstance(key, str) and tidy(key).lower() in _GAPS
 
 
+def side_of_limit(key: Key) -> int:
+    """Return −1 for a number that is written as below a limit, 1 for one above, and else 0."""
+    found = _LIMIT.search(key) if isinstance(key, str) else None
+    return 0 if found is None else -1 if found[1] else 1
+
+
 def parse(key: Key, date_format: str | None = None) -> Cell:
     """Read one value. Text that is no number and no time is of the kind ``CATEGORY``."""
     if is_gap(key):
@@ -72,7 +81,7 @@ def parse(key: Key, date_format: str | None = None) -> Cell:
     text = tidy(key).lower().lstrip("=").strip("'\"")  # Spreadsheets guard digits with these.
     if len(text) > _LONGEST:
         return Cell(CATEGORY)
-    number = parse_number(text)
+    number = parse_number(text) or parse_number(_LIMIT.sub("", text, count=1))
     if number is not None and not (math.isnan(number[1]) and math.isnan(number[2])):
         return Cell(NUMBER, *number, is_code(text))
     time = parse_time(text)
@@ -100,14 +109,19 @@ class Cells:
         )
 
     def seem_codes(self) -> bool:
-        """Tell whether digits are labels: many are padded, or some are and all have one width."""
+        """Tell whether a twentieth of the rows are written as codes are."""
         codes = self.tally("code")
-        if not codes[True] or 20 * codes[True] >= codes.total():
-            return bool(codes[True])
-        texts = [tidy(str(key)) for key in self.keys]
-        widths = [len(text) if text.isdigit() else 0 for text in texts]
-        rows = np.bincount(widths, self.rows * self.filled)
-        return bool(rows[1:].max(initial=0) >= 0.98 * rows.sum())
+        return bool(codes[True]) and 20 * codes[True] >= codes.total()
+
+    def could_be_labels(self, among: np.ndarray, *, lists: bool) -> bool:
+        """Tell whether all the marked keys could be labels, and not all are plain whole numbers."""
+        texts = (tidy(str(self.keys[i])).lower() for i in np.flatnonzero(among))
+        plain = True
+        for text in texts:
+            if not could_be_label(text, lists=lists):
+                return False
+            plain &= text.isdigit()
+        return not plain
 
     def tally(self, field: str) -> Counter[Any]:
         """Count the filled rows by one field of their reading."""

@@ -7,6 +7,9 @@ both readings, so that the whole column can decide.
 import datetime as dt
 import math
 import re
+from functools import lru_cache
+
+import pytimeparse2
 
 from sklaplace.preprocessing._values import CLOCK, DATE, DAY, DURATION, INSTANT, time_key
 
@@ -43,6 +46,7 @@ _THREE = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})\.?", re.ASCII)
 _YEAR_AND_MONTH = re.compile(r"((?:19|20)\d\d)[-/](\d\d)|(\d\d?)/((?:19|20)\d\d)", re.ASCII)
 _IDEOGRAPHS = re.compile(r"(\d{4}) ?[年년] ?(\d\d?) ?[月월] ?(\d\d?) ?[日일]", re.ASCII)
 _DAYS = re.compile(r"(-?\d{1,6}) days?,? ?\+?(\d+):(\d\d):(\d\d(?:\.\d+)?)", re.ASCII)
+_SPAN = re.compile(r"-?(\d+(\.\d+)? ?[a-z]+,? ?){2,}", re.ASCII)
 _EPOCH = dt.date(1970, 1, 1)
 
 #: A year, a month and a day, as they are written.
@@ -66,6 +70,8 @@ def parse_time(text: str) -> tuple[str, float, float] | None:
     if days := _DAYS.fullmatch(text):
         seconds = DAY * int(days[1]) + 3600 * int(days[2]) + 60 * int(days[3]) + float(days[4])
         return DURATION, seconds, seconds
+    if _SPAN.fullmatch(text) and (span := pytimeparse2.parse(text)) is not None:
+        return DURATION, float(span), float(span)
     kind, seconds = DATE, 0.0
     if time := _TIME.search(text):
         text, seconds = text[: time.start()], _clock(time)
@@ -74,12 +80,30 @@ def parse_time(text: str) -> tuple[str, float, float] | None:
         if not seconds <= DAY:
             return None
         if time["utc"] or time["zh"]:
-            hours = time["zh"] or "0"
-            offset = 3600 * abs(int(hours)) + 60 * int(time["zm"] or 0)
-            kind, seconds = INSTANT, seconds + (offset if hours[0] == "-" else -offset)
+            kind, seconds = INSTANT, seconds - _offset(time)
     if (readings := _fields(text)) is None:
         return None
     return kind, _midnight(readings[0]) + seconds, _midnight(readings[-1]) + seconds
+
+
+@lru_cache
+def unit_in_seconds(unit: str | None) -> float:
+    """Return the length of a unit such as ``h`` or ``months``, or NaN if it is not one of time."""
+    return (
+        float(pytimeparse2.parse(f"1{unit}") or math.nan) if unit and unit.isalpha() else math.nan
+    )
+
+
+def utc_offset(text: str) -> float:
+    """Return the seconds east of Greenwich that tidy lower-case text ends with, or zero."""
+    return (
+        _offset(time) if (time := _TIME.search(f"0:00{text}" if text[0] in "+-" else text)) else 0.0
+    )
+
+
+def _offset(time: re.Match[str]) -> float:
+    hours = time["zh"] or "0"
+    return (3600.0 * abs(int(hours)) + 60 * int(time["zm"] or 0)) * (-1 if hours[0] == "-" else 1)
 
 
 def _clock(time: re.Match[str]) -> float:

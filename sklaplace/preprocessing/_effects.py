@@ -24,7 +24,7 @@ _MOST_CHARACTERS, _MOST_BENT = 10_000, 30
 _N_FOLDS, _ENOUGH_ROWS = 5, 10_000
 _PENALTIES = {False: (0.1, 0.3, 1, 3, 10, 30, 100), True: (0.1, 0.5, 2.5)}
 #: A column is kept if it lowers the held-out error by this many standard errors.
-_LEAST_EVIDENCE = 2.0
+LEAST_EVIDENCE = 2.0
 
 
 def hashed(codes: np.ndarray, keys: list[Key], *, words: bool) -> Any:
@@ -149,7 +149,9 @@ def learn_effects(
     others = ~np.isin(origin, list(candidates))
     dense = plain[:, others] if others.any() else np.zeros((len(plain), 1))
     (rest, penalty), dense = residuals(dense, targets, weights), _bent(dense)
-    splits = complements(_folds(dense, [it.cells for it in candidates.values()], targets, holdout))
+    splits = complements(
+        copies_together(dense, [it.cells for it in candidates.values()], targets, holdout)
+    )
     tokens = {j: _commonest(each.cells) for j, each in candidates.items()}
     terms = {
         j: term
@@ -195,7 +197,7 @@ def _tuned(
 
     terms = [_RidgeTerm(design, words, penalty) for penalty in _PENALTIES[words]]
     term, gain = max(((term, gains(term)) for term in terms), key=lambda pair: pair[1].sum())
-    return term if gain.mean() > _LEAST_EVIDENCE * gain.std() / np.sqrt(len(gain)) else None
+    return term if gain.mean() > LEAST_EVIDENCE * gain.std() / np.sqrt(len(gain)) else None
 
 
 def _backfit(
@@ -219,7 +221,7 @@ def _backfit(
     return slopes
 
 
-def _folds(
+def copies_together(
     plain: np.ndarray, cells: list[Any], targets: np.ndarray, holdout: Holdout | None
 ) -> np.ndarray:
     """Number each row's fold, by the ``holdout`` or by its values. Copies of a row share one.

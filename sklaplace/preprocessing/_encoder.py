@@ -11,10 +11,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from sklaplace._checks import check_count, check_weights
-from sklaplace._data.frames import Table, check_column_order
+from sklaplace._data.frames import Table, check_column_order, require_room
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.tables import is_blank_row
 from sklaplace._saving.plain import Saved
+from sklaplace.preprocessing._drift import Drift
 from sklaplace.preprocessing._layout import Layout
 from sklaplace.preprocessing._learning import EncoderOptions, Learner
 from sklaplace.preprocessing._spelling import DATE_STYLES, NUMBER_STYLES
@@ -194,6 +195,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         classes: bool | None,
     ) -> Self:
         table = Table(X, type(self).__name__)
+        require_room(table.data.shape, type(self).__name__)
         options, weights = self._options(table), check_weights(sample_weight, table.n_rows)
         targets = None
         if y is not None and (
@@ -201,6 +203,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         ):
             targets = target_columns(y, weights > 0, classes=classes)
         layout = Learner(table, targets, weights, options, holdout).layout()
+        require_room((table.n_rows, len(layout.origin)), type(self).__name__)
 
         # Nothing is stored until nothing else can fail.
         validate_data(self, table.data, skip_check_array=True)
@@ -249,9 +252,9 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         validate_data(self, table.data, reset=False, skip_check_array=True)
         return table
 
-    def _weigh_surprises(self, shares: np.ndarray) -> None:
-        """From now on, count a surprise by its column's share in a network's outputs."""
-        self._layout = replace(self._layout, shares=shares)
+    def _weigh_surprises(self, shares: np.ndarray, drifts: dict[int, Drift]) -> None:
+        """From now on, count a surprise by what it does to a network's outputs."""
+        self._layout = replace(self._layout, shares=shares, drifts=drifts)
 
 
 def encode_once(X: Any, **params: Any) -> tuple[np.ndarray, Layout]:

@@ -1,5 +1,6 @@
 """What a fitted encoder knows of its columns, and the way from a table to its encoding."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,12 +12,14 @@ from sklaplace._data.frames import Column, Table
 from sklaplace._saving.tags import saved
 from sklaplace.preprocessing import _categories, _values
 from sklaplace.preprocessing._calendar import calendar
-from sklaplace.preprocessing._cells import is_gap
+from sklaplace.preprocessing._cells import is_gap, side_of_limit
+from sklaplace.preprocessing._drift import Drift
 from sklaplace.preprocessing._effects import Effects, hashed
 from sklaplace.preprocessing._folding import folded_levels
-from sklaplace.preprocessing._spelling import Spelling, percent_error
+from sklaplace.preprocessing._spelling import Spelling, percent_error, warn_of_gaps
 from sklaplace.preprocessing._tails import Compression
 from sklaplace.preprocessing._values import CATEGORY, DROPPED, EMPTY, NUMBER, Key
+from sklaplace.preprocessing._zones import Zone, local_time
 
 #: The share that a column keeps however little it mattered, as a part of an even one.
 _LEAST_SHARE = 0.02
@@ -43,6 +46,9 @@ class Layout:
     wild, compressions, calendars, effects
         The values that are read as gaps, the scales for long tails, the parts of dates, and the
         effects of many categories or of words.
+    zones, limited, ranks
+        The time zones of the calendars; the input columns that hold limits, such as "<0.35"; and
+        the levels of ordered categories, with their standardised ranks.
     unusual
         How much a new category counts, from 0 to 1. Without an entry it is 1, and the column's
         rare values have an output even if it has no common ones.
@@ -50,6 +56,8 @@ class Layout:
         The input columns that are dropped because they only label the rows.
     shares
         For each input column, the share of a network's variance that blanking it costs, if known.
+    drifts
+        What a date beyond the training range counts for, if a network has shown that.
     """
 
     kinds: list[str]
@@ -69,6 +77,10 @@ class Layout:
     unusual: dict[int, float] = field(default_factory=dict)
     row_numbers: tuple[int, ...] = ()
     shares: np.ndarray | None = None
+    zones: dict[int, Zone] = field(default_factory=dict)
+    limited: tuple[int, ...] = ()
+    ranks: dict[int, tuple[list[Key], np.ndarray]] = field(default_factory=dict)
+    drifts: dict[int, Drift] = field(default_factory=dict)
 
     @cached_property
     def outputs(self) -> list[tuple[int, str]]:
@@ -80,6 +92,7 @@ class Layout:
                 outputs.append((j, ":rare"))
         outputs += [(j, ":missing") for j in self.indicated.tolist()]
         outputs += [(j, f":{name}") for j, names in self.calendars.items() for name in names]
+        outputs += [(j, ":limit") for j in self.limited] + [(j, ":rank") for j in self.ranks]
         for j, effect in self.effects.columns.items() if self.effects else ():
             outputs += [(j, suffix) for suffix in effect.suffixes]
         return [*outputs, (-1, "n_unseen_values"), (-1, "n_unexpected_gaps")]
@@ -92,7 +105,7 @@ class Layout:
     @cached_property
     def numeric(self) -> np.ndarray:
         """Which outputs are graded, and not indicators or counts."""
-        marks = ("=", ":rare", ":missing", ":new", "n_")
+        marks = ("=", ":rare", ":missing", ":limit", ":new", "n_")
         return np.array([not suffix.startswith(marks) for _, suffix in self.outputs])
 
     @cached_property
@@ -116,9 +129,12 @@ class Layout:
             effect = self.effects.columns.get(j) if self.effects else None
             if effect is not None:
                 said = ["free text" if effect.words else "many categories", "by target encoding"]
+            elif j in self.ranks:
+                said = ["ordered categories"]
             elif not self.vocabularies[j][0] and j in self.unusual:
                 said = ["identifiers, or text with no effect found", "left out"]
         said += ["with the calendar"] * (j in self.calendars)
+        said += ["with limits"] * (j in self.limited)
         said += ["long tail compressed"] * (j in self.compressions)
         said += ["wild values read as gaps"] * (j in self.wild)
         return ", ".join(said)
@@ -139,7 +155,7 @@ class Layout:
 
     def surprises(self, table: Table) -> Surprises:
         """Say what the two counts are made of."""
-        _, unseen, unexpected = self._encode(table, training=False)
+        encoded, unseen, unexpected = self._encode(table, training=False)
         rows, columns = np.nonzero(unseen | unexpected)
         new = unseen[rows, columns]
         values = -1 - rows  # What a gap hides is each row's own.
@@ -147,8 +163,29 @@ class Layout:
             if (own := new & (columns == j)).any():
                 values[own] = self.levels(j, column)[0][rows[own]]
         sizes = self.importance[columns] * np.where(new, self._unusual[columns], 1)
+        parts = [(rows, columns, values, sizes, ~new)]
+        for j, counts in self._drifting(encoded):  # All the later rows share one error.
+            later = np.flatnonzero(counts)
+            zeros = np.zeros_like(later)
+            parts.append((later, zeros + j, zeros, counts[later], zeros.astype(bool)))
+        rows, columns, values, sizes, gaps = map(np.concatenate, zip(*parts, strict=True))
         causes = np.unique([columns, values], axis=1, return_inverse=True)[1].ravel()
-        return Surprises(rows, columns, causes, sizes, ~new)
+        return Surprises(rows, columns, causes, sizes, gaps)
+
+    def redated(self, encoded: np.ndarray, j: int, dates: np.ndarray) -> np.ndarray:
+        """Return encoded rows with other standardised dates, in their own weekday and hour."""
+        moved, position = encoded.copy(), np.searchsorted(self.quantities, j)
+        moved[:, position] = dates
+        names = tuple(set(self.calendars.get(j, ())) - {"weekday", "time_of_day"})
+        seconds = self.center[position] + self.scale[position] * dates
+        places = [self.outputs.index((j, f":{name}")) for name in names]
+        moved[:, places] = calendar(local_time(seconds.round(3), self.zones.get(j, 0.0)), names)
+        return moved
+
+    def _drifting(self, encoded: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each column of dates, with what it adds to each row's count of unseen values."""
+        for j, drift in self.drifts.items():
+            yield j, drift(encoded[:, np.searchsorted(self.quantities, j)])
 
     @cached_property
     def _unusual(self) -> np.ndarray:
@@ -161,7 +198,7 @@ class Layout:
         cells: dict[int, Any] = {}
         plain = self.kinds.count(NUMBER) == table.n_columns and not self.spellings
         matrix = table.matrix() if plain else None
-        if matrix is None:
+        if matrix is None or (self.parses_text and np.isinf(matrix).any()):
             matrix = np.zeros(unseen.shape, order="F")
             for j, column in enumerate(table.columns()):
                 if self.kinds[j] in (CATEGORY, EMPTY):
@@ -179,20 +216,35 @@ class Layout:
         gaps = np.isnan(matrix)
         self._standardize(matrix, gaps, table, out=encoded[:, : len(self.quantities)])
 
-        derived = [calendar(matrix[:, j], names) for j, names in self.calendars.items()]
-        rest = np.hstack([gaps[:, self.indicated], *derived])
+        rest = np.column_stack([gaps[:, self.indicated], *self._derived(table, matrix)])
         n_effects = self.effects.held_out.shape[1] if self.effects else 0
         end = len(self.origin) - 2 - n_effects
         encoded[:, end - rest.shape[1] : end] = rest
         if self.effects:
             encoded[:, end:-2] = self.effects(encoded[:, :end], cells, training=training)
 
+        encoded[:, -2] = sum(counts for _, counts in self._drifting(encoded))
         if not (gaps.any() or unseen.any()):
             return encoded, unseen, gaps
         unexpected = gaps & ~(self.had_gaps | expected)
-        encoded[:, -2] = unseen @ (self.importance * self._unusual)
+        encoded[:, -2] += unseen @ (self.importance * self._unusual)
         encoded[:, -1] = unexpected @ self.importance
         return encoded, unseen, unexpected
+
+    def _derived(self, table: Table, matrix: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the calendars, the sides of limits and the ranks, all zero in the gaps."""
+        for j, names in self.calendars.items():
+            yield calendar(local_time(matrix[:, j], self.zones.get(j, 0.0)), names)
+        columns = table.columns() if self.limited or self.ranks else []
+        for j in self.limited:
+            sides = np.zeros(table.n_rows)
+            if columns[j].values.dtype.kind in "OUT":
+                codes, keys = _values.read_levels(columns[j])
+                sides = np.array([*map(side_of_limit, keys), 0])[codes]
+            yield sides * ~np.isnan(matrix[:, j])
+        for j, (levels, ranks) in self.ranks.items():
+            (codes, keys), known = self.levels(j, columns[j]), dict(zip(levels, ranks, strict=True))
+            yield np.array([*(known.get(key, 0.0) for key in keys), 0.0])[codes]
 
     def _mark_categories(
         self, j: int, column: Column, encoded: np.ndarray, unseen: np.ndarray, cells: dict[int, Any]
@@ -218,6 +270,11 @@ class Layout:
     def read_quantities(self, j: int, column: Column) -> np.ndarray:
         """Return a column's quantities, provided that they are of the kind seen in training."""
         spelling = self.spellings.get(j) or Spelling(self.kinds[j])
+        if self.parses_text and column.values.dtype.kind == "f":
+            infinite = np.isinf(column.values)
+            if infinite.any() and not infinite.all():
+                warn_of_gaps(column.name, spelling.kind, [np.inf], np.flatnonzero(infinite))
+                column = column._replace(values=np.where(infinite, np.nan, column.values))
         found, values = _values.read_quantities(column)
         if found == EMPTY or (found == spelling.kind and spelling.unit != "%"):
             return values

@@ -15,15 +15,28 @@ from sklaplace._data.rows import callers_rows, name_rows
 from sklaplace._data.tables import take_rows
 from sklaplace.preprocessing import _categories, _row_numbers, _tails, _values
 from sklaplace.preprocessing._calendar import useful_parts
+from sklaplace.preprocessing._contest import Contest
 from sklaplace.preprocessing._doubts import misread_thousands
 from sklaplace.preprocessing._effects import Candidate, hashed, learn_effects, residuals
 from sklaplace.preprocessing._folding import folded_levels, told_apart
 from sklaplace.preprocessing._layout import Layout
-from sklaplace.preprocessing._spelling import Spelling, learn_spelling
-from sklaplace.preprocessing._values import CATEGORY, DATE, DROPPED, EMPTY, INSTANT, NUMBER, Key
+from sklaplace.preprocessing._spelling import NUMBER_STYLES, Reading, Spelling
+from sklaplace.preprocessing._values import (
+    CATEGORY,
+    DATE,
+    DROPPED,
+    EMPTY,
+    INSTANT,
+    NUMBER,
+    TIMES,
+    Key,
+)
+from sklaplace.preprocessing._zones import find_zone, local_time
 
 #: With this many rows, a wild value is a code for "missing", and gets that column's indicator.
 _CODE_ROWS = 10
+#: Rounding errors take few values: one or two for each power of two in what was computed with.
+_ROUNDING_LEVELS = 64
 
 
 @dataclass(frozen=True)
@@ -65,7 +78,8 @@ class Learner:
     def _learn_quantities(self) -> tuple[Layout, np.ndarray]:
         """Return a layout without categories, and the values that it standardises."""
         options = self._options
-        kinds, spellings, matrix = self._read()
+        kinds, readings, matrix = self._read()
+        spellings = self._settle_text(kinds, readings, matrix)
         row_numbers = self._row_numbers(kinds, matrix) if options.target_encoding else ()
         kinds = [DROPPED if j in row_numbers else kind for j, kind in enumerate(kinds)]
         quantities = np.flatnonzero([kind not in (CATEGORY, EMPTY, DROPPED) for kind in kinds])
@@ -75,11 +89,12 @@ class Learner:
                 self._warn_of_thousands(j, whole, split)
         wild, compressions = self._tame_tails(kinds, quantities, numbers, had_gaps)
         center, scale = _moments(numbers, self._weights)
-        calendars = {
-            j: useful_parts(seconds)
-            for j, seconds in zip(quantities.tolist(), numbers.T, strict=True)
-            if options.calendar and kinds[j] in (DATE, INSTANT)
-        }
+        zones, calendars = {}, {}
+        for j, seconds in zip(quantities.tolist(), numbers.T, strict=True):
+            if options.calendar and kinds[j] == INSTANT:
+                zones[j] = find_zone(self._columns[j], seconds)
+            if options.calendar and kinds[j] in (DATE, INSTANT):
+                calendars[j] = useful_parts(local_time(seconds, zones.get(j, 0.0)))
         layout = Layout(
             *(kinds, had_gaps, quantities, center, scale),
             vocabularies={},
@@ -90,6 +105,8 @@ class Learner:
             wild=wild,
             compressions=compressions,
             calendars={j: parts for j, parts in calendars.items() if parts},
+            zones=zones,
+            limited=tuple(j for j in spellings if j in quantities and readings[j].has_limits),
         )
         return layout, numbers
 
@@ -98,9 +115,13 @@ class Learner:
     ) -> tuple[dict[int, np.ndarray], dict[int, _tails.Compression]]:
         """Return the wild values and the compressions, and apply them to the last two arguments."""
         wild, compressions = {}, {}
-        for at in np.flatnonzero(_tails.far_reaching(numbers)) if self._options.robust else ():
+        dates = np.isin(kinds, (DATE, INSTANT))[quantities]
+        for at in (
+            np.flatnonzero(dates | _tails.far_reaching(numbers)) if self._options.robust else ()
+        ):
             j, values = int(quantities[at]), numbers[:, at]
-            if len(found := _tails.wild_values(values)):
+            found = _tails.wild_values(values, self._targets, dates=dates[at])
+            if len(found) and self._options.read_as.get(j) != "number":
                 wild[j], cells = found, np.isin(values, found)
                 self._warn_of_wild(j, kinds[j], values, cells)
                 values[cells] = np.nan
@@ -117,12 +138,12 @@ class Learner:
             c._replace(values=c.values[self._rows], factors=None) for c in self._table.columns()
         ]
 
-    def _read(self) -> tuple[list[str], dict[int, Spelling], np.ndarray]:
-        """Return each column's kind, the spellings, and the quantities with NaN in the gaps."""
+    def _read(self) -> tuple[list[str], dict[int, Reading], np.ndarray]:
+        """Return each column's kind, the text that may be quantities, and the other quantities."""
         matrix = None if self._options.read_as else self._table.matrix()
         if matrix is not None and np.isfinite(matrix := matrix[self._rows]).all():
             return [NUMBER] * matrix.shape[1], {}, matrix
-        kinds, spellings = [], {}
+        kinds, readings = [], {}
         matrix = np.zeros((len(self._weights), len(self._columns)), order="F")
         for j, column in enumerate(self._columns):
             if (asked := self._options.read_as.get(j)) == "drop":
@@ -131,16 +152,58 @@ class Learner:
             kind, matrix[:, j] = _values.read_quantities(column)
             declared = asked in ("category", "text") or (column.categorical and asked is None)
             wanted = asked is not None or (kind == CATEGORY and self._options.parse_text)
+            wanted &= (asked, kind) != ("number", NUMBER)
             if declared and kind != EMPTY:
                 kind = CATEGORY
-            elif wanted and kind != EMPTY and (found := learn_spelling(column, asked)):
-                spellings[j], matrix[:, j] = found
-                kind = spellings[j].kind
+            elif wanted and kind != EMPTY and (reading := Reading.of(column, asked)):
+                readings[j] = reading
             kinds.append(kind)
-        return kinds, spellings, matrix
+        return kinds, readings, matrix
+
+    def _settle_text(
+        self, kinds: list[str], readings: dict[int, Reading], matrix: np.ndarray
+    ) -> dict[int, Spelling]:
+        """Decide which text is quantities, and enter those among the kinds and in the matrix.
+
+        Where it may be labels as well, the held-out rows decide. "1,2" is no list in a table whose
+        other columns have decimal commas.
+        """
+        spellings = {}
+
+        def settle(j: int, as_quantities: bool) -> None:
+            readings[j].settle(as_quantities)
+            if as_quantities:
+                spellings[j], kinds[j] = readings[j].spelling, readings[j].spelling.kind
+                matrix[:, j] = readings[j].cells.by_row(readings[j].values)
+
+        lists = not any(
+            it.likely and it.spelling.style == NUMBER_STYLES[1] and not it.is_ambiguous(lists=True)
+            for it in readings.values()
+        )
+        open_ = [j for j, it in readings.items() if it.is_ambiguous(lists=lists)]
+        open_ = open_ if self._targets is not None else []
+        for j in (j for j in readings if j not in open_):
+            settle(j, readings[j].likely)
+        if open_ and (contest := self._contest(matrix[:, np.isin(kinds, (NUMBER, *TIMES))])):
+            for j in open_:
+                cells, likely = readings[j].cells, readings[j].likely
+                values = cells.by_row(readings[j].values)
+                settle(
+                    j, contest.favours_quantities(values, cells.codes, cells.keys, default=likely)
+                )
+        return dict(sorted(spellings.items()))
+
+    def _contest(self, numbers: np.ndarray) -> Contest | None:
+        if self._targets is None:
+            return None
+        return Contest(self._standardised(numbers), self._targets, self._relative, self._holdout)
+
+    def _standardised(self, numbers: np.ndarray) -> np.ndarray:
+        center, scale = _moments(numbers, self._weights)
+        return np.nan_to_num((numbers - center) / scale)
 
     def _row_numbers(self, kinds: list[str], matrix: np.ndarray) -> tuple[int, ...]:
-        """Return the columns of whole numbers that label the rows, and show no effect."""
+        """Return the whole numbers that label the rows: by name, or else by having no effect."""
         names = {j: self._table.name(j) for j, kind in enumerate(kinds) if kind == NUMBER}
         found = [
             j
@@ -151,33 +214,33 @@ class Learner:
             return ()
         if self._targets is None:
             return tuple(found)
-        others = matrix[:, [j for j in names if j not in found]]
-        center, scale = _moments(others, self._weights)
-        others = np.nan_to_num((others - center) / scale)
+        others = self._standardised(matrix[:, [j for j in names if j not in found]])
         rest = residuals(others, self._targets, self._relative)[0]
         useful = [j for j in found if _row_numbers.has_effect(matrix[:, j], rest, others)]
-        for name in filter(_row_numbers.is_named_as_one, (names[j] for j in useful)):
+        named = [j for j in useful if _row_numbers.is_named_as_one(names[j])]
+        for name in (names[j] for j in named):
             warnings.warn(
-                f"Column {name!r} looks like an identifier, yet it predicts the target, as it does "
-                "in a sorted table. It is used, and held-out scores may flatter the model. Drop "
-                f"it or, if it is meant, pass TabularEncoder(read_as={{{name!r}: 'number'}}).",
+                f"Column {name!r} is named as an identifier, and is left out. Yet it predicts the "
+                "target, as it does in a sorted table. If it is meant as an input, pass "
+                f"TabularEncoder(read_as={{{name!r}: 'number'}}).",
                 stacklevel=5,
             )
-        return tuple(j for j in found if j not in useful)
+        return tuple(j for j in found if j in named or j not in useful)
 
     def _learn_categories(
         self, layout: Layout, numbers: np.ndarray
     ) -> tuple[Layout, dict[int, Candidate]]:
         """Add the vocabularies and the indicators of gaps. Also return what may have an effect."""
         options, had_gaps = self._options, layout.had_gaps.copy()
-        vocabularies, apart, unusual, candidates = {}, {}, {}, {}
+        vocabularies, apart, unusual, candidates, ranks = {}, {}, {}, {}, {}
+        contest = cache(lambda: self._contest(numbers))
 
         @cache
         def unexplained() -> np.ndarray | None:
             if self._targets is None:
                 return None
-            standardised = np.nan_to_num((numbers - layout.center) / layout.scale)
-            return np.asarray(residuals(standardised, self._targets, self._relative)[0])
+            plain = self._standardised(numbers)
+            return np.asarray(residuals(plain, self._targets, self._relative)[0])
 
         for j in (j for j, kind in enumerate(layout.kinds) if kind == CATEGORY):
             column, asked = self._columns[j], options.read_as.get(j)
@@ -190,8 +253,18 @@ class Learner:
                     self._warn_if_measurements(column, keys)
             had_gaps[j], limit, least = (codes < 0).any(), options.max_categories, 0.0
             if options.target_encoding or asked == "text":
-                unusual[j] = _categories.how_unusual(codes)
-                if candidate := self._candidate(codes, keys, asked, routine=not unusual[j]):
+                unusual[j], by_order = _categories.how_unusual(codes), False
+                if column.order is not None and asked is None and len(keys) > 2:
+                    order = Column(column.name, column.order)
+                    levels = replace(layout, apart=apart).levels(j, order)[1]
+                    values, ranks[j] = _categories.learn_ranks(codes, keys, levels)
+                    judge = contest()
+                    by_order = bool(
+                        judge and judge.favours_quantities(values, codes, keys, default=True)
+                    )
+                if by_order:
+                    least = np.inf
+                elif candidate := self._candidate(codes, keys, asked, routine=not unusual[j]):
                     candidates[j] = candidate
                     if not (unusual[j] or asked == "category"):
                         least = _categories.least_share_among_new(codes, limit)
@@ -206,6 +279,7 @@ class Learner:
             vocabularies=vocabularies,
             apart=apart,
             unusual=unusual,
+            ranks=ranks,
         )
         return layout, candidates
 
@@ -259,10 +333,12 @@ class Learner:
         rows = callers_rows(np.arange(self._table.n_rows)[self._rows][cells])
         rows, first = np.sort(rows), float(values[cells][rows.argmin()])
         shown: Any = f"{first:.12g}" if kind == NUMBER else _values.describe((kind, first))
+        name = self._table.name(j)
+        remedy = f"read_as={{{name!r}: 'number'}}" if kind == NUMBER else "robust=False"
         warnings.warn(
-            f"Column {self._table.name(j)!r} has {shown} in row {rows[0]}, counting from 0, which "
+            f"Column {name!r} has {shown} in row {rows[0]}, counting from 0, which "
             f"is far beyond its other values. It is read as a gap in {name_rows(rows)}. Mend such "
-            "cells or, if they are right, pass TabularEncoder(robust=False).",
+            f"cells or, if they are right, pass TabularEncoder({remedy}).",
             stacklevel=6,
         )
 
@@ -279,6 +355,10 @@ def _moments(matrix: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nd
     radius = high / 2 - low / 2
     middle = low + radius
     constant = radius <= 2 * np.spacing(np.abs(middle))
+    for j in np.flatnonzero(~constant & (radius <= np.maximum(2**-24 * np.abs(middle), 1e-14))):
+        levels = np.unique(matrix[:, j])  # Measurements that fine would be whole, or would vary.
+        few = len(levels) <= min(_ROUNDING_LEVELS, len(matrix) / 2)
+        constant[j] = few and (levels % 1 > 0).any() and radius[j] > 1e-20
     radius[constant] = 1
     # On [-1, 1] no square overflows, and a small spread is not taken for rounding error.
     unit = np.ascontiguousarray((matrix - middle) / radius)

@@ -18,8 +18,12 @@ _WITH_COMMA = re.compile(r"(\d*|[1-9]\d{0,2}([.' ])\d{3}(\2\d{3})*)(,\d+)?")
 _SIGNS = {"": 1, "+": 1, "-": -1, "()": -1}
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _NO_CENTS = re.compile(r"(?<=\d)[.,]--?(?= |$)")
-#: Digits that start with a zero, are too many for a float, or make a phone number, are a code.
-_CODE = re.compile(r"0\d+|\d{16,}|\+\d{10,}")
+#: Digits that start with a zero, are too many for a float, make a phone number or an IP address,
+#: or have a bare "e" among them, are more often a code than a quantity.
+_CODE = re.compile(r"0\d+[a-z]*|\d{16,}|\+\d{10,}|\d+e\d+|((25[0-5]|2[0-4]\d|1?\d?\d)(\.|$)){4}")
+#: Whole numbers with a letter or a sign after them, and lists of ticked boxes.
+_LABEL = re.compile(r"\d+[a-z]*[-+]?")
+_LIST = re.compile(r"\d\d?(,\d\d?)+")
 
 
 def parse_number(text: str) -> tuple[str, float, float] | None:
@@ -57,3 +61,11 @@ def is_currency(unit: str) -> bool:
 def is_code(text: str) -> bool:
     """Tell whether digits are a label, such as a postal code, and no quantity."""
     return bool(_CODE.fullmatch(text))
+
+
+def could_be_label(text: str, *, lists: bool) -> bool:
+    """Tell whether text may be a label, as ``2-`` and ``12b`` may; with ``lists``, ``1,2`` too."""
+    if lists and _LIST.fullmatch(text):
+        boxes = list(map(int, text.split(",")))
+        return boxes == sorted(set(boxes))
+    return bool(_LABEL.fullmatch(text)) or is_code(text)

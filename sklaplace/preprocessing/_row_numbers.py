@@ -7,15 +7,21 @@ import numpy as np
 from scipy.stats import norm
 from sklearn.preprocessing import scale
 
-_NAME = re.compile(r"(?i:(^|[\W_])id|^id[\W_].*|^index|^unnamed: 0.*|^rownames)$|[a-z](Id|ID)$")
+_NAME = re.compile(
+    r"(?i:(^|[\W_])id|^id[\W_].*|^index|^unnamed: \d.*|^(row|sl|sr|s|serial)?[\W_]*(no|nr)\.?"
+    r"|^row[\W_]?(names?|num(ber)?)?|^#|^)$|[a-z](Id|ID)$"
+)
 _LEAST_ROWS, _LEAST_TIES = 30, 7
 #: How often a column without an effect may seem to have one.
 _CHANCE = 2e-3
 
 
 def is_named_as_one(name: Any) -> bool:
-    """Tell whether a column's name is that of an identifier, or of a saved index."""
-    return bool(_NAME.search(str(name)))
+    """Tell whether a column's name is that of an identifier, or of a saved index.
+
+    ``NO`` and ``NR`` in capitals are as likely to be measurements, such as of nitric oxide.
+    """
+    return bool(_NAME.search(str(name))) and name not in ("NO", "NR")
 
 
 def could_be_one(values: np.ndarray, name: Any) -> bool:
@@ -26,19 +32,22 @@ def could_be_one(values: np.ndarray, name: Any) -> bool:
     distinct = len(np.unique(values))
     if is_named_as_one(name):
         return 2 * distinct > n
-    return distinct == n and n**2 / 2 >= _LEAST_TIES * np.ptp(values)
+    years = values.min() > 1500 and values.max() < 2200
+    return distinct == n and n**2 / 2 >= _LEAST_TIES * np.ptp(values) and not years
 
 
 def has_effect(values: np.ndarray, rest: np.ndarray, others: np.ndarray) -> bool:
     """Tell whether ``rest``, what the ``others`` leave of the targets, depends on the values.
 
     That may be a trend in its mean, in its size or in a slope; or any pattern that makes neighbours
-    alike. Ranks keep long tails from passing for one.
+    alike. Ranks keep long tails from passing for one. A short jump shows only in the sizes, so the
+    neighbours' are compared too, up to three deviations.
     """
     order = values.argsort(kind="stable")
     ranks = scale(rest.argsort(axis=0).argsort(axis=0).astype(float))[order]
     trend, others = scale(np.arange(len(values), dtype=float)), others[order].clip(-3, 3)
-    alike = (ranks[1:] * ranks[:-1]).sum(axis=0)
+    both = np.hstack([ranks, scale(scale(rest).clip(-3, 3))[order]])
+    alike = (both[1:] * both[:-1]).sum(axis=0)
     slopes = (trend[:, None] * scale(others)).T @ ranks if others.size else alike
     tests = [trend @ ranks, trend @ scale(abs(ranks)), alike, slopes]
     return any(

@@ -1,15 +1,18 @@
 """Settle how a column of text writes its numbers or dates, and read it so ever after."""
 
-import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from sklaplace._data.frames import Column
+from sklaplace._data.notices import warn_once
+from sklaplace._data.rows import callers_rows, name_rows
 from sklaplace._saving.tags import saved
-from sklaplace.preprocessing._cells import Cell, Cells
+from sklaplace.preprocessing._cells import Cell, Cells, side_of_limit
+from sklaplace.preprocessing._date_text import unit_in_seconds
 from sklaplace.preprocessing._doubts import doubt_about_times
 from sklaplace.preprocessing._number_text import is_currency
 from sklaplace.preprocessing._values import (
@@ -67,10 +70,11 @@ class Spelling:
             gaps = abs(np.log(abs(both[:, differ]) / size)).mean(axis=1)
             spelling = self.with_way(int(gaps[1] < gaps[0]))
             _warn(_ambiguity(cells, differ, self.kind, spelling.style))
-        values = both[spelling.way]
-        for i in np.flatnonzero(np.isnan(values) & cells.filled):
-            if cells.keys[i] not in self.strays:
-                raise ValueError(self._refusal(column.name, cells.keys[i]))
+        known = set(self.strays)
+        strays = np.array([key in known for key in cells.keys], bool)
+        values = np.where(strays, np.nan, both[spelling.way])
+        if (unread := np.isnan(values) & cells.filled & ~strays).any():
+            self._report(cells, unread, ~np.isnan(both[1 - spelling.way]))
         percent = self.unit is None and "%" in cells.tally("unit")
         if percent and (size < 1 or np.nanmedian(abs(values)) > 10 * size):
             raise percent_error(column.name)
@@ -87,8 +91,12 @@ class Spelling:
 
     def both_ways(self, cells: Cells) -> np.ndarray:
         """Return the keys' values under each convention, ``(2, keys)``, or else NaN."""
-        values = [(c.usual, c.other) if self._takes(c) else (np.nan, np.nan) for c in cells.parsed]
-        return np.reshape(values, (-1, 2)).T
+        return np.reshape(list(map(self._values, cells.parsed)), (-1, 2)).T
+
+    def _values(self, cell: Cell) -> tuple[float, float]:
+        if self.kind == DURATION and cell.kind == NUMBER:  # Such as "45m" among "2h 50m".
+            return cell.usual * unit_in_seconds(cell.unit), cell.other * unit_in_seconds(cell.unit)
+        return (cell.usual, cell.other) if self._takes(cell) else (np.nan, np.nan)
 
     def _takes(self, cell: Cell) -> bool:
         if {cell.kind, self.kind} == {CLOCK, DURATION}:  # As text, they are written alike.
@@ -102,12 +110,35 @@ class Spelling:
             return is_currency(self.unit) or cell.usual == 0
         return not self.unit and is_currency(cell.unit)
 
-    def _refusal(self, name: Any, key: Key) -> str:
-        held = self.kind if self.unit is None else str(self)
-        return (
-            f"{changed_kind(name, held, key)}, that cannot be read so. Write it as in fit, or "
-            "leave the cell empty."
-        )
+    def _report(self, cells: Cells, unread: np.ndarray, read_otherwise: np.ndarray) -> None:
+        """Warn that some keys are gaps. But refuse a column that is written in another way.
+
+        It is if most of its rows are unread, or the other convention reads more of them. One cell
+        tells that only if it is the whole column, and is a number or a time.
+        """
+        first, n_unread = int(unread.argmax()), cells.rows[unread].sum()
+        n_filled, whole = cells.rows[cells.filled].sum(), n_unread == len(cells.codes)
+        if n_unread == 1:
+            changed = whole and cells.parsed[first].kind != CATEGORY
+        else:
+            swapped = cells.rows[read_otherwise].sum() > n_filled - n_unread + 1
+            changed = whole or swapped or (n_unread >= _SEVERAL and 2 * n_unread > n_filled)
+        if changed:
+            held = self.kind if self.unit is None else str(self)
+            raise ValueError(
+                f"{changed_kind(cells.name, held, cells.keys[first])}, that cannot be read so. "
+                "Write the column as in fit."
+            )
+        rows = np.flatnonzero(np.append(unread, False)[cells.codes])
+        warn_of_gaps(cells.name, self.kind, [cells.keys[i] for i in np.flatnonzero(unread)], rows)
+
+
+def warn_of_gaps(name: Any, kind: str, keys: list[Key], rows: np.ndarray) -> None:
+    """Warn that some cells of new rows cannot be read."""
+    warn_once(
+        f"Column {name!r} holds {kind}, so {_some(keys)} in {name_rows(callers_rows(rows))}, "
+        "counting from 0, cannot be read. Such a cell is taken for a gap."
+    )
 
 
 def date_format(style: str | None) -> str | None:
@@ -123,49 +154,83 @@ def percent_error(name: Any) -> ValueError:
     )
 
 
-def learn_spelling(column: Column, asked: str | None) -> tuple[Spelling, np.ndarray] | None:
-    """Return a column's spelling and its values, or ``None`` if it holds categories.
+class Reading:
+    """A training column of text as quantities, before it is settled that it holds those.
 
     ``asked`` is "number", "date", a style, or ``None`` to let the values decide.
-    """
-    cells = Cells(column, date_format(asked))
-    if asked is None and (cells.seem_words() or cells.seem_codes()):
-        return None
-    spelling = _likeliest(cells, asked)
-    both = spelling.both_ways(cells)
-    best = _best_way(both, cells) if spelling.style is None else None
-    spelling = spelling if best is None else spelling.with_way(best)
-    read = ~np.isnan(both[spelling.way])
-    strays = [cells.keys[i] for i in np.flatnonzero(~read & cells.filled)]
-    share = cells.rows[read].sum() / max(cells.rows[cells.filled].sum(), 1)
 
-    mostly = share >= _MOSTLY and read.sum() > _SEVERAL and len(strays) <= _MOST_STRAYS
-    if asked is not None and strays and not mostly:
-        raise ValueError(
-            f"Column {column.name!r} cannot be read as {asked!r}: it holds {_some(strays)}."
-        )
-    if not read.any() or (strays and not mostly):
-        if read.sum() > _SEVERAL and share > 0.25:
-            _warn(
-                f"Column {column.name!r} looks like {spelling.kind}, but has other text, units or "
-                f"spellings too, such as {_some(strays)}. It is read as categories, and the sizes "
-                "are lost. Write it in one way, or give it a categorical dtype if it is one."
+    Attributes
+    ----------
+    values
+        Each key's quantity, or NaN.
+    likely
+        Whether, by the text alone, they are quantities: nearly all can be read, and are no codes.
+    """
+
+    def __init__(self, cells: Cells, asked: str | None) -> None:
+        self.cells, self._asked, spelling = cells, asked, _likeliest(cells, asked)
+        self._both = both = spelling.both_ways(cells)
+        best = _best_way(both, cells) if spelling.style is None else None
+        spelling = spelling if best is None else spelling.with_way(best)
+        self._guessed = spelling.style is None and bool((differ := _differ(both)).any())
+        if self._guessed:
+            spelling = spelling.with_way(_guess(spelling, both, differ, cells))
+        self.values = both[spelling.way]
+        self._read = read = ~np.isnan(self.values)
+        strays = tuple(cells.keys[i] for i in np.flatnonzero(~read & cells.filled))
+        self.spelling = replace(spelling, strays=strays)
+        self._share = cells.rows[read].sum() / max(cells.rows[cells.filled].sum(), 1)
+        self._partly = read.sum() > _SEVERAL and self._share > 0.25
+        mostly = self._partly and self._share >= _MOSTLY and len(strays) <= _MOST_STRAYS
+        if asked is not None and strays and not mostly:
+            raise ValueError(
+                f"Column {cells.name!r} cannot be read as {asked!r}: it holds {_some(strays)}."
             )
-        return None
-    if asked is None and read.sum() <= _SEVERAL and re.fullmatch("[a-z]", spelling.unit or ""):
-        return None  # Such as the classes 1a, 2a and 3a.
-    if strays:
-        _warn(
-            f"Column {column.name!r} is read as {spelling.kind}, and so {_some(strays)} as gaps: "
-            f"{1 - share:.1%} of its filled rows. Mend those cells, or give the column a "
-            "categorical dtype."
-        )
-    if spelling.style is None and (differ := _differ(both)).any():
-        spelling = spelling.with_way(_guess(spelling, both, differ, cells))
-        _warn(_ambiguity(cells, differ, spelling.kind, spelling.style))
-    if asked is None and (doubt := doubt_about_times(cells, spelling.kind, both[spelling.way])):
-        _warn(f"Column {column.name!r} is ambiguous: {doubt}")
-    return replace(spelling, strays=tuple(strays)), cells.by_row(both[spelling.way])
+        self._coded = asked is None and cells.seem_codes()
+        self.likely = bool(read.any() and (mostly or not strays) and not self._coded)
+
+    @classmethod
+    def of(cls, column: Column, asked: str | None) -> "Reading | None":
+        """Return ``None`` for words, which is quick."""
+        cells = Cells(column, date_format(asked))
+        return None if asked is None and cells.seem_words() else cls(cells, asked)
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether some of the numbers are written as limits."""
+        keys = (self.cells.keys[i] for i in np.flatnonzero(self._read))
+        return self.spelling.kind in (NUMBER, DURATION) and any(map(side_of_limit, keys))
+
+    def is_ambiguous(self, *, lists: bool) -> bool:
+        """Tell whether the other reading is possible too. ``lists`` allows "1,2" as a label."""
+        if self._asked is not None:
+            return False
+        if self.likely:
+            return self.cells.could_be_labels(self._read, lists=lists)
+        identifiers = self._coded and self.cells.rows.max() == 1
+        return bool(self._partly and len(self.spelling.strays) <= _MOST_STRAYS and not identifiers)
+
+    def settle(self, as_quantities: bool) -> None:
+        """Warn of what is lost, or was guessed, in the reading that is taken."""
+        cells, kind, strays = self.cells, self.spelling.kind, self.spelling.strays
+        if not as_quantities:
+            if self._partly and not (self.likely or self._coded):
+                _warn(
+                    f"Column {cells.name!r} looks like {kind}, but has other text, units or "
+                    f"spellings too, such as {_some(strays)}. It is read as categories, and the "
+                    "sizes are lost. Write it in one way, or give it a categorical dtype."
+                )
+            return
+        if strays:
+            _warn(
+                f"Column {cells.name!r} is read as {kind}, and so {_some(strays)} as gaps: "
+                f"{1 - self._share:.1%} of its filled rows. Mend those cells, or give the column a "
+                "categorical dtype."
+            )
+        if self._guessed:
+            _warn(_ambiguity(cells, _differ(self._both), kind, self.spelling.style))
+        if self._asked is None and (doubt := doubt_about_times(cells, kind, self.values)):
+            _warn(f"Column {cells.name!r} is ambiguous: {doubt}")
 
 
 def decimal_marks(column: Column) -> dict[str, str]:
@@ -196,6 +261,9 @@ def _likeliest(cells: Cells, asked: str | None) -> Spelling:
         kinds = [kind for kind in kinds if kind in (DATE, INSTANT)]
     kind, counts = (*kinds, DATE)[0], cells.tally("unit")
     units = [unit for unit, _ in counts.most_common() if unit] if kind == NUMBER else []
+    timed = [unit for unit in units if unit_in_seconds(unit) > 0]
+    if asked is None and timed and timed[0] == units[0] and len(timed) + (DURATION in kinds) > 1:
+        return Spelling(DURATION, None, "")  # Several units of time convert into one another.
     unit = units[0] if units and (is_currency(units[0]) or counts[units[0]] >= counts[""]) else ""
     return Spelling(kind, None if asked in ("number", "date") else asked, unit)
 
@@ -235,7 +303,7 @@ def _styles(kind: str) -> tuple[str, str]:
     return NUMBER_STYLES if kind == NUMBER else DATE_STYLES
 
 
-def _some(keys: list[Key]) -> str:
+def _some(keys: Sequence[Key]) -> str:
     return ", ".join(repr(describe(key)[:40]) for key in keys[:3]) + ", ..." * (len(keys) > 3)
 
 

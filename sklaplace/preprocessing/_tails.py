@@ -4,12 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sklaplace._data.tails import LEAST_TAIL, wide_gaps
+from sklaplace._data.tails import LEAST_TAIL, PLACEHOLDERS, Evidence, lone_values, placeholders
 from sklaplace._saving.tags import saved
+from sklaplace.preprocessing._values import DAY
 
-#: Wild cells lie this many times as far out as any other, and are at most this share.
-_LEAST_RATIO, _MOST_WILD = 10.0, 0.05
-_MOST_WILD_VALUES, _MOST_TAIL, _CHANCE = 20, 100, 1e-4
+_EVIDENCE = Evidence(ratio=10.0, chance=1e-4, chance_if_few=1e-4)
+#: The days that programs write where they have no date, since 1970.
+_NO_DATES = np.array(
+    [
+        *("0001-01-01", "1753-01-01", "1800-01-01", "1899-12-30", "1899-12-31", "1900-01-01"),
+        *("1970-01-01", "2099-12-31", "2999-12-31", "9999-01-01", "9999-12-31"),
+    ],
+    "datetime64[D]",
+).astype(float)
 #: A tail is long if the root mean square distance from the median is this many median distances.
 _LONG = 5.0
 #: The compressed scale turns linear this many times as far out as the training values reach.
@@ -39,23 +46,31 @@ class Compression:
 def far_reaching(matrix: np.ndarray) -> np.ndarray:
     """Tell quickly which columns, all with some values, may have wild cells or a long tail."""
     with np.errstate(over="ignore", invalid="ignore"):
-        reach = np.nanmax(matrix, axis=0) - np.nanmin(matrix, axis=0)
+        ends = np.array([np.nanmin(matrix, axis=0), np.nanmax(matrix, axis=0)])
+        reach, named = ends[1] - ends[0], np.isin(ends, PLACEHOLDERS).any(axis=0)
         sample = matrix[:: len(matrix) // 2000 + 1]
         ordered, filled = np.sort(sample, axis=0), (~np.isnan(sample)).sum(axis=0)
         low, high = np.take_along_axis(ordered, np.outer([0.1, 0.9], filled).astype(int), axis=0)
-        return ~(reach <= 4.5 * (high - low)) & np.isfinite(reach) & (reach > 0)
+        return (named | ~(reach <= 4.5 * (high - low))) & np.isfinite(reach) & (reach > 0)
 
 
-def wild_values(values: np.ndarray) -> np.ndarray:
-    """Return the few values that lie beyond a gap that even a power-law tail would not leave."""
-    values = values[~np.isnan(values)]
-    distances, most = abs(values - np.median(values)), max(int(_MOST_WILD * len(values)), 1)
-    size = int(np.clip(len(values) // 10, LEAST_TAIL, _MOST_TAIL))
-    for gap in wide_gaps(distances, _LEAST_RATIO, most, size):
-        wild = np.unique(values[distances > gap.middle])
-        if gap.is_rarer_than(_CHANCE) and len(wild) <= _MOST_WILD_VALUES:
-            return wild
-    return np.empty(0)
+def wild_values(values: np.ndarray, targets: np.ndarray | None, *, dates: bool) -> np.ndarray:
+    """Return the placeholders and the lone absurd values, but for those that the targets follow.
+
+    They do if those rows' targets lie beyond all the others'. A negative placeholder is always one.
+    """
+    filled = ~np.isnan(values)
+    values = values[filled]
+    wild = placeholders(values // DAY, _NO_DATES) if dates else placeholders(values)
+    certain = values[wild & (dates | (values < 0))]
+    wild[~wild] = lone_values(values[~wild], _EVIDENCE)
+    found = np.unique(values[wild])
+    if targets is None or not len(found):
+        return found
+    targets = targets[filled]
+    low, high = targets[~wild].min(axis=0), targets[~wild].max(axis=0)
+    usual = np.array([np.median(targets[values == value], axis=0) for value in found])
+    return found[np.isin(found, certain) | ((low <= usual) & (usual <= high)).all(axis=1)]
 
 
 def compression_for(values: np.ndarray, targets: np.ndarray | None) -> Compression | None:

@@ -43,7 +43,7 @@ def read_quantities(column: Column) -> tuple[str, np.ndarray]:
     """
     values = column.values
     if values.dtype.kind in "mM":
-        kind = DURATION if values.dtype.kind == "m" else INSTANT if column.zoned else DATE
+        kind = DURATION if values.dtype.kind == "m" else DATE if column.zone is None else INSTANT
         values = _seconds(values)
     elif values.dtype.kind in "biuf" or (types := set(map(type, values))) <= _PLAIN_NUMBERS:
         kind, values = NUMBER, values.astype(np.float64)

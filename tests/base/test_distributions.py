@@ -166,7 +166,7 @@ def test_later_rows_open_a_bound_that_they_break(validation):
     X = np.linspace(0, 10, 900)[:, None]
     y = (X[:, 0] + 0.3 * rng.normal(size=900)).round().clip(0)
     model = sl.LaplaceRegressor(frozen_line(X, y)).partial_fit(X[:450], y[:450].clip(0, 5))
-    assert model.target_bounds_ == (0, 5)
+    assert model.predict_distribution(X[440:450]).sf(5).max() < 0.01
     held_out = {"X_val": X[1::3], "y_val": y[1::3]} if validation else {}
     model.partial_fit(X[450:], y[450:], **held_out)
     low, high = model.predict_interval(X[450:]).T
@@ -187,10 +187,10 @@ def test_two_modes_are_found_where_their_pooled_moments_look_gaussian():
         assert not fit._look_gaussian((y - predicted) / np.sqrt(25 - predicted**2), predicted)
 
 
-def test_one_refund_does_not_lose_the_zeros_and_is_named():
+def test_one_refund_does_not_lose_the_zeros_and_stays_possible():
     X, y = draw("claims", 300)
-    with pytest.warns(UserWarning, match="such as -20, lie beyond"):
-        model = sl.MAPRegressor(quick_builtin(False)).fit(X, np.r_[-20, y[1:]])
+    model = sl.MAPRegressor(quick_builtin(False)).fit(X, np.r_[-20, y[1:]])
+    assert 0 < model.predict_distribution(X).cdf(-1).mean() < 0.01
     assert_allclose(model.predict_distribution(X).pmf(0).mean(), np.mean(y == 0), atol=0.08)
 
 

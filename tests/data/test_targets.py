@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.metrics import r2_score
 
-from sklaplace import LaplaceClassifier, LaplaceRegressor, RGPRRegressor
+from sklaplace import DeepEnsembleRegressor, LaplaceClassifier, LaplaceRegressor, RGPRRegressor
 from sklaplace._data.wild_targets import tame_weights
 from tests.support import frozen_net, make_data, quick_builtin
 
@@ -110,12 +110,12 @@ def test_a_long_tail_does_not_excuse_a_value_on_the_other_side():
 
 def test_far_targets_that_a_column_explains_are_kept():
     rng = np.random.default_rng(0)
-    kind = np.where(np.arange(1000) % 200, "flat", "castle")
+    kind = np.where(np.arange(1000) % 500, "flat", "castle")
     y = np.where(kind == "flat", 1, 100) * rng.normal(10, 1, size=1000)
     table = pd.DataFrame({"age": rng.random(1000), "name": [f"no. {i}" for i in range(1000)]})
     for cause in (kind, np.where(kind == "flat", np.nan, 1), np.log(y) + rng.normal(0, 0.2, 1000)):
         assert not len(left_out(y, table.assign(cause=cause)))
-    with pytest.warns(UserWarning, match="rows 0, 200, 400, 600, 800"):
+    with pytest.warns(UserWarning, match="rows 0, 500"):
         left_out(y, table)
 
 
@@ -136,6 +136,53 @@ def test_long_tails_are_kept_in_99_of_100_samples(draw, n):
     with warnings.catch_warnings(record=True, action="always") as caught:
         n_cut = sum(len(left_out(draw(rng, n))) > 0 for _ in range(300))
     assert len(caught) == n_cut <= 3
+
+
+@pytest.mark.parametrize("share", [0.005, 0.02, 0.1])
+@pytest.mark.parametrize("spread", [0, 0.2, 1])
+def test_a_population_of_large_targets_is_kept(share, spread):
+    rng = np.random.default_rng(0)
+    y, n_large = rng.normal(1000, 100, 1000), int(1000 * share)
+    y[:n_large] = 60_000 * rng.lognormal(0, spread, n_large)
+    assert not len(left_out(y))
+    y[500] = 1e11
+    with pytest.warns(UserWarning, match="in row 500,"):
+        assert_array_equal(left_out(y), [500])
+
+
+@pytest.mark.parametrize("share", [0.1, 0.6])
+@pytest.mark.parametrize("code", [-9999, -99, 99999])
+def test_a_placeholder_is_left_out_at_any_share(share, code):
+    rng = np.random.default_rng(0)
+    unknown = rng.random(500) < share
+    with pytest.warns(UserWarning, match=f"y has {code} "):
+        found = left_out(np.where(unknown, code, rng.normal(10, 2, 500)))
+    assert_array_equal(found, np.flatnonzero(unknown))
+
+
+def test_prices_that_end_in_nines_are_kept():
+    assert not len(left_out(np.random.default_rng(0).choice([49, 99, 249, 499, 999.0], 500)))
+
+
+def test_a_lone_target_whose_column_is_as_far_out_is_kept():
+    X = np.random.default_rng(0).uniform(1, 10, (300, 2))
+    X[5, 0] = 2000
+    assert not len(left_out(2 * X[:, 0] + X[:, 1], X))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda net: LaplaceRegressor(net, drop_wild_targets=False),
+        lambda net: RGPRRegressor(LaplaceRegressor(net, drop_wild_targets=False)),
+        lambda net: RGPRRegressor(net.set_params(drop_wild_targets=False)),
+        lambda net: DeepEnsembleRegressor(net, n_estimators=2, drop_wild_targets=False),
+        lambda net: net.set_params(drop_wild_targets=False),
+    ],
+)
+def test_the_rule_can_be_switched_off_at_any_level(make):
+    y = np.where(GAP, 9999, VALUES)
+    assert make(quick_builtin(False)).fit(X, y).predict(X).mean() == pytest.approx(y.mean())
 
 
 def test_no_real_table_has_wild_targets(data_home):

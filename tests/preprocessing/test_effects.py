@@ -114,7 +114,19 @@ def test_whole_measurements_are_no_identifiers_unless_they_are_named_so():
     assert readings == {"paid": "numbers", "user_id": "identifiers, left out"}
 
 
-def test_the_index_of_a_sorted_table_is_named():
-    X = pd.DataFrame({"Unnamed: 0": range(100), "x": np.random.default_rng(0).normal(size=100)})
-    with pytest.warns(UserWarning, match="'Unnamed: 0' looks like an identifier, yet it predicts"):
-        encoder().fit(X, X.index < 50)
+@pytest.mark.parametrize("name", ["Unnamed: 0", "No", "Sr. No.", "row", "#", ""])
+def test_the_index_of_a_sorted_table_is_named_and_left_out(name):
+    X = pd.DataFrame({name: range(100), "x": np.random.default_rng(0).normal(size=100)})
+    with pytest.warns(UserWarning, match="is named as an identifier, and is left out. Yet it"):
+        assert encoder().fit(X, X.index < 50).readings_[name] == "identifiers, left out"
+    kept = encoder().set_params(read_as={name: "number"}).fit(X, X.index < 50)
+    assert kept.readings_[name] == "numbers"
+
+
+@pytest.mark.parametrize(("name", "first"), [("year", 1960), ("t", 0), ("NO", 7)])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_counter_with_a_late_jump_is_used(name, first, seed):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({name: first + np.arange(60), "x": rng.normal(size=60)})
+    y = X["x"] + rng.normal(size=60) + 6 * (X.index >= 56)
+    assert encoder().fit(X, y).readings_[name] == "numbers"

@@ -84,7 +84,7 @@ def test_ambiguous_cells_have_both_values():
     assert parse("03/04/2020")[2:4] == (seconds(2020, 3, 4), seconds(2020, 4, 3))
 
 
-@pytest.mark.parametrize("text", ["10-20", "1,23,4", "--5", "A12", "1e999", "inf", "5 or 6", "<5"])
+@pytest.mark.parametrize("text", ["10-20", "1,23,4", "--5", "A12", "1e999", "inf", "5 or 6", "<"])
 def test_other_text_is_no_number(text):
     assert parse(text).kind == CATEGORY
 

@@ -131,11 +131,9 @@ def test_codes_with_leading_zeros_stay_categories_even_if_later_read_as_numbers(
     assert_array_equal(encoder.transform(frame([1234])), encoder.transform(frame(["01234"])))
 
 
-def test_one_padded_cell_makes_codes_only_of_digits_of_one_width():
+def test_one_padded_cell_makes_no_codes_but_phone_numbers_are_codes():
     assert_allclose(first(fitted(["00", *map(str, range(1, 99))]), [0, 98]), scale(range(99))[::98])
-    for codes in (["01234", *map(str, range(10_000, 10_099))], ["+14155550123", "+491511234567"]):
-        assert fitted(codes).readings_ == {"c": "categories"}
-    assert fitted(["1a", "2a", "3a"]).readings_ == {"c": "categories"}
+    assert fitted(["+14155550123", "+491511234567"]).readings_ == {"c": "categories"}
 
 
 @pytest.mark.parametrize(

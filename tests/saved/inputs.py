@@ -81,6 +81,19 @@ def dated(X):
     )
 
 
+def declared(X):
+    """Return limits, an order, a time zone and a column that is seldom other than zero."""
+    hours = pd.to_timedelta(np.round(1000 * X[:, 2]), unit="h")
+    return pd.DataFrame(
+        {
+            "level": ["<0.5" if value < 0.5 else f"{value:.2f}" for value in np.exp(X[:, 0])],
+            "grade": pd.cut(X[:, 1], [-9, -1, 0, 1, 9], labels=list("dcba")),
+            "when": pd.Timestamp("2020-01-01", tz="Australia/Sydney") + hours,
+            "fee": X[:, 3] * (X[:, 3] > 1.5),
+        }
+    )
+
+
 def named(X):
     return {"numbers": X[:, :2], "code": (X[:, 3] > 0) + 2 * (X[:, 2] > 0), "known": X[:, 1] > -1}
 
@@ -95,9 +108,11 @@ def compressed(X):
 
 def examples(form, task, n=40, seed=0):
     """Return rows in one of the forms above, and their targets."""
-    X, y = make_data("one_target" if task in ("fanning", "costs") else task, n, seed)
+    X, y = make_data("one_target" if task in ("fanning", "costs", "capped") else task, n, seed)
     if task == "fanning":  # The noise grows along the first column.
         y = X[:, 2] + (y - X[:, 0] - np.sin(2 * X[:, 1])) * np.exp(X[:, 0])
     if task == "costs":
         y = np.exp(y) * (y > -1)
+    if task == "capped":
+        y = y.clip(max=0.5)
     return form(X), y

@@ -40,6 +40,7 @@ from tests.saved.inputs import (
     compressed,
     convolutions,
     dated,
+    declared,
     examples,
     images,
     named,
@@ -432,6 +433,13 @@ CASES = {
     ),
     "read_from_text": Case(
         lambda: sl.MAPRegressor(small_builtin(False)), typed, "one_target", n_rows=300
+    ),
+    "capped_and_declared": Case(
+        lambda: sl.MAPRegressor(small_builtin(False)),
+        declared,
+        "capped",
+        ask=with_distribution,
+        n_rows=100,
     ),
     "low_rank_builtin": Targets(
         lambda: sl.LaplaceRegressor(small_builtin(False), hessian_structure="lowrank"), n_rows=30

@@ -186,24 +186,42 @@ class Rescaled(Distribution):
 
 @dataclass(frozen=True)
 class Mixture(Distribution):
-    """An equal mixture of an ensemble's members."""
+    """A mixture of distributions, with ``(members, n, k)`` ``weights`` or else equal ones."""
 
     members: Sequence[Distribution]
+    weights: np.ndarray | None = None
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        members = zip(*(part.members for part in parts), strict=True)
+        weights = [part.weights for part in parts if part.weights is not None]
+        joined = [type(own[0]).concatenate(own) for own in members]
+        return cls(joined, np.concatenate(weights, axis=1) if weights else None)
 
     def _each(self, method: str, *arguments: Any) -> np.ndarray:
         return np.array([getattr(member, method)(*arguments) for member in self.members])
 
+    def _shares(self, each: np.ndarray) -> np.ndarray:
+        """Return the weights, with the axes of the members' stacked results."""
+        if self.weights is None:
+            return np.full((len(each), *[1] * (each.ndim - 1)), 1 / len(each))
+        return np.expand_dims(self.weights, tuple(range(1, each.ndim - 2)))
+
+    def _average(self, each: np.ndarray) -> np.ndarray:
+        return each.mean(0) if self.weights is None else (self._shares(each) * each).sum(0)
+
     def mean(self) -> np.ndarray:
-        return self._each("mean").mean(0)
+        return self._average(self._each("mean"))
 
     def var(self) -> np.ndarray:
-        return self._each("var").mean(0) + self._each("mean").var(0)
+        means = self._each("mean")
+        return self._average(self._each("var")) + self._average((means - self._average(means)) ** 2)
 
     def cdf(self, y: Any) -> np.ndarray:
-        return self._each("cdf", y).mean(0)
+        return self._average(self._each("cdf", y))
 
     def sf(self, y: Any) -> np.ndarray:
-        return self._each("sf", y).mean(0)
+        return self._average(self._each("sf", y))
 
     def ppf(self, q: Any) -> np.ndarray:
         return _bisect(lambda y: self.cdf(y) < q, self._each("ppf", q))
@@ -226,10 +244,15 @@ class Mixture(Distribution):
 
     def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
         draws = self._each("sample", size, rng)
-        return np.take_along_axis(draws, rng.integers(len(draws), size=draws[:1].shape), 0)[0]
+        if self.weights is None:
+            picked = rng.integers(len(draws), size=draws.shape[1:])
+        else:
+            picked = (rng.random(draws.shape[1:]) > self._shares(draws).cumsum(0)[:-1]).sum(0)
+        return np.take_along_axis(draws, picked[None], 0)[0]
 
     def _log_mean(self, method: str, *arguments: Any) -> np.ndarray:
-        return logsumexp(self._each(method, *arguments), axis=0) - np.log(len(self.members))
+        logs = self._each(method, *arguments)
+        return logsumexp(logs, axis=0, b=np.broadcast_to(self._shares(logs), logs.shape))
 
 
 def _bisect(too_low: Callable[[np.ndarray], np.ndarray], own: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ the noise. All of this is in the targets' own units.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -15,10 +15,13 @@ import numpy as np
 from sklaplace._data.holdout import Holdout
 from sklaplace._likelihoods.regression.censored import CensoredMixture
 from sklaplace._likelihoods.regression.distributions import (
+    Distribution,
+    Mixture,
     NormalDistribution,
     log_difference,
     normal_log_density,
 )
+from sklaplace._likelihoods.regression.piles import Piles
 from sklaplace._likelihoods.regression.support import Support
 from sklaplace._saving.tags import saved
 
@@ -153,17 +156,30 @@ class NoiseDistribution:
     ----------
     reads_table, reads_noise_ratio
         Which ``Covariates`` the models were fitted with.
+    piles
+        The ends of the support that a target may yet pass, if there are any.
     """
 
     support: Support
     models: tuple[NoiseModel, ...]
     reads_table: bool = False
     reads_noise_ratio: bool = False
+    piles: Piles | None = None
 
     @classmethod
     def gaussian(cls, support: Support) -> "NoiseDistribution":
         """Return Gaussian noise for every target."""
         return cls(support, (GaussianNoise(),) * len(support.low))
+
+    @property
+    def limits(self) -> Support:
+        """The values that a target can take in any row."""
+        return replace(self.piles.limits, whole=self.support.whole) if self.piles else self.support
+
+    def loosened(self, y: np.ndarray) -> "NoiseDistribution":
+        """Give up the bounds that more targets, ``(n, k)``, contradict."""
+        piles = self.piles and replace(self.piles, limits=self.piles.limits.loosened(y))
+        return replace(self, support=self.support.loosened(y), piles=piles)
 
     @property
     def name(self) -> str:
@@ -180,13 +196,18 @@ class NoiseDistribution:
         """Whether the likelihood's prediction stands as it is."""
         return self.name == "normal" and not (self.support.bounded | self.support.whole).any()
 
-    def predictive(self, gaussian: NormalDistribution, covariates: Covariates) -> CensoredMixture:
-        """Return the targets' distribution."""
+    def predictive(self, gaussian: NormalDistribution, covariates: Covariates) -> Distribution:
+        """Return the targets' distribution. One that passes a pile has the Gaussian's."""
         each = [
             model.predictive(gaussian.of_target(j), covariates.of_target(j), self.support[j])
             for j, model in enumerate(self.models)
         ]
-        return side_by_side(each, self.support)
+        held = side_by_side(each, self.support)
+        if self.piles is None:
+            return held
+        loc, chance = gaussian.loc[..., None], self.piles.chance_of_passing(gaussian)
+        free = CensoredMixture(np.ones_like(loc), loc, gaussian.std()[..., None], self.limits)
+        return Mixture([held, free], np.stack([1 - chance, chance]))
 
     def bias(self, mean: np.ndarray, covariates: Covariates) -> np.ndarray:
         """Return each model's ``bias``, ``(n, k)``."""

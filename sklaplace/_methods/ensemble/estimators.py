@@ -183,7 +183,7 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         Nothing in it may be frozen.
     n_estimators, n_jobs, cv, random_state, memory, verbose
         As for :class:`DeepEnsembleClassifier`.
-    distribution, target_bounds
+    distribution, target_bounds, drop_wild_targets
         As for :class:`LaplaceRegressor`. Any value but ``"auto"`` replaces the members'.
 
     Attributes
@@ -214,6 +214,7 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         n_jobs: int | None = None,
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        drop_wild_targets: bool = True,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -224,6 +225,7 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
         self.n_jobs = n_jobs
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.drop_wild_targets = drop_wild_targets
         self.cv = cv
         self.random_state = random_state
         self.memory = memory
@@ -236,6 +238,8 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
     def _base(self) -> Any:
         base = super()._base()
         overrides = self._distribution_overrides(base)
+        if not self.drop_wild_targets:
+            overrides["drop_wild_targets"] = False
         return clone(base).set_params(**overrides) if overrides else base
 
     def _fit(self, data: FitData) -> None:

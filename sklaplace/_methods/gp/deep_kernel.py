@@ -277,7 +277,7 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
         As for :class:`DeepKernelClassifier`.
     noise : float, array of shape (n_targets,) or str, default="auto"
         As for :class:`SVGPRegressor`.
-    distribution, target_bounds
+    distribution, target_bounds, drop_wild_targets
         As for :class:`LaplaceRegressor`.
 
     Attributes
@@ -313,6 +313,7 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
         noise: Any = "auto",
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        drop_wild_targets: bool = True,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -328,6 +329,7 @@ class DeepKernelRegressor(_DeepKernel, GaussianRegressor):
         self.noise = noise
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.drop_wild_targets = drop_wild_targets
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

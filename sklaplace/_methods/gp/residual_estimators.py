@@ -73,7 +73,7 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         As for :class:`SVGPRegressor`.
     random_state, memory, verbose
         As for :class:`LaplaceClassifier`. They cover the training of any model.
-    distribution, target_bounds
+    distribution, target_bounds, drop_wild_targets
         As for :class:`LaplaceRegressor`.
 
     Attributes
@@ -112,6 +112,7 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         noise: Any = "auto",
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        drop_wild_targets: bool = True,
         random_state: Any = 0,
         memory: Any = "auto",
         verbose: int = 0,
@@ -124,6 +125,7 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
         self.noise = noise
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.drop_wild_targets = drop_wild_targets
         self.random_state = random_state
         self.memory = memory
         self.verbose = verbose

@@ -160,7 +160,7 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
         The noise's standard deviation, in the target's units; or how to estimate it from the
         errors on ``X_val``, or else on rows left out in turn: ``"constant"``,
         ``"heteroscedastic"``, or ``"auto"``, which lets it vary if that is clearly better.
-    distribution, target_bounds
+    distribution, target_bounds, drop_wild_targets
         As for :class:`LaplaceRegressor`.
 
     Attributes
@@ -195,6 +195,7 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
         device: Any = "auto",
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        drop_wild_targets: bool = True,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -209,6 +210,7 @@ class SVGPRegressor(_SVGP, GaussianRegressor):
         self.device = device
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.drop_wild_targets = drop_wild_targets
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

@@ -245,6 +245,9 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
     target_bounds : "auto", None, (low, high) or list of pairs, default="auto"
         What the target cannot pass, with ``None`` for an open end: ``(0, None)`` for a cost.
         ``"auto"`` takes a bound only on evidence, and none if ``distribution="normal"``.
+    drop_wild_targets : bool, default=True
+        Leave out, with a warning, the rows whose target is a lone absurd value or a placeholder
+        such as −9999. ``False`` here, or on any estimator inside this one, keeps every row.
 
     Attributes
     ----------
@@ -286,6 +289,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         last_layer_name: str | None = None,
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        drop_wild_targets: bool = True,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -300,6 +304,7 @@ class LaplaceRegressor(_Laplace, GaussianRegressor):
         self.last_layer_name = last_layer_name
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.drop_wild_targets = drop_wild_targets
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

@@ -15,7 +15,7 @@ from sklaplace._checks import check_count, check_fraction, check_option, check_w
 from sklaplace._data.containers import require_rows
 from sklaplace._data.cv import check_groups, check_splitter, find_holdout, group_codes
 from sklaplace._data.holdout import Holdout
-from sklaplace._data.inputs import encode_for_own_net
+from sklaplace._data.inputs import encode_for_own_net, require_table
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import count_rows, is_named, take_rows
@@ -279,6 +279,8 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         weights = check_weights(sample_weight, rows.shape[0])
         groups = check_groups(groups, rows.shape[0])
         self.estimator_ = self._choose_model(y, np.flatnonzero(weights))
+        if self.estimator is None and self.estimator_ is not None:
+            require_table(rows)
         cv = models.splitter_of(self.estimator) if self.cv is None else self.cv
         if models.holds_trained_model(self.estimator):  # X_val alone calibrates it.
             cv = groups = None

@@ -15,7 +15,7 @@ from sklaplace._data.encoding import WITHOUT_COUNTS
 from sklaplace._data.fields import Fields
 from sklaplace._data.frames import Table
 from sklaplace._data.partitions import computed
-from sklaplace._data.rows import slices
+from sklaplace._data.rows import slices, working_on
 from sklaplace._data.tables import take_rows
 from sklaplace._saving.tags import saved
 from sklaplace.preprocessing._categories import count_singles
@@ -137,7 +137,8 @@ class InputSpace:
 
     def encode(self, X: Any, part: slice) -> tuple[np.ndarray, np.ndarray]:
         """Return some rows as the encoder gives them, and a mask of their surprising cells."""
-        return self.encoder._encode(flat_block(X, part))
+        with working_on(np.arange(part.start, part.stop)):
+            return self.encoder._encode(flat_block(X, part))
 
     def points(self, encoded: np.ndarray, surprising: np.ndarray) -> np.ndarray:
         """Return the coordinates of encoded rows, which are overwritten."""

@@ -276,7 +276,7 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
         and for a target that cannot be negative come before its link.
     layers, outliers, prior_precision, cv, random_state, memory, verbose
         As for :class:`RGPRClassifier`.
-    distribution, target_bounds
+    distribution, target_bounds, drop_wild_targets
         As for :class:`LaplaceRegressor`. Any value but ``"auto"`` replaces the base's, on a clone.
 
     Attributes
@@ -316,6 +316,7 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
         prior_precision: float | str | None = None,
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        drop_wild_targets: bool = True,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -328,6 +329,7 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
         self.prior_precision = prior_precision
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.drop_wild_targets = drop_wild_targets
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

@@ -218,7 +218,7 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
         As for :class:`MAPRegressor`. Its size is tuned together with ``covariance_scale``.
     last_layer_name, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
-    distribution, target_bounds
+    distribution, target_bounds, drop_wild_targets
         As for :class:`LaplaceRegressor`.
 
     Attributes
@@ -256,6 +256,7 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
         last_layer_name: str | None = None,
         distribution: str = "auto",
         target_bounds: Any = "auto",
+        drop_wild_targets: bool = True,
         cv: Any = None,
         random_state: Any = 0,
         memory: Any = "auto",
@@ -273,6 +274,7 @@ class SWAGRegressor(_SWAG, GaussianRegressor):
         self.last_layer_name = last_layer_name
         self.distribution = distribution
         self.target_bounds = target_bounds
+        self.drop_wild_targets = drop_wild_targets
         self.cv = cv
         self.random_state = random_state
         self.memory = memory

@@ -23,13 +23,14 @@ _TEMPERING = 0.9
 _DOUBT = 0.3
 
 
-def sharpen(trained: TrainedMembers, labels: np.ndarray, weights: np.ndarray) -> OutOfFold | None:
+def sharpen(trained: TrainedMembers) -> OutOfFold | None:
     """Scale a classifier's logits up if held-out rows find them too timid, and return theirs.
 
     Logits that are too bold stay so: a posterior softens them, most where it is least sure.
     """
     if trained.out_of_fold is None:
         return None
+    labels, weights = trained.targets, trained.weights
     rows, logits = trained.out_of_fold.rows, _TEMPERING * trained.out_of_fold.held_out
     shares, truth = weights[rows] / weights[rows].max(), (np.arange(len(rows)), labels[rows])
 
@@ -39,20 +40,19 @@ def sharpen(trained: TrainedMembers, labels: np.ndarray, weights: np.ndarray) ->
 
     factor = float(np.exp(minimize_scalar(loss, bounds=(0, 1.5), options={"xatol": 0.01}).x))
     trained.module.scale_outputs(factor)
-    return OutOfFold(rows, factor * logits)
+    return OutOfFold(trained.source[rows], factor * logits, shares=trained.shares[rows])
 
 
 @torch.no_grad()
-def calibrate(
-    trained: TrainedMembers, targets: np.ndarray, weights: np.ndarray
-) -> tuple[OutOfFold | None, NoiseHead | None]:
+def calibrate(trained: TrainedMembers) -> tuple[OutOfFold | None, NoiseHead | None]:
     """Finish a regressor's module, and return its out-of-fold outputs and its noise head.
 
     The linear model is blended in where it does better, and the totals are then balanced.
     """
-    module, kept, k = trained.module, weights > 0, targets.shape[1]
+    module, targets, weights = trained.module, trained.targets, trained.weights
+    k = targets.shape[1]
     loss = cast(GaussianLoss, trained.loss)
-    module.link, training = loss.link, (trained.inputs, targets[kept], weights[kept])
+    module.link, training = loss.link, (trained.inputs, targets, weights)
     if trained.out_of_fold is None:
         balance(module, loss, None, *training)
         return None, None
@@ -93,7 +93,7 @@ def calibrate(
             module.blend(tensor(linear.slope), tensor(linear.intercept), tensor(share))
             outputs, shrinkage = blend(share), share + (1 - share) * shrinkage
     head = NoiseHead(module, trained.spare_head, tensor(np.zeros(k)), tensor(loss.power)).eval()
-    outputs = outputs + balance(module, loss, head, *training)[np.cumsum(kept)[rows] - 1]
+    outputs = outputs + balance(module, loss, head, *training)[rows]
 
     # Heads learn from training errors, so their level is too low, and it moves in the refit.
     means = loss.link(torch.from_numpy(outputs))
@@ -101,4 +101,5 @@ def calibrate(
     offset = np.log(mean((shrinkage * (means - y).numpy()) ** 2 / np.exp(log_variance)))
     drift = mean(log_dispersion(final) - log_dispersion(trained_on))
     head.offset = tensor(offset - drift)
-    return OutOfFold(rows, outputs, log_variance + offset, shrinkage), head
+    source, share = trained.source[rows], trained.shares[rows]
+    return OutOfFold(source, outputs, log_variance + offset, shrinkage, share), head

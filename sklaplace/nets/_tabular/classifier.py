@@ -11,6 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklaplace._checks import check_weights
 from sklaplace._data.class_weights import class_factors, row_factors
 from sklaplace._data.containers import require_complete, require_training_rows
+from sklaplace._data.doubtful_classes import warn_of_doubtful_classes
 from sklaplace._data.partitions import computed
 from sklaplace._scoring import ClassifierMixin
 from sklaplace._training.class_weights import remember_factors
@@ -160,13 +161,19 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             raise ValueError(
                 f"y needs at least two classes of positive weight; got {n_present} class."
             )
-        factors = None if self._classes_weighed else class_factors(self.class_weight, y, weights)
+        counts, factors = weights, None
+        if self._counts is None:  # Or an estimator around this net has done both.
+            warn_of_doubtful_classes(X, y)
+            factors = class_factors(self.class_weight, y, weights)
         weights = weights if factors is None else weights * row_factors(factors, y)
         with self._all_or_nothing():
             remember_factors(self, factors)
             self.classes_, self._out_of_fold = classes, None
-            trained = self._train(X, y, indices, weights, groups, CrossEntropy(len(classes)))
-            self._out_of_fold = sharpen(trained, indices, weights)
+            trained = self._train(
+                X, y, indices, weights, counts, groups, CrossEntropy(len(classes))
+            )
+            self._out_of_fold = sharpen(trained)
+            self._weigh_surprises(trained)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -1,12 +1,15 @@
 """A piecewise-linear embedding of numeric columns, and the axes in which it is trained."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sklaplace._data.encoding import COUNTS
 from sklaplace._saving.tags import saved
+from sklaplace.nets._tabular.slopes import unsupported_slopes
 from sklaplace.nets._tabular.spikes import MOST_SPIKES, find_spikes
 
 #: The kinds of input: an encoded column, a long or a short wave along one, and a single value.
@@ -28,6 +31,9 @@ class PiecewiseLinearEncoding(nn.Module):
     A linear layer on the result is piecewise linear in each column. The pieces are bounded and
     the columns themselves pass through, so far from the data it is linear. Each piece is centred
     on ``inputs``, the encoded training rows.
+
+    A ``held`` column stops at the ends of its training range. What lies beyond goes to the count of
+    unseen values, whose weights are zero: it can raise the variance, but cannot move the mean.
     """
 
     column: Tensor
@@ -35,19 +41,29 @@ class PiecewiseLinearEncoding(nn.Module):
     span: Tensor
     center: Tensor
     height: Tensor
+    held: Tensor
+    ends: Tensor
 
-    def __init__(self, inputs: np.ndarray, pieces: list[Piece]) -> None:
+    def __init__(self, inputs: np.ndarray, pieces: list[Piece], held: Sequence[int] = ()) -> None:
         super().__init__()
+        self.register_buffer("held", torch.tensor(held, dtype=torch.int64, device="cpu"))
+        values = inputs[:, list(held)]
+        self.register_buffer("ends", torch.from_numpy(np.stack([values.min(0), values.max(0)])))
         centred = [
             (j, start, span, np.clip((inputs[:, j] - start) / span, 0, 1).mean(), height)
             for j, start, span, height in pieces
         ]
         table = torch.tensor(centred, dtype=torch.float64, device="cpu").reshape(-1, 5).T
         self.register_buffer("column", table[0].long())
-        for name, values in zip(("start", "span", "center", "height"), table[1:], strict=True):
-            self.register_buffer(name, values.contiguous())
+        for name, row in zip(("start", "span", "center", "height"), table[1:], strict=True):
+            self.register_buffer(name, row.contiguous())
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if len(self.held):
+            given = _columns(inputs, self.held)
+            inside = given.clamp(*self.ends)
+            inputs = inputs.index_copy(1, self.held, inside)
+            inputs[:, COUNTS.start] += (given - inside).abs().sum(1)
         pieces = _columns(inputs, self.column).sub_(self.start).div_(self.span).clamp(0, 1)
         return torch.cat([inputs, pieces.sub_(self.center).mul_(self.height)], dim=1)
 
@@ -100,7 +116,8 @@ def embed(
         [(j, value - reach, reach, 2.0), (j, value, reach, 2.0)]
         for (_, value, reach), j in sorted(spikes, reverse=True)[:MOST_SPIKES]
     ]
-    module = PiecewiseLinearEncoding(inputs, [piece for run in waves + tents for piece in run])
+    held = unsupported_slopes(inputs, targets, numeric)
+    module = PiecewiseLinearEncoding(inputs, [it for run in waves + tents for it in run], held)
 
     (n, d), n_all = inputs.shape, len(module.to(device).column)
     table = torch.empty(n, d + n_all, dtype=torch.float32, device=device)

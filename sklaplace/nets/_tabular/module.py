@@ -44,8 +44,12 @@ class AveragedMembers(nn.Module):
                 x = layer(x)
         return x
 
+    def unlinked(self, inputs: Tensor) -> Tensor:
+        """Return the outputs before the link."""
+        return self.last(self.features(inputs))
+
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.link(self.last(self.features(inputs)))
+        return self.link(self.unlinked(inputs))
 
     @torch.no_grad()
     def first_members(self, count: int) -> "AveragedMembers":

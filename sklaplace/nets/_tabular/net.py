@@ -26,6 +26,8 @@ from sklaplace._progress import showing
 from sklaplace._saving.plain import Saved
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.builtin import BuiltinNet
+from sklaplace.nets._tabular.counts import count_copies
+from sklaplace.nets._tabular.drift import measure_drift
 from sklaplace.nets._tabular.importance import column_shares
 from sklaplace.nets._tabular.losses import Loss
 from sklaplace.nets._tabular.options import callbacks_by_name, choose_options
@@ -34,6 +36,7 @@ from sklaplace.nets._tabular.recipe import choose_recipe
 from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.training import TrainedMembers, train
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
+from sklaplace.preprocessing._values import DATE, INSTANT
 
 _ROWS_PER_PASS = 2048
 _SIZES = ("n_members", "width", "max_epochs")
@@ -88,9 +91,19 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
             raise
 
     def _train(
-        self, X: Any, y: Any, targets: np.ndarray, weights: np.ndarray, groups: Any, loss: Loss
+        self,
+        X: Any,
+        y: Any,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        counts: np.ndarray,
+        groups: Any,
+        loss: Loss,
     ) -> TrainedMembers:
-        """Train on ``targets``, which are ``y`` as class indices or standardised."""
+        """Train on ``targets``, which are ``y`` as class indices or standardised.
+
+        ``counts`` are the ``weights`` without any class's factor.
+        """
         sizes = {name: check_count_or(name, getattr(self, name), "auto") for name in _SIZES}
         check_positive_or("lr", self.lr, ("auto",))
         check_n_jobs(self.n_jobs)
@@ -106,8 +119,15 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         if self._on_encoded is not None:
             self._on_encoded(kept, inputs)
             self._on_encoded = None  # A callback may pickle the net.
-        weights = weights[rows] / weights.max()
         options = choose_options(self, kept, encoder)
+        if self._counts is not None and len(self._counts) == len(counts):
+            counts = self._counts
+        copies = count_copies(inputs, counts[rows])
+        if copies.max() > 1:
+            each = np.arange(len(rows)).repeat(copies)
+            rows, kept, inputs = rows[each], take_rows(kept, each), inputs[each]
+        shares = 1 / copies.repeat(copies)
+        weights = weights[rows] / weights.max() * shares
         recipe = choose_recipe(
             len(rows),
             classifier=is_classifier(self),
@@ -129,12 +149,19 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
                 supervisor=Supervisor(self, kept, y[rows], options.callbacks),
             )
         self.module_, self.encoder_ = trained.module, encoder  # A callback may have loaded others.
-        encoder._weigh_surprises(
-            column_shares(trained.module, inputs, encoder._layout.origin, encoder.n_features_in_)
-        )
-        if (folds := trained.out_of_fold) is not None:
-            trained = trained._replace(out_of_fold=folds._replace(rows=rows[folds.rows]))
-        return trained
+        return trained._replace(source=rows, shares=shares)
+
+    def _weigh_surprises(self, trained: TrainedMembers) -> None:
+        """Tell the encoder what unseen values, gaps and later dates do to the finished network."""
+        module, inputs, layout = trained.module, trained.inputs, self.encoder_._layout
+        drifts = {
+            j: measure_drift(module, inputs, layout, j)
+            for position, j in enumerate(layout.quantities.tolist())
+            if layout.kinds[j] in (DATE, INSTANT) and np.ptp(inputs[:, position])
+            if not trained.tested_forward  # Or else the held-out errors have the drift in them.
+        }
+        shares = column_shares(module, inputs, layout.origin, self.n_features_in_)
+        self.encoder_._weigh_surprises(shares, drifts)
 
     def _find_holdout(
         self, X: Any, y: np.ndarray, weights: np.ndarray, groups: Any

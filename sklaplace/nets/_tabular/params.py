@@ -13,7 +13,7 @@ _OF_TRAINING = (
     "callbacks_",
     "optimizer_",
     "_holdout",
-    "_classes_weighed",
+    "_counts",
     "_on_encoded",
 )
 
@@ -96,7 +96,7 @@ class SavesParams:
                     f"The file holds a {type(fitted).__name__}, and this is a "
                     f"{type(self).__name__}. Load it into a net of its own class."
                 )
-            fitted.module_.load_state_dict(weights)
+            fitted.module_.load_state_dict(fitted.module_.state_dict() | weights)
             for name in _learnt(self):
                 delattr(self, name)
             vars(self).update(vars(fitted))

@@ -3,18 +3,20 @@
 from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.utils import Tags, check_array
 
 from sklaplace._checks import check_weights
 from sklaplace._data.containers import require_complete, require_training_rows
 from sklaplace._data.moments import Moments
 from sklaplace._data.partitions import computed
-from sklaplace._data.wild_targets import tame_weights
+from sklaplace._data.wild_targets import drops_wild_targets, tame_weights
 from sklaplace._likelihoods.regression.support import Support
 from sklaplace._scoring import RegressorMixin
 from sklaplace.nets._tabular.calibration import calibrate
 from sklaplace.nets._tabular.losses import GaussianLoss, TweedieLoss
 from sklaplace.nets._tabular.net import TabularNet
+from sklaplace.preprocessing import TabularEncoder
 
 
 class TabularNetRegressor(RegressorMixin, TabularNet):
@@ -48,6 +50,8 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         ``SAM``'s ``rho``.
     optimizer__adaptive : bool, default=False
         ``SAM``'s ``adaptive``.
+    drop_wild_targets : bool, default=True
+        As for :class:`~sklaplace.LaplaceRegressor`.
     cv : int, splitter, list of splits or None, default=None
         The rows that the members hold out, to set their regularisation. An estimator around this
         net follows it too, unless it has a ``cv`` of its own.
@@ -91,6 +95,41 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
     True
     """
 
+    def __init__(
+        self,
+        *,
+        encoder: TabularEncoder | None = None,
+        n_members: int | str = "auto",
+        width: int | str = "auto",
+        max_epochs: int | str = "auto",
+        lr: float | str = "auto",
+        callbacks: list[Any] | None = None,
+        optimizer: type | None = None,
+        optimizer__rho: float | str = "auto",
+        optimizer__adaptive: bool = False,
+        drop_wild_targets: bool = True,
+        cv: Any = None,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        device: str | torch.device = "auto",
+    ) -> None:
+        super().__init__(
+            encoder=encoder,
+            n_members=n_members,
+            width=width,
+            max_epochs=max_epochs,
+            lr=lr,
+            callbacks=callbacks,
+            optimizer=optimizer,
+            optimizer__rho=optimizer__rho,
+            optimizer__adaptive=optimizer__adaptive,
+            cv=cv,
+            n_jobs=n_jobs,
+            verbose=verbose,
+            device=device,
+        )
+        self.drop_wild_targets = drop_wild_targets
+
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Train a new network.
 
@@ -114,7 +153,9 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         require_complete(y, "y")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         targets = y.reshape(len(y), -1)
-        weights = tame_weights(X, targets, check_weights(sample_weight, len(y)))
+        weights = check_weights(sample_weight, len(y))
+        if self._counts is None and drops_wild_targets(self):  # Or an estimator around it has.
+            weights = tame_weights(X, targets, weights)
         values, shares = targets[weights > 0], weights[weights > 0] / weights.max()
         offset, scale = _location_and_scale(values, shares)
         support = Support.of_atoms(values, weights[weights > 0]).with_natural_zero(values)
@@ -126,8 +167,9 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         with self._all_or_nothing():
             self.target_offset_, self.target_scale_, self._target_shape = offset, scale, y.shape[1:]
             self.noise_module_ = self._out_of_fold = None
-            trained = self._train(X, y, targets, weights, groups, loss)
-            self._out_of_fold, self.noise_module_ = calibrate(trained, targets, weights)
+            trained = self._train(X, y, targets, weights, weights, groups, loss)
+            self._out_of_fold, self.noise_module_ = calibrate(trained)
+            self._weigh_surprises(trained)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

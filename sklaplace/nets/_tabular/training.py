@@ -27,17 +27,24 @@ from sklaplace.nets._terms import Outliers
 class TrainedMembers(NamedTuple):
     """The network, the members' output units beyond its own, and what the folds showed.
 
-    ``inputs`` are the encoded rows. ``linear`` is a regressor's linear model, on the same folds.
-    Those are ``at_random``, or the user's.
+    ``inputs``, ``targets`` and ``weights`` are the rows that trained. Each has a ``source`` among
+    the rows given to ``fit``, and one of the ``shares`` of its weight. ``linear`` is a regressor's
+    linear model, on the same folds. Those are ``at_random``, or the user's, which may have
+    ``tested_forward``: each on rows that come after its training rows.
     """
 
     module: AveragedMembers
     spare_head: tuple[Tensor, Tensor]
     out_of_fold: FoldOutputs | None
     inputs: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
     loss: Loss
     linear: RidgeFit | None
     at_random: bool
+    tested_forward: bool
+    source: np.ndarray = np.empty(0, int)
+    shares: np.ndarray = np.empty(0)
 
 
 @torch.no_grad()
@@ -104,8 +111,20 @@ def train(
             "y or sample_weight, and for too large an lr."
         )
 
+    forward = len(splits) > 0 and all(train[-1] < test[0] for train, test in splits)
     module, spare_head = members.merged(recipe.n_members), members.last.spare(recipe.n_members)
-    return TrainedMembers(module, spare_head, out_of_fold, inputs, trainer.loss, linear, not splits)
+    return TrainedMembers(
+        module,
+        spare_head,
+        out_of_fold,
+        inputs,
+        targets,
+        weights,
+        trainer.loss,
+        linear,
+        not splits,
+        forward,
+    )
 
 
 def _extras(
