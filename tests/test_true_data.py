@@ -198,9 +198,10 @@ def days(level, seed):
     return X, (X["x"] + level + 0.3 * rng.normal(size=len(level))).to_numpy()
 
 
+@pytest.mark.thorough
 def test_later_dates_are_covered_where_the_level_wanders():
     found = []
-    for seed in range(6):
+    for seed in range(30):
         X, y = days(np.random.default_rng(100 + seed).normal(0, 0.15, 500).cumsum(), seed)
         order = np.random.default_rng(seed).permutation(400)
         model = sl.RGPRRegressor().fit(X.iloc[order[:320]], y[order[:320]])
