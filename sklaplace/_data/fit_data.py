@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -89,14 +89,12 @@ class FitData:
             raise ValueError("groups_val labels the rows of X_val, but there is no X_val.")
         if classes is not None and not classifier:
             raise ValueError(f"classes is for classifiers; {name} takes none.")
-        check = check_labels if classifier else check_values
         X, y, sample_weight, groups, X_val, y_val, groups_val = paired(
             X, y, sample_weight, groups, validation=(X_val, y_val, groups_val)
         )
-        y, X_val, y_val, unit = computed(y), computed(X_val), computed(y_val), None
-        if not classifier:
-            unit = _unit_for(estimator, y)
-            y, y_val = in_ticks(y, unit, "y"), in_ticks(y_val, unit, "y_val")
+        y, X_val, y_val = map(computed, (y, X_val, y_val))
+        unit = None if classifier else _unit_for(estimator, y)
+        check: Any = check_labels if classifier else partial(check_values, unit=unit)
         y = check(y, "y")
         if not is_dask(X) and (n_rows := count_rows(X)) and not is_named(X):
             check_consistent_length(range(n_rows), y)  # Or else the weights would be blamed.
@@ -223,9 +221,10 @@ def check_labels(y: Any, name: str) -> np.ndarray:
     return np.asarray(y)
 
 
-def check_values(y: Any, name: str) -> np.ndarray:
-    """Return float64 targets, ``(n, k)``."""
+def check_values(y: Any, name: str, unit: str | None = None) -> np.ndarray:
+    """Return float64 targets, ``(n, k)``. Durations and dates become ticks of the ``unit``."""
     require_complete(y, name)
+    y = in_ticks(y, unit, name)
     try:
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name=name)
     except ValueError as error:

@@ -9,6 +9,7 @@ from sklaplace._checks import as_array, on_host
 from sklaplace._data.encoding import Encoding
 from sklaplace._data.fields import Fields
 from sklaplace._data.frames import check_column_order, column_labels
+from sklaplace._data.pairing import paired
 from sklaplace._data.tables import is_named
 from sklaplace._saving.tags import saved
 
@@ -66,7 +67,7 @@ def _labels(value: Any) -> tuple[str, ...]:
 
 
 def _arrays(X: Any, name: str) -> dict[str, np.ndarray]:
-    arrays = {key: _array(value, f"{name}[{key!r}]") for key, value in X.items()}
+    arrays = {key: _array(value, f"{name}[{key!r}]") for key, value in paired(X)[0].items()}
     sizes = {key: len(array) for key, array in arrays.items()}
     if len(set(sizes.values())) != 1 or not all(isinstance(key, str) for key in arrays):
         raise ValueError(f"{name} must map names to arrays of one length; got the lengths {sizes}.")

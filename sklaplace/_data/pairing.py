@@ -3,7 +3,7 @@
 A merge, a sort or a shuffle gives a partition's rows in another order each time that it runs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from scipy import sparse
 
 from sklaplace._checks import on_host
 from sklaplace._data.partitions import blocks_of, is_dask
-from sklaplace._data.tables import count_rows
+from sklaplace._data.tables import count_rows, is_named
 
 #: What Dask calls the tasks that move a frame's rows between partitions.
 _SHUFFLES = ("diskshuffle", "taskshuffle", "simpleshuffle", "shuffle-transfer", "join-transfer")
@@ -22,23 +22,38 @@ def paired(*values: Any, validation: Sequence[Any] = ()) -> list[Any]:
 
     If their order can change, they are computed once, together, and kept where they were made.
     """
-    every = list(map(on_host, [*values, *validation]))
-    tables = every[: len(values)], every[len(values) :]
-    if not any(map(is_dask, every)):
+    every, tables = list(map(on_host, [*values, *validation])), [values, validation]
+    tables = [[part for value in table for part in _parts(value)] for table in tables]
+    if not (lazy := [part for table in tables for part in table if is_dask(part)]):
         return every
-    shuffled = [_has_one_shuffle(table) for table in tables]
+    shuffled = list(map(_has_one_shuffle, tables))
     if not (any(shuffled) or any(map(_varies, tables))):
         return every
+    kept = dict(zip(map(id, lazy), _persisted(lazy), strict=True))
+    return [
+        {name: kept.get(id(part), part) for name, part in value.items()}
+        if is_named(value)
+        else kept.get(id(value), value)
+        for value in every
+    ]
+
+
+def _parts(value: Any) -> list[Any]:
+    return list(value.values()) if is_named(value) else [value]
+
+
+def _persisted(collections: list[Any]) -> Iterator[Any]:
+    """Persist collections in one run, without optimising them.
+
+    That could give each a shuffle of its own, of just the columns that it needs.
+    """
     import dask
 
-    # Optimised one by one, each would get a shuffle of its own, of just the columns that it needs.
-    lazy = [i for i, value in enumerate(every) if is_dask(value)]
-    parts = [every[i].to_delayed(optimize_graph=False) for i in lazy]
-    kept = dask.persist(*(list(getattr(blocks, "flat", blocks)) for blocks in parts))
-    for i, blocks in zip(lazy, kept, strict=True):
-        rebuild, arguments = every[i].__dask_postpersist__()
-        every[i] = rebuild({block.key: block.dask[block.key] for block in blocks}, *arguments)
-    return every
+    delayed = [each.to_delayed(optimize_graph=False) for each in collections]
+    kept = dask.persist(*(list(getattr(blocks, "flat", blocks)) for blocks in delayed))
+    for collection, blocks in zip(collections, kept, strict=True):
+        rebuild, arguments = collection.__dask_postpersist__()
+        yield rebuild({block.key: block.dask[block.key] for block in blocks}, *arguments)
 
 
 def _has_one_shuffle(table: Sequence[Any]) -> bool:

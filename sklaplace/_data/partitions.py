@@ -17,6 +17,9 @@ from sklaplace._modes import ordinary_mode
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+#: The same few rows are asked for several times, and each time would read their whole partitions.
+_MOST_KEPT = 16
+
 
 def is_dask(value: Any) -> bool:
     """Tell whether a value is a Dask array, frame or series."""
@@ -65,9 +68,20 @@ class Partitioned:
         return replace(self, blocks=blocks, head=function(self.head))
 
     def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
+        positions = np.arange(self.starts[-1])[index] if isinstance(index, slice) else index
+        if len(positions) > _MOST_KEPT:
+            return self._fetch(positions)
+        if (key := tuple(positions.tolist())) not in self._samples:
+            self._samples[key] = self._fetch(positions)
+        return self._samples[key]
+
+    @functools.cached_property
+    def _samples(self) -> dict[tuple[int, ...], np.ndarray]:
+        return {}
+
+    def _fetch(self, positions: np.ndarray) -> np.ndarray:
         import dask
 
-        positions = np.arange(self.starts[-1])[index] if isinstance(index, slice) else index
         owners = self.starts.searchsorted(positions, side="right") - 1
         parts = [
             _later(_dense_rows, self.blocks[i], positions[owners == i] - self.starts[i])

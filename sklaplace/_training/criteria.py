@@ -54,7 +54,10 @@ def check_class_criterion(net: NeuralNet, network: Network, sample: Tensor) -> N
     raw = first_tensor(network.run(sample.clone())).reshape(len(sample), -1)
     held = "one logit" if single and kind == "logits" else kind
     wanted = [w for call in calls.seen if (w := _expected(raw, *call)) is not None]
-    if any(held in kinds for kinds in wanted) or not (wanted or trains_by_torchs_loss(net)):
+    # A loss with matrices of its own makes the logits, and the module only their features.
+    has_head = any(it.ndim > 1 for part in _parts(net)[:1] for it in part.parameters())
+    trusted = not (wanted or has_head or trains_by_torchs_loss(net))
+    if trusted or any(held in kinds for kinds in wanted):
         return
     remedy = f"criterion=torch.nn.{'BCEWithLogitsLoss' if single else 'CrossEntropyLoss'}"
     if kind == "probabilities":
@@ -177,6 +180,9 @@ def _trying(net: NeuralNet, network: Network, sample: Tensor) -> Iterator[Callab
         for name, value in vars(net).items():
             if name.endswith("_") and name != "module_" and isinstance(value, nn.Module):
                 vars(twin)[name] = copy.deepcopy(value)  # A loss may keep running figures.
+        scripted = getattr(_criterion(net), "original_name", "")
+        if outputs is None and hasattr(nn, scripted):  # TorchScript would hide the call.
+            vars(twin)["criterion_"] = getattr(nn, scripted)().forward
         returned = twin.infer(copy.deepcopy(x))
         main = first_tensor(returned)
         floats = torch.promote_types(main.dtype, torch.float32)

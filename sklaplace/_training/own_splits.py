@@ -16,7 +16,6 @@ from torch.utils.data import IterableDataset
 from sklaplace._checks import on_host
 from sklaplace._data.class_weights import row_factors
 from sklaplace._data.fit_data import FitData, check_values
-from sklaplace._data.time_units import in_ticks
 from sklaplace._data.wild_targets import tame_validation
 from sklaplace._training.seeding import seeded
 
@@ -44,7 +43,7 @@ def like_training(data: FitData, rows: Any, y: np.ndarray) -> tuple[np.ndarray, 
     """Treat other rows' targets as those of ``data`` were, and return them with their weights."""
     targets, name = data.targets(), "the data set in the net's train_split"
     if not data.classifier:
-        y = targets.encode(check_values(in_ticks(y, data.unit, name), name), name)
+        y = targets.encode(check_values(y, name, data.unit), name)
         kept = tame_validation(rows, y, data.y) if data.drops_wild else np.arange(len(y))
         return y, np.bincount(kept, minlength=len(y)).astype(float)
     y, labels = y.reshape(len(y)), set(y.ravel().tolist())

@@ -40,8 +40,8 @@ def fit_supervised(
     X: Any,
     y: np.ndarray,
     weights: np.ndarray | None,
-    given: Split | None,
-    recode: Recoder,
+    given: Split | None = None,
+    recode: Recoder | None = None,
 ) -> Split:
     """Fit the net and return its split, which is its own unless one is ``given``.
 
@@ -72,7 +72,7 @@ class _FitOverrides:
         y: np.ndarray,
         weights: np.ndarray | None,
         given: Split | None,
-        recode: Recoder,
+        recode: Recoder | None,
         changes: ExitStack,
     ) -> None:
         self.net, self.X, self.given, self.changes = net, X, given, changes
@@ -115,7 +115,7 @@ class _FitOverrides:
 
     def _in_codes(self, part: Any, side: int) -> Any:
         """Recode a side of the split, if it has other rows than those of ``X``."""
-        if part is None or positions_in(part)[0] is self.dataset:
+        if self.recode is None or part is None or positions_in(part)[0] is self.dataset:
             return part
         if not brings_own_targets(self.net, self.X, self.y, side):
             return part

@@ -12,6 +12,7 @@ import torch
 from sklearn.base import clone, is_classifier
 from sklearn.model_selection import KFold
 from skorch.callbacks import EpochScoring
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import sklaplace as sl
@@ -66,6 +67,10 @@ VARIANTS = {
     "bounds": sl.MAPRegressor(own("one_target"), target_bounds=(-9, 9)),
     "costs": sl.RGPRRegressor(builtin(False), target_bounds=(0, None)),
     "costs under swag": sl.SWAGRegressor(builtin(False), target_bounds=(0, None), n_iterates=3),
+    "counts": sl.RGPRRegressor(own("one_target", criterion=nn.PoissonNLLLoss), outliers=far_away),
+    "counts under swag": sl.SWAGRegressor(
+        own("one_target", criterion=nn.PoissonNLLLoss), n_iterates=3
+    ),
     "dscs": sl.ResidualGPClassifier(own("multiclass"), kernel="dscs", **FEW),
     "minibatches": sl.SVGPClassifier(batch_size=16, **FEW),
     "penalties": sl.MAPClassifier(builtin(True, callbacks=PENALTIES, optimizer=nets.SAM)),
@@ -94,6 +99,8 @@ def placed(name, device):
 def data_for(model, n=60):
     classes = is_classifier(model) or isinstance(model, sl.NoveltyDetector)
     X, y = make_data("multiclass" if classes else "one_target", n)
+    if model.get_params().get("estimator__criterion") is nn.PoissonNLLLoss:
+        return X, np.exp(y).round()
     costs = getattr(model, "target_bounds", None) == (0, None)  # These take the mean link.
     return X, np.exp(y) if costs else y
 

@@ -124,3 +124,10 @@ def test_rows_in_a_steady_order_are_not_held_in_memory():
     frame, array = parts(), da.from_array(X, 50)[np.arange(200)[::-1]]
     for given in ((frame[COLUMNS], frame.y), (array, array[:, 0]), (array, y)):
         assert all(a is b for a, b in zip(paired(*given), given, strict=True))
+
+
+def test_a_dict_of_columns_is_paired():
+    frame = REORDERED["merge"]()
+    rows, targets = paired({"key": frame.key, "a": frame.a}, frame.y)
+    expected = TABLE.set_index("key").loc[rows["key"].compute()]
+    assert_array_equal([rows["a"].compute(), targets.compute()], [expected.a, expected.y])

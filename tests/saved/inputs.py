@@ -106,13 +106,20 @@ def compressed(X):
     return sparse.csr_matrix(np.where(np.abs(X) > 0.4, X, 0))
 
 
+_SHAPED = ("fanning", "costs", "capped", "counts", "durations")
+
+
 def examples(form, task, n=40, seed=0):
     """Return rows in one of the forms above, and their targets."""
-    X, y = make_data("one_target" if task in ("fanning", "costs", "capped") else task, n, seed)
+    X, y = make_data("one_target" if task in _SHAPED else task, n, seed)
     if task == "fanning":  # The noise grows along the first column.
         y = X[:, 2] + (y - X[:, 0] - np.sin(2 * X[:, 1])) * np.exp(X[:, 0])
     if task == "costs":
         y = np.exp(y) * (y > -1)
+    if task == "counts":
+        y = np.exp(y).round()
+    if task == "durations":
+        y = (1000 * y).astype("m8[ms]")
     if task == "capped":
         y = y.clip(max=0.5)
     return form(X), y

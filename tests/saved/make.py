@@ -431,6 +431,24 @@ CASES = {
         ask=with_distribution,
         n_rows=100,
     ),
+    "counts": Case(
+        lambda: sl.RGPRRegressor(make_net("one_target", criterion=nn.PoissonNLLLoss)),
+        task="counts",
+        ask=with_distribution,
+        then=(rgpr_over_it,),
+    ),
+    "counts_under_a_gp": Case(
+        lambda: sl.ResidualGPRegressor(
+            make_net("one_target", criterion=nn.PoissonNLLLoss), n_inducing=8
+        ),
+        task="counts",
+    ),
+    "durations": Case(
+        lambda: sl.MAPRegressor(small_builtin(False)),
+        task="durations",
+        ask=lambda model, X: model.predict_distribution(X).cdf(np.timedelta64(1, "s")),
+    ),
+    "keys_of_a_dict": Case(lambda: sl.MAPClassifier(small_builtin(), class_weight={1: 3})),
     "read_from_text": Case(
         lambda: sl.MAPRegressor(small_builtin(False)), typed, "one_target", n_rows=300
     ),

@@ -118,6 +118,7 @@ def test_each_loss_of_a_regressor_is_understood_or_refused(name):
         (Wrapped(nn.NLLLoss()), {"log softmax"}),
         (Wrapped(nn.CrossEntropyLoss()), {"logits", "log softmax"}),
         (Wrapped(nn.MultiMarginLoss()), set()),
+        (Wrapped(nn.AdaptiveLogSoftmaxWithLoss(3, 3, [1], 1.0).double()), set()),
         (ByHand(lambda f, y: F.nll_loss(f.log_softmax(1), y)), {"logits", "log softmax"}),
         (ByHand(lambda f, y: F.nll_loss(f.log(), y)), {"softmax"}),
     ],
@@ -125,6 +126,13 @@ def test_each_loss_of_a_regressor_is_understood_or_refused(name):
 def test_a_wrapped_loss_is_checked_too(criterion, right):
     nets = {end: classifier_net(end, criterion=criterion) for end in list(ENDS)[:3]}
     assert {end for end, net in nets.items() if accepts(sl.MAPClassifier, net, LABELS)} == right
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_hides_nothing():
+    criterion = torch.jit.script(nn.NLLLoss())
+    assert not accepts(sl.MAPClassifier, classifier_net("logits", criterion=criterion), LABELS)
+    assert accepts(sl.MAPClassifier, classifier_net("log softmax", criterion=criterion), LABELS)
 
 
 def test_a_focal_loss_is_trusted():
