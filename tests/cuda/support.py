@@ -144,7 +144,7 @@ def results(model, rows=NEW):
         found["covariance"] = model.predict(rows, return_cov=True)[1]
         found["interval"] = model.predict_interval(rows)
         found["quantiles"] = model.predict_quantiles(rows, [0.1, 0.5])
-        found["density"] = model.predict_distribution(rows).logpdf(0.3)
+        found["density"] = model.predict_distribution(rows).logpdf(1.0)
     return found
 
 
