@@ -243,3 +243,15 @@ def test_motorcycles_claims_add_up(data_home):
     model = sl.RGPRRegressor().fit(X, y)
     totals = model.predict(X).sum(), model.predict_distribution(X).mean().sum()
     assert_allclose(totals, y.sum(), rtol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("power", "spread", "expected"), [(1.5, 2, 1.5), (2, 2, 1.75), (1, 2, 1.25), (2, 0.5, 1.25)]
+)
+def test_the_deviances_power_follows_the_noise_where_means_differ_widely(power, spread, expected):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1.7, 1.7, (2000, 1))
+    mean = np.exp(6 + spread * X[:, 0])
+    y = rng.gamma(4 * mean ** (2 - power), mean ** (power - 1) / 4)
+    found = quick_builtin(False).fit(X, y).noise_module_.power
+    assert found.item() == pytest.approx(expected, abs=0.1)

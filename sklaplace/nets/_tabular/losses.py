@@ -13,7 +13,7 @@ from sklaplace.nets._tabular.noise import BOUND
 
 _SHARPNESS = 0.75
 #: Between a count's 1 and a cost's 1.5. At 1.5 the means of rare events collapse to zero.
-TWEEDIE_POWER = 1.25
+USUAL_POWER = 1.25
 _LEAST_MEAN = 1e-12
 
 
@@ -82,27 +82,33 @@ class GaussianLoss:
 class TweedieLoss(GaussianLoss):
     """The same for targets of which some are ``positive``, and so have a softplus link.
 
-    Those get Tweedie's deviance, in units of that of their mean: it is least at the true mean,
-    and weighs an error by the size of the item. The ``additive`` ones among them keep the squared
-    error, as do all the others.
+    Those get Tweedie's deviance of some ``power``, in units of that of their mean: it is least at
+    the true mean, and weighs an error by the size of the item. The ``additive`` ones among them
+    keep the squared error, as do all the others.
     """
 
     def __init__(
-        self, targets: np.ndarray, weights: np.ndarray, positive: np.ndarray, additive: np.ndarray
+        self,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        positive: np.ndarray,
+        additive: np.ndarray,
+        power: np.ndarray | float = USUAL_POWER,
     ) -> None:
         super().__init__(targets.shape[1])
         self.link = SoftplusLink.of(targets, weights, positive, additive)
-        self.power = TWEEDIE_POWER * (positive & ~additive)
+        self.power = power * (positive & ~additive)
         y = torch.from_numpy(targets)
+        p = y.new_tensor(np.broadcast_to(power, len(positive)).copy())
         centre = self.link(y.new_zeros(len(positive)))
-        unit = np.average(tweedie_deviance(centre.abs() + _LEAST_MEAN, y)[0].numpy(), 0, weights)
+        unit = np.average(tweedie_deviance(centre.abs() + _LEAST_MEAN, y, p)[0].numpy(), 0, weights)
         self._constants = {
-            y.device: y.new_tensor(np.array([self.power, centre.numpy(), unit])).unbind()
+            y.device: y.new_tensor(np.array([self.power, centre.numpy(), unit, p.numpy()])).unbind()
         }
 
     def deviance(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        (power, centre, unit), wide = self._on(outputs.device), outputs.double()
-        deviance, slope = tweedie_deviance(self.link(wide).add_(_LEAST_MEAN), targets)
+        (power, centre, unit, p), wide = self._on(outputs.device), outputs.double()
+        deviance, slope = tweedie_deviance(self.link(wide).add_(_LEAST_MEAN), targets, p)
         deviance, slope = deviance.div_(unit), slope.mul_(self.link.slope(wide)).div_(unit)
         if not self.power.all():
             errors = wide + centre - targets
@@ -110,7 +116,7 @@ class TweedieLoss(GaussianLoss):
         return deviance.to(outputs.dtype), slope.to(outputs.dtype)
 
     def information(self, outputs: Tensor) -> Tensor:
-        power, _, unit = self._on(outputs.device)
+        power, _, unit, _ = self._on(outputs.device)
         slope, means = self.link.slope(outputs) + _LEAST_MEAN, self.link(outputs) + _LEAST_MEAN
         return (slope.square() / means**power / unit).where(power > 0, 1.0)
 
@@ -121,9 +127,11 @@ class TweedieLoss(GaussianLoss):
         return self._constants[device]
 
 
-def tweedie_deviance(means: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def tweedie_deviance(
+    means: Tensor, targets: Tensor, p: Tensor | float = USUAL_POWER
+) -> tuple[Tensor, Tensor]:
     """Return the deviances, and half their derivatives in the means. Targets are clipped at 0."""
-    p, y = TWEEDIE_POWER, targets.clamp_min(0).double()
+    y = targets.clamp_min(0).double()
     weight = means ** (1 - p)
     excess = torch.lerp(means, y, 2 - p).mul_(weight).sub_(y ** (2 - p))
     return excess.mul_(2 / ((p - 1) * (2 - p))), (means - y).mul_(weight).div_(means)

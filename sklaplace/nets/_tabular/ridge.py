@@ -10,7 +10,7 @@ import torch
 from sklaplace._data.holdout import Folds
 from sklaplace._data.rows import slices
 from sklaplace._likelihoods.regression.link import SoftplusLink
-from sklaplace.nets._tabular.losses import GaussianLoss, TweedieLoss, tweedie_deviance
+from sklaplace.nets._tabular.losses import USUAL_POWER, GaussianLoss, TweedieLoss, tweedie_deviance
 
 #: Each fold decomposes a matrix whose side is the lesser of the rows and the columns.
 _MOST_SIDE = 1000
@@ -65,13 +65,29 @@ def fit_linear(
 
     rows, positive = np.concatenate([test for _, test in folds]), loss.link.positive
     least = np.where(targets > 0, targets, np.inf).min(0)  # A line may dip below zero.
+    means = loss.link(torch.from_numpy(curve.held_out)).numpy()
     curved, straight = (
-        weights[rows] @ tweedie_deviance(torch.from_numpy(means.clip(least)), y[rows])[0].numpy()
-        for means in (loss.link(torch.from_numpy(curve.held_out)).numpy(), line.held_out + centre)
+        weights[rows] @ tweedie_deviance(torch.from_numpy(own.clip(least)), y[rows])[0].numpy()
+        for own in (means, line.held_out + centre)
     )
     additive = positive & (straight < _ADDITIVE * curved)
     fit = RidgeFit(*(np.where(additive, *pair) for pair in zip(line, curve, strict=True)))
-    return TweedieLoss(targets, weights, positive, additive), fit
+    power = np.where(
+        (targets > 0).all(0), _variance_power(means.clip(least), targets[rows]), USUAL_POWER
+    )
+    return TweedieLoss(targets, weights, positive, additive, power), fit
+
+
+def _variance_power(means: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Return the power of the mean that squared errors grow as, by Park's regression.
+
+    It is kept between the usual one and 1.75. Only means whose logarithms have a deviation over one
+    can show it, and only among those would the usual power neglect the cheap items.
+    """
+    logs = np.log(means.clip(1e-300))
+    logs, errors = logs - logs.mean(0), np.log((means - targets) ** 2 + 1e-300)
+    slope = (logs * errors).mean(0) / logs.var(0).clip(1)
+    return np.where(logs.var(0) > 1, slope.clip(USUAL_POWER, 1.75), USUAL_POWER)
 
 
 def _fit_ridge(
