@@ -252,6 +252,7 @@ def test_the_deviances_power_follows_the_noise_where_means_differ_widely(power, 
     rng = np.random.default_rng(0)
     X = rng.uniform(-1.7, 1.7, (2000, 1))
     mean = np.exp(6 + spread * X[:, 0])
-    y = rng.gamma(4 * mean ** (2 - power), mean ** (power - 1) / 4)
+    shape = 10 * (mean / 400) ** (2 - power)
+    y = rng.gamma(shape, mean / shape)
     found = quick_builtin(False).fit(X, y).noise_module_.power
     assert found.item() == pytest.approx(expected, abs=0.1)
