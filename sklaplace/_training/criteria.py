@@ -36,6 +36,7 @@ _TAKES = {
         ("binary_cross_entropy", "mse_loss", "huber_loss", "smooth_l1_loss"), ("probabilities",)
     ),
 }
+_OF_THE_ERROR = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 #: The multiples of the targets at which a regressor's loss is read. The first is the truth.
 _MULTIPLES = np.array([1, 0.5, 0.8, 1.25, 2])
 
@@ -65,7 +66,7 @@ def check_class_criterion(net: NeuralNet, network: Network, sample: Tensor) -> N
     kinds = next(filter(None, wanted), None)
     fault = f"expects {kinds[0]}" if kinds else "does not train them to give probabilities"
     raise ValueError(
-        f"The module returns {kind}, but {_name(net)} {fault}. Build the net with {remedy}. If it "
+        f"The module returns {held}, but {_name(net)} {fault}. Build the net with {remedy}. If it "
         "was trained in some other way, pass sklaplace.nets.freeze(net.module_)."
     )
 
@@ -116,6 +117,8 @@ def output_meaning(net: NeuralNet, network: Network, sample: Tensor, y: np.ndarr
 
     Refuse a loss that is least somewhere else than at the targets or at Poisson's logarithms.
     """
+    if trains_by_torchs_loss(net) and isinstance(_criterion(net), _OF_THE_ERROR):
+        return "mean"
     truth = _positive_examples(y, len(sample))
     means = _MULTIPLES[:, None, None] * truth
     poisson = (means - truth * np.log(means)).sum((1, 2))

@@ -242,3 +242,8 @@ def test_a_nets_threshold_is_refused_with_a_remedy_that_works(kind, trainings):
     assert not trainings
     model = FixedThresholdClassifier(kind(make_net("one_logit")), threshold=0.1).fit(X, BINARY)
     assert_array_equal(model.predict(X), model.predict_proba(X)[:, 1] >= 0.1)
+
+
+def test_targets_whose_squares_vanish_in_single_precision_are_not_refused():
+    net = make_net("one_target", module__dtype=torch.float32)
+    assert accepts(sl.MAPRegressor, net, 1e-30 * COUNTS)
