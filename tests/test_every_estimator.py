@@ -266,7 +266,9 @@ def test_moved_columns_and_infinity_are_refused_by_name(name):
     with pytest.raises(ValueError, match="same order"):
         model.predict(frame.iloc[:, [1, 0, 2, 3]])
     frame.iloc[7, 2] = np.inf
-    with pytest.raises(ValueError, match=r"(?i)column '?2"):
+    reads_raw_tables = name.startswith("SVGP")  # There it is a gap.
+    expect, kind = (pytest.warns, UserWarning) if reads_raw_tables else (pytest.raises, ValueError)
+    with expect(kind, match=r"(?i)column '?2"):
         model.predict(frame)
 
 

@@ -68,6 +68,7 @@ def test_a_true_cap_keeps_its_mass_and_the_distribution_agrees_with_its_draws():
     found = model.predict_distribution(X[600:])
     assert found.pmf(50).mean() == pytest.approx(np.mean(y[600:] == 50), abs=0.03)
     assert found.sf(50).mean() < 0.01
+    assert np.mean(model.predict(X[600:]) > 50) < 0.005
     found = model.predict_distribution(np.c_[[0, 1.2, 3, 6, 30], np.zeros(5)])
     draws = found.rvs(40_000, random_state=0)
     assert_allclose(np.mean(draws == 50, axis=0), found.pmf(50), atol=0.01)
@@ -92,6 +93,25 @@ def test_a_table_of_counts_predicts_as_the_expanded_table(factor):
         rows = X.index.repeat(counts)
         expanded = sl.RGPRClassifier().fit(X.loc[rows], y[rows])
         assert_allclose(found, expanded.predict_proba(X), atol=0.01)
+
+
+def test_counts_of_many_levels_reach_their_effects():
+    rng = np.random.default_rng(0)
+    rates, level = expit(rng.normal(size=100)), rng.integers(100, size=4000)
+    rows = pd.DataFrame({"shop": [f"s{i}" for i in level], "y": rng.random(4000) < rates[level]})
+    table = rows.value_counts().reset_index()
+    model = sl.LaplaceClassifier().fit(table[["shop"]], table["y"], sample_weight=table["count"])
+    assert np.std(model.predict_proba(rows[["shop"]])[:, 1] - rates[level]) < 0.08
+
+
+def test_whole_weights_on_rows_that_all_differ_are_not_expanded():
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(40, 3)), rng.integers(1, 30, 40)
+    y = X[:, 0] + rng.normal(size=40)
+    found, expected = (
+        sl.LaplaceRegressor().fit(X, y, it).predict_interval(X) for it in (weights, weights + 1e-7)
+    )
+    assert_allclose(found, expected, atol=0.01)
 
 
 def test_a_frequency_table_gives_the_expanded_tables_distribution():
@@ -147,11 +167,23 @@ def test_an_unreadable_cell_is_a_gap_with_one_warning(car_model, column, cell):
     assert covariance[7, 7] > 4 * car_model.predict(X, return_std=True)[1][7] ** 2
 
 
-def test_one_record_with_an_unreadable_cell_is_served(car_model):
+@pytest.mark.parametrize(
+    ("column", "cell"), [("miles", "Petrol"), ("sold", "2005"), ("area", np.inf)]
+)
+def test_one_record_with_an_unreadable_cell_is_served(car_model, column, cell):
     X = cars()[0][:1]
-    with pytest.warns(UserWarning, match="'Petrol' in row 0,"):
-        found = car_model.predict(X.assign(miles="Petrol"))
-    assert found == car_model.predict(X.assign(miles=None))
+    with pytest.warns(UserWarning, match=f"'{cell}' in row 0,"):
+        found = car_model.predict(X.assign(**{column: cell}))
+    assert found == car_model.predict(X.assign(**{column: None}))
+
+
+@pytest.mark.parametrize("n_gaps", [1, 4, 10, 40])
+def test_a_gap_is_covered_however_few_training_had(n_gaps):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 2))
+    y = 3 * X[:, 0] + X[:, 1] + 0.3 * rng.normal(size=1000)
+    X[:n_gaps, 0] = X[500:, 0] = np.nan
+    assert coverage(sl.RGPRRegressor().fit(X[:500], y[:500]), X[500:], y[500:]) > 0.85
 
 
 @pytest.mark.parametrize(
@@ -183,11 +215,21 @@ def test_fees_that_are_seldom_charged_do_not_throw_the_mean(seed):
     assert std.min() > 100
 
 
-def test_a_seldom_charged_fee_that_the_target_follows_is_followed_further():
+@pytest.mark.parametrize("n_charged", [5, 30])
+def test_a_seldom_charged_fee_with_an_effect_is_followed_or_covered(n_charged):
     rng = np.random.default_rng(0)
-    X = np.c_[rng.normal(size=600), rng.uniform(1, 10, 600) * (rng.random(600) < 0.07)]
-    model = sl.RGPRRegressor().fit(X, X.sum(1) + 0.3 * rng.normal(size=600))
-    assert model.predict([[0, 15]]) == pytest.approx(15, rel=0.15)
+    X = np.c_[rng.normal(size=400), rng.uniform(1, 10, 400) * (np.arange(400) < n_charged)]
+    model = sl.RGPRRegressor().fit(X, X @ [30, 3] + 0.3 * rng.normal(size=400))
+    mean, std = model.predict([[0, 15], [0, 30]], return_std=True)
+    assert (abs(mean - [45, 90]) < (2 * std if n_charged == 5 else 9)).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_errors_give_no_slope(dtype):
+    X = np.random.default_rng(0).normal(size=(400, 2)).astype(dtype)
+    X[:, 1] = (X[:, 1] + dtype(0.1)) - X[:, 1]
+    model = sl.RGPRRegressor().fit(X, X[:, 0] + 0.3 * np.cos(np.arange(400) ** 2))
+    assert abs(model.predict([[0, 0.2], [0, 4000]])).max() < 0.3
 
 
 def days(level, seed):
@@ -218,6 +260,13 @@ def test_later_dates_are_little_wider_where_the_past_foretells_them(level):
     X, y = days(level, 0)
     net = sl.RGPRRegressor().fit(X[:400], y[:400]).net_
     assert net.encoder_.transform(X[400:])[:, -2].max() < 0.02  # A share of the variance.
+
+
+def test_one_mistyped_year_leaves_later_dates_unfamiliar():
+    X, y = days(np.random.default_rng(0).normal(0, 0.15, 500).cumsum(), 0)
+    X.loc[390, "day"] += pd.Timedelta(days=365)
+    net = quick_builtin(False).fit(X[:400], y[:400])
+    assert net.encoder_.transform(X[400:])[:, -2].all()
 
 
 def test_the_drift_is_not_counted_again_under_a_forward_cv():

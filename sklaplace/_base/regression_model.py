@@ -193,8 +193,10 @@ class RegressionModel(Model, Regression):
 
     def _point(self, means: np.ndarray) -> np.ndarray:
         """Keep the means within the bounds, unless they are the outputs of a user's own net."""
-        support = self.noise.limits
-        return means.clip(support.low, support.high) if self.trained.encoding.raw else means
+        support, piles = self.noise.support, self.noise.piles
+        if not self.trained.encoding.raw:
+            return means
+        return piles.held_back(means, support) if piles else means.clip(support.low, support.high)
 
     def _batches(self, X: Any, *, noise: bool) -> Iterator[tuple[Gaussian, Any, Covariates]]:
         """Yield each batch's Gaussian and, with ``noise``, its likelihood and its covariates."""

@@ -13,7 +13,7 @@ from sklaplace._data.holdout import Holdout
 from sklaplace._data.rows import slices
 
 _BLAKE2B = partial(hashlib.blake2b, digest_size=8)
-FEW_GROUPS, _MANY_REPEATS = 50, 10
+_FEW_GROUPS, _MANY_REPEATS = 50, 10
 
 
 def hashes(contents: Iterable[bytes], algorithm: Callable[[bytes], Any] = _BLAKE2B) -> np.ndarray:
@@ -80,7 +80,7 @@ class Duplicates:
         But where several columns each tell all of them apart, they are measurements, and copied.
         """
         n_groups = len(self.first)
-        if n_groups > min(FEW_GROUPS, len(self.group) / _MANY_REPEATS):
+        if n_groups > min(_FEW_GROUPS, len(self.group) / _MANY_REPEATS):
             return self
         ordered = np.sort(read(self.first).reshape(n_groups, -1), axis=0)
         n_measured = int((ordered[1:] != ordered[:-1]).all(axis=0).sum())

@@ -9,17 +9,15 @@ import numpy as np
 
 #: A gap in a tail is judged only if at least this many others follow it.
 LEAST_TAIL = 15
-#: So many rows, within a factor of ten of each other, are a population.
-_COMPANY = 3
+#: Far values with this share of the rows are a population, whatever they look like.
+_POPULATION = 0.01
 
-_NINES = [99, 99.9, 99.99, 999.9, 999.99, 9999.9, 9999.99, 888, 8888, 88888]
-_NINES += [10**digits - less for digits in range(3, 16) for less in (1, 2, 3)]
-_LIMITS = [2**bits - less for bits in (15, 16, 31, 32, 63) for less in (0, 1)]
-_FILLS = [1e20, 1e30, 9.969209968386869e36, np.finfo(np.float32).max]
+_DECIMALS = [99.9, 99.99, 999.9, 999.99, 9999.9, 9999.99, 1e20, 1e30, 9.969209968386869e36]
+_WHOLE = [99, 888, 8888, 88888, *(10**digits - i for digits in range(3, 16) for i in (1, 2, 3))]
+_SIZES = np.r_[_WHOLE, _DECIMALS, np.array(_DECIMALS, np.float32), np.finfo(np.float32).max]
+_RANGES = 2.0 ** np.array([15, 16, 31, 32, 63])
 #: What people and programs write where they have no number, also as single precision holds it.
-PLACEHOLDERS = np.outer(
-    [-1, 1], np.r_[_NINES, _LIMITS, _FILLS, np.array(_NINES + _FILLS, np.float32)].astype(float)
-).ravel()
+PLACEHOLDERS = np.r_[_SIZES, -_SIZES, _RANGES - 1, 1 - _RANGES, -_RANGES]
 
 
 class Evidence(NamedTuple):
@@ -36,39 +34,61 @@ class Evidence(NamedTuple):
 def placeholders(values: np.ndarray, usual: np.ndarray = PLACEHOLDERS) -> np.ndarray:
     """Mark the ``usual`` placeholders that stand clear of the other values, however many they are.
 
-    A large one lies five times as far from their median as they do. A negative one needs only two
-    times, or to be the only one below zero.
+    A large one lies ten times as far from their median as they do, and a mere 99 or 999 twenty
+    times. A negative one needs only two times, or to be the only one below zero.
     """
-    named = np.isin(values, usual)
-    rest = values[~named]
-    if not named.any() or len(rest) < 2 or not np.ptp(rest):
-        return np.zeros(len(values), bool)
-    median = np.median(rest)
-    distances, reach = abs(values - median), abs(rest - median).max()
-    below = (values < 0) & ((distances >= 2 * reach) | (rest.min() >= 0))
-    return named & (below | (distances >= 5 * reach))
+    named, found = np.isin(values, usual), np.zeros(len(values), bool)
+    for value in sorted(np.unique(values[named]), key=abs):
+        # Lesser ones that were no placeholders are data, such as a price of 99 beside one of 999.
+        rest = values[~named | (~found & (abs(values) < 0.9 * abs(value)))]
+        if len(rest) < 2 or not np.ptp(rest):
+            continue
+        median = np.median(rest)
+        reach = np.sort(abs(rest - median))[-3 if len(np.unique(rest)) > 50 else -1]
+        ratio = 2 if value < 0 else 20 if value < 1000 and usual is PLACEHOLDERS else 10
+        if abs(value - median) >= ratio * reach or value < 0 <= rest.min():
+            found |= values == value
+    return found
 
 
-def lone_values(values: np.ndarray, evidence: Evidence) -> np.ndarray:
-    """Mark the values with no company, beyond a gap that even a power-law tail would not leave.
+def far_values(values: np.ndarray, evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
+    """Judge the values beyond a gap that even a power-law tail would not leave.
 
     Each side is also judged by its own tail, so that a long one does not excuse the other.
+
+    Returns
+    -------
+    Masks of the mistakes, and of the values that are kept although they may be mistakes.
     """
     signed = values / 2 - np.median(values / 2)
     distances, most = np.abs(signed), max(int(0.03 * len(values)), 1)
-    if np.count_nonzero(distances) <= most + LEAST_TAIL:
-        return np.zeros(len(values), bool)
-    far = distances / evidence.ratio >= np.partition(distances, -most - 1)[-most - 1]
-    if far.any():
-        sides = distances, signed.clip(0), (-signed).clip(0)
-        far &= distances > 0
-        far &= np.any([side > _unlikely_gap(side, most, evidence) for side in sides], axis=0)
-    for side in (signed > 0, signed < 0):
-        own = np.sort(distances[far & side])
-        last = own[_COMPANY - 1 :]
-        if len(tops := last[last / 10 < own[: len(last)]]):  # A population has a tail of its own.
-            far &= ~side | (distances / 100 > tops[-1])
-    return far
+    far, doubtful = np.zeros((2, len(values)), bool)
+    if np.count_nonzero(distances) > most + LEAST_TAIL:
+        far = distances / evidence.ratio >= np.partition(distances, -most - 1)[-most - 1]
+    if not far.any():
+        return far, doubtful
+    sides = distances, signed.clip(0), (-signed).clip(0)
+    far &= np.any([side > _unlikely_gap(side, most, evidence) for side in sides], axis=0)
+    rest, reach = values[~far], distances[~far].max()
+    for side in (far & (signed > 0), far & (signed < 0)):
+        own = np.sort(distances[side])
+        many = len(own) >= _POPULATION * len(values)
+        company = own[1 if many else 2 :]  # So many lie within a factor of ten of each other.
+        if not len(tops := company[company / 10 < own[: len(company)]]):
+            continue
+        group = side & (distances / 100 <= tops[-1])  # A population has a tail of its own.
+        suspect = own[0] / 1000 > reach or _are_slips(values[group], rest)
+        if not suspect or (many and group.sum() > 2):
+            far, doubtful = far & ~group, doubtful | (group & (suspect or not many))
+    return far, doubtful
+
+
+def _are_slips(values: np.ndarray, rest: np.ndarray) -> bool:
+    """Tell whether moving their decimal points would put them all among a narrow ``rest``."""
+    low, high = np.quantile(rest * np.sign(values[0]), [0.005, 0.995])
+    if not 0 < high / 4 < low:
+        return False
+    return bool((np.log10(abs(values) / low) % 1 <= np.log10(high / low)).all())
 
 
 def _unlikely_gap(distances: np.ndarray, most: int, evidence: Evidence) -> float:

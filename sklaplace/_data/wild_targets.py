@@ -1,20 +1,22 @@
 """Leave out the rows whose target is a mistake, unless their columns account for it."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from sklaplace._data.frames import Table
+from sklaplace._data.notices import warn_once
 from sklaplace._data.partitions import is_dask
 from sklaplace._data.rows import callers_rows, name_rows
 from sklaplace._data.tables import take_rows
-from sklaplace._data.tails import Evidence, lone_values, placeholders
+from sklaplace._data.tails import Evidence, far_values, placeholders
 
 _EVIDENCE = Evidence(ratio=4.0, chance=3e-4, chance_if_few=0.02)
 #: A likeness between rows counts if chance would give it less often than this.
-_CHANCE_ALIKE = 0.05
+_CHANCE_ALIKE = 0.01
 _MOST_COMPARED = 5000
+#: Verdicts on a target. The last two are wild.
+_ORDINARY, _DOUBTFUL, _LONE, _PLACEHOLDER = range(4)
 
 
 def drops_wild_targets(estimator: Any) -> bool:
@@ -31,56 +33,66 @@ def drops_wild_targets(estimator: Any) -> bool:
 def tame_weights(X: Any, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return ``weights``, with a warning and a zero wherever one of ``(n, k)`` targets is wild."""
     kept = np.flatnonzero(weights)
-    wild = np.zeros(y.shape, bool)
-    wild[kept] = _far_out(y[kept])
-    return np.where(_reported(X, y, wild, kept, "y"), 0.0, weights)
+    verdicts = np.full(y.shape, _ORDINARY)
+    verdicts[kept] = _judge(y[kept])
+    return np.where(_reported(X, y, verdicts, kept, "y"), 0.0, weights)
 
 
 def tame_validation(X_val: Any, y_val: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Find the validation rows to keep: those not wild among them and the targets ``y``."""
-    wild = _far_out(np.vstack([y_val, y]))[: len(y_val)]
-    if wild.any(axis=1).all():  # They are in other units, which dropping them would hide.
-        return np.arange(len(y_val))
-    return np.flatnonzero(~_reported(X_val, y_val, wild, np.arange(len(y_val)), "y_val"))
+    verdicts, every = _judge(np.vstack([y_val, y]))[: len(y_val)], np.arange(len(y_val))
+    if verdicts.any(axis=1).all():  # They are in other units, which dropping them would hide.
+        return every
+    return np.flatnonzero(~_reported(X_val, y_val, verdicts, every, "y_val"))
 
 
-def _reported(X: Any, y: np.ndarray, wild: np.ndarray, among: np.ndarray, name: str) -> np.ndarray:
-    """Warn of the rows that have ``wild`` cells and mark them, unless ``X`` explains them.
-
-    Nothing explains a negative placeholder: it is often one site, or one year, that has no values.
-    """
-    if wild.any():
-        certain = wild & (y < 0) & np.column_stack([placeholders(column) for column in y.T])
-        doubtful = np.flatnonzero(wild.any(axis=1) & ~certain.any(axis=1))
-        wild = certain if len(doubtful) and _are_set_apart(X, doubtful, among) else wild
-    if len(rows := callers_rows(np.flatnonzero(wild.any(axis=1)))):
-        warnings.warn(
-            f"{name} has {y[wild][0]:g} in row {rows[0]}, counting from 0, which is far beyond the "
-            f"other targets and is taken for an error. The fit leaves out {name_rows(rows)}. Mend "
-            "such values or, if they are right, pass drop_wild_targets=False.",
-            stacklevel=4,
-        )
-    return np.asarray(wild.any(axis=1))
-
-
-def _far_out(y: np.ndarray) -> np.ndarray:
-    """Mark the wild cells of ``(n, k)`` targets. A second look at the other rows finds none."""
-    wild, rest = np.zeros(y.shape, bool), np.arange(len(y))
+def _judge(y: np.ndarray) -> np.ndarray:
+    """Give each cell of ``(n, k)`` targets its verdict. The other rows have no more mistakes."""
+    verdicts, rest = np.full(y.shape, _ORDINARY), np.arange(len(y))
     while len(rest):
-        found = np.column_stack([placeholders(column) for column in y[rest].T])
+        found = _PLACEHOLDER * np.column_stack([placeholders(column) for column in y[rest].T])
         if not found.any():
-            found = np.column_stack([lone_values(column, _EVIDENCE) for column in y[rest].T])
-        if not found.any():
+            lone, doubtful = np.stack([far_values(it, _EVIDENCE) for it in y[rest].T], axis=2)
+            found = _LONE * lone + _DOUBTFUL * doubtful
+        verdicts[rest] = found
+        if not (wild := (found >= _LONE).any(axis=1)).any():
             break
-        wild[rest] = found
-        rest = rest[~found.any(axis=1)]
-    return wild
+        rest = rest[~wild]
+    return verdicts
 
 
-def _are_set_apart(X: Any, rows: np.ndarray, among: np.ndarray) -> bool:
+def _reported(
+    X: Any, y: np.ndarray, verdicts: np.ndarray, among: np.ndarray, name: str
+) -> np.ndarray:
+    """Warn of the rows with far targets that ``X`` does not explain, and mark the wild ones.
+
+    Placeholders often share a site or a year, so likeness does not explain those.
+    """
+    verdicts = verdicts.copy()
+    for verdict in (_DOUBTFUL, _LONE, _PLACEHOLDER):
+        cells = (verdicts == verdict) & ((y > 0) | (verdict != _PLACEHOLDER))
+        rows = np.flatnonzero(cells.any(axis=1))
+        if len(rows) and _are_set_apart(X, rows, among, by_likeness=verdict != _PLACEHOLDER):
+            verdicts[cells] = _ORDINARY
+    outcomes = {
+        "is taken for an error. The fit leaves out {}. Mend such values or, if they are right, "
+        "pass drop_wild_targets=False.": verdicts >= _LONE,
+        "is kept, since several are: {}. They weigh heavily on the mean, so mend them if they are "
+        "errors. If not, drop_wild_targets=False ends this warning.": verdicts == _DOUBTFUL,
+    }
+    for outcome, cells in outcomes.items():
+        if len(rows := callers_rows(np.flatnonzero(cells.any(axis=1)))):
+            warn_once(
+                f"{name} has {y[cells][0]:g} in row {rows[0]}, counting from 0, which is far "
+                f"beyond the other targets and {outcome.format(name_rows(rows))}"
+            )
+    return np.asarray((verdicts >= _LONE).any(axis=1))
+
+
+def _are_set_apart(X: Any, rows: np.ndarray, among: np.ndarray, *, by_likeness: bool) -> bool:
     """Tell whether some column may be the cause of these rows' targets.
 
-    They are far out in it too, or else more alike in it than chance would make them.
+    They are far out in it too or, ``by_likeness``, more alike in it than chance would make them.
     """
     if is_dask(X):
         return False
@@ -95,6 +107,8 @@ def _are_set_apart(X: Any, rows: np.ndarray, among: np.ndarray) -> bool:
             distances = abs(own - np.median(rest))
             if (distances >= _EVIDENCE.ratio * abs(rest - np.median(rest)).max()).all():
                 return True
+    if not by_likeness:
+        return False
     table = np.column_stack([_ranks(column.values) for column in columns])
     own = np.unique(table[: len(rows)], axis=0)
     within = ((table >= own.min(axis=0)) & (table <= own.max(axis=0))).mean(axis=0).min()

@@ -100,7 +100,9 @@ _STEPS: dict[str, Callable[[Any], None]] = {
     "trained_network": _add_link,
     "tabular.noise_head": _noise_head,
     "flexible.network": lambda network: vars(network).update(_MIXTURE_NETWORK),
-    "encoder.layout": lambda layout: vars(layout).update(zones={}, ranks={}, drifts={}),
+    "encoder.layout": lambda layout: vars(layout).update(
+        zones={}, ranks={}, drifts={}, rare_gaps={}
+    ),
     "tabular.encoding": _embedding,
     "model": _model,
     "sklaplace.DeepEnsembleRegressor": _ensemble,

@@ -101,6 +101,7 @@ class Mixtures:
     noises: tuple[TiltedMixture | None, ...]
     columns: Columns | None
     noise_ratio: LogLinear | None
+    piles = None
 
     @property
     def limits(self) -> Support:

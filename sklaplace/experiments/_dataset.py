@@ -20,7 +20,7 @@ from sklaplace.datasets import load_uci
 from sklaplace.preprocessing import _values
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
 from sklaplace.preprocessing._layout import Layout
-from sklaplace.preprocessing._spelling import Reading
+from sklaplace.preprocessing._reading import Reading
 
 FEWEST_ROWS = 20
 #: What ``read_as`` may say that still matters once numbers and dates are no longer text.

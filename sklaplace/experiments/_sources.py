@@ -11,7 +11,8 @@ from sklaplace._data.frames import Column
 from sklaplace.datasets import UCI_NAMES
 from sklaplace.experiments._dataset import Dataset, load_named, read_dataset, read_target
 from sklaplace.experiments._files import find_column, read_text, split_rows, to_table
-from sklaplace.preprocessing._spelling import NUMBER_STYLES, decimal_marks
+from sklaplace.preprocessing._reading import decimal_marks
+from sklaplace.preprocessing._spelling import NUMBER_STYLES
 
 
 def load_source(source: str, options: argparse.Namespace) -> Dataset:

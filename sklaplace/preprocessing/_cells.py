@@ -120,7 +120,7 @@ class Cells:
         for text in texts:
             if not could_be_label(text, lists=lists):
                 return False
-            plain &= text.isdigit()
+            plain &= text.isdigit() and not is_code(text)
         return not plain
 
     def tally(self, field: str) -> Counter[Any]:

@@ -70,8 +70,10 @@ def parse_time(text: str) -> tuple[str, float, float] | None:
     if days := _DAYS.fullmatch(text):
         seconds = DAY * int(days[1]) + 3600 * int(days[2]) + 60 * int(days[3]) + float(days[4])
         return DURATION, seconds, seconds
-    if _SPAN.fullmatch(text) and (span := pytimeparse2.parse(text)) is not None:
-        return DURATION, float(span), float(span)
+    if _SPAN.fullmatch(text):
+        text = re.sub(r"(?<=[\d ])m\b", "mo", text) if counts_months(text) else text
+        if (span := pytimeparse2.parse(text)) is not None:
+            return DURATION, float(span), float(span)
     kind, seconds = DATE, 0.0
     if time := _TIME.search(text):
         text, seconds = text[: time.start()], _clock(time)
@@ -84,6 +86,11 @@ def parse_time(text: str) -> tuple[str, float, float] | None:
     if (readings := _fields(text)) is None:
         return None
     return kind, _midnight(readings[0]) + seconds, _midnight(readings[-1]) + seconds
+
+
+def counts_months(text: str) -> bool:
+    """Tell whether ``m`` among durations means months: there are years, but no hours or seconds."""
+    return bool(re.search(r"\d ?y", text)) and not re.search(r"\d ?[hs]", text)
 
 
 @lru_cache

@@ -1,4 +1,4 @@
-"""How unfamiliar a date is, by how far it lies beyond the training dates."""
+"""How unfamiliar a date or a number is, by how far it lies beyond the training range."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from sklaplace._saving.tags import saved
 @saved("encoder.drift")
 @dataclass(frozen=True)
 class Drift:
-    """What a date adds to the count of unseen values. Dates here are standardised.
+    """What a standardised value adds to the count of unseen values.
 
     Attributes
     ----------
@@ -26,7 +26,7 @@ class Drift:
     horizons: np.ndarray
     counts: np.ndarray
 
-    def __call__(self, dates: np.ndarray) -> np.ndarray:
-        beyond = np.maximum(dates - self.last, self.first - dates).clip(0, 1e6)
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        beyond = np.maximum(values - self.last, self.first - values).clip(0, 1e30)
         further = (beyond / self.horizons[-1]).clip(1) ** 2
         return np.interp(beyond, self.horizons, self.counts) * further * (beyond > 0)

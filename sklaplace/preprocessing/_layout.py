@@ -57,7 +57,9 @@ class Layout:
     shares
         For each input column, the share of a network's variance that blanking it costs, if known.
     drifts
-        What a date beyond the training range counts for, if a network has shown that.
+        What a value beyond the training range counts for, where a network has shown that.
+    rare_gaps
+        How much a gap still counts under a network, where training had too few to show their cost.
     """
 
     kinds: list[str]
@@ -81,6 +83,7 @@ class Layout:
     limited: tuple[int, ...] = ()
     ranks: dict[int, tuple[list[Key], np.ndarray]] = field(default_factory=dict)
     drifts: dict[int, Drift] = field(default_factory=dict)
+    rare_gaps: dict[int, float] = field(default_factory=dict)
 
     @cached_property
     def outputs(self) -> list[tuple[int, str]]:
@@ -164,10 +167,10 @@ class Layout:
                 values[own] = self.levels(j, column)[0][rows[own]]
         sizes = self.importance[columns] * np.where(new, self._unusual[columns], 1)
         parts = [(rows, columns, values, sizes, ~new)]
-        for j, counts in self._drifting(encoded):  # All the later rows share one error.
-            later = np.flatnonzero(counts)
-            zeros = np.zeros_like(later)
-            parts.append((later, zeros + j, zeros, counts[later], zeros.astype(bool)))
+        for j, counts, of_gaps in self._lesser_surprises(encoded):
+            at = np.flatnonzero(counts)  # Rows beyond a column's range share one error.
+            marks = np.full(len(at), of_gaps)
+            parts.append((at, np.full(len(at), j), (-1 - at) * marks, counts[at], marks))
         rows, columns, values, sizes, gaps = map(np.concatenate, zip(*parts, strict=True))
         causes = np.unique([columns, values], axis=1, return_inverse=True)[1].ravel()
         return Surprises(rows, columns, causes, sizes, gaps)
@@ -182,10 +185,16 @@ class Layout:
         moved[:, places] = calendar(local_time(seconds.round(3), self.zones.get(j, 0.0)), names)
         return moved
 
-    def _drifting(self, encoded: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield each column of dates, with what it adds to each row's count of unseen values."""
+    def _lesser_surprises(self, encoded: np.ndarray) -> Iterator[tuple[int, np.ndarray, bool]]:
+        """Yield a column, what it adds to a count of each row, and whether to that of gaps."""
         for j, drift in self.drifts.items():
-            yield j, drift(encoded[:, np.searchsorted(self.quantities, j)])
+            yield j, drift(encoded[:, np.searchsorted(self.quantities, j)]), False
+        for j, share in self.rare_gaps.items() if self.shares is not None else ():
+            yield j, share * self.importance[j] * encoded[:, self._indicators[j]], True
+
+    @cached_property
+    def _indicators(self) -> dict[int, int]:
+        return {j: at for at, (j, suffix) in enumerate(self.outputs) if suffix == ":missing"}
 
     @cached_property
     def _unusual(self) -> np.ndarray:
@@ -223,12 +232,13 @@ class Layout:
         if self.effects:
             encoded[:, end:-2] = self.effects(encoded[:, :end], cells, training=training)
 
-        encoded[:, -2] = sum(counts for _, counts in self._drifting(encoded))
+        for _, counts, of_gaps in () if training else self._lesser_surprises(encoded):
+            encoded[:, of_gaps - 2] += counts
         if not (gaps.any() or unseen.any()):
             return encoded, unseen, gaps
         unexpected = gaps & ~(self.had_gaps | expected)
         encoded[:, -2] += unseen @ (self.importance * self._unusual)
-        encoded[:, -1] = unexpected @ self.importance
+        encoded[:, -1] += unexpected @ self.importance
         return encoded, unseen, unexpected
 
     def _derived(self, table: Table, matrix: np.ndarray) -> Iterator[np.ndarray]:
@@ -270,11 +280,10 @@ class Layout:
     def read_quantities(self, j: int, column: Column) -> np.ndarray:
         """Return a column's quantities, provided that they are of the kind seen in training."""
         spelling = self.spellings.get(j) or Spelling(self.kinds[j])
-        if self.parses_text and column.values.dtype.kind == "f":
-            infinite = np.isinf(column.values)
-            if infinite.any() and not infinite.all():
-                warn_of_gaps(column.name, spelling.kind, [np.inf], np.flatnonzero(infinite))
-                column = column._replace(values=np.where(infinite, np.nan, column.values))
+        floats = self.parses_text and column.values.dtype.kind == "f"
+        if floats and (infinite := np.isinf(column.values)).any():
+            warn_of_gaps(column.name, spelling.kind, [np.inf], np.flatnonzero(infinite))
+            column = column._replace(values=np.where(infinite, np.nan, column.values))
         found, values = _values.read_quantities(column)
         if found == EMPTY or (found == spelling.kind and spelling.unit != "%"):
             return values

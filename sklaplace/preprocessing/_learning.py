@@ -6,7 +6,6 @@ from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
-from sklearn.preprocessing import StandardScaler
 
 from sklaplace._data.encoding import WITHOUT_COUNTS
 from sklaplace._data.frames import Column, Table
@@ -20,7 +19,9 @@ from sklaplace.preprocessing._doubts import misread_thousands
 from sklaplace.preprocessing._effects import Candidate, hashed, learn_effects, residuals
 from sklaplace.preprocessing._folding import folded_levels, told_apart
 from sklaplace.preprocessing._layout import Layout
-from sklaplace.preprocessing._spelling import NUMBER_STYLES, Reading, Spelling
+from sklaplace.preprocessing._reading import Reading, ambiguous_columns
+from sklaplace.preprocessing._scaling import center_and_scale
+from sklaplace.preprocessing._spelling import Spelling
 from sklaplace.preprocessing._values import (
     CATEGORY,
     DATE,
@@ -35,8 +36,8 @@ from sklaplace.preprocessing._zones import find_zone, local_time
 
 #: With this many rows, a wild value is a code for "missing", and gets that column's indicator.
 _CODE_ROWS = 10
-#: Rounding errors take few values: one or two for each power of two in what was computed with.
-_ROUNDING_LEVELS = 64
+#: With this many gaps in a column, held-out rows have shown what one costs.
+_ENOUGH_GAPS = 30
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Learner:
             if j not in spellings and j not in options.read_as:
                 self._warn_of_thousands(j, whole, split)
         wild, compressions = self._tame_tails(kinds, quantities, numbers, had_gaps)
-        center, scale = _moments(numbers, self._weights)
+        center, scale = center_and_scale(numbers, self._weights)
         zones, calendars = {}, {}
         for j, seconds in zip(quantities.tolist(), numbers.T, strict=True):
             if options.calendar and kinds[j] == INSTANT:
@@ -165,31 +166,23 @@ class Learner:
     ) -> dict[int, Spelling]:
         """Decide which text is quantities, and enter those among the kinds and in the matrix.
 
-        Where it may be labels as well, the held-out rows decide. "1,2" is no list in a table whose
-        other columns have decimal commas.
+        Where it may be labels as well, the held-out rows decide.
         """
-        spellings = {}
-
-        def settle(j: int, as_quantities: bool) -> None:
-            readings[j].settle(as_quantities)
+        spellings, open_ = {}, [] if self._targets is None else ambiguous_columns(readings)
+        contest = cache(lambda: self._contest(matrix[:, np.isin(kinds, (NUMBER, *TIMES))]))
+        for j, reading in sorted(readings.items(), key=lambda item: item[0] in open_):
+            cells, as_quantities = reading.cells, reading.likely
+            values = cells.by_row(reading.values)
+            if j in open_ and (judge := contest()):
+                as_quantities = judge.favours_quantities(
+                    values, cells.codes, cells.keys, default=as_quantities
+                )
+            reading.settle(as_quantities)
             if as_quantities:
-                spellings[j], kinds[j] = readings[j].spelling, readings[j].spelling.kind
-                matrix[:, j] = readings[j].cells.by_row(readings[j].values)
-
-        lists = not any(
-            it.likely and it.spelling.style == NUMBER_STYLES[1] and not it.is_ambiguous(lists=True)
-            for it in readings.values()
-        )
-        open_ = [j for j, it in readings.items() if it.is_ambiguous(lists=lists)]
-        open_ = open_ if self._targets is not None else []
-        for j in (j for j in readings if j not in open_):
-            settle(j, readings[j].likely)
-        if open_ and (contest := self._contest(matrix[:, np.isin(kinds, (NUMBER, *TIMES))])):
-            for j in open_:
-                cells, likely = readings[j].cells, readings[j].likely
-                values = cells.by_row(readings[j].values)
-                settle(
-                    j, contest.favours_quantities(values, cells.codes, cells.keys, default=likely)
+                spellings[j], kinds[j], matrix[:, j] = (
+                    reading.spelling,
+                    reading.spelling.kind,
+                    values,
                 )
         return dict(sorted(spellings.items()))
 
@@ -199,7 +192,7 @@ class Learner:
         return Contest(self._standardised(numbers), self._targets, self._relative, self._holdout)
 
     def _standardised(self, numbers: np.ndarray) -> np.ndarray:
-        center, scale = _moments(numbers, self._weights)
+        center, scale = center_and_scale(numbers, self._weights)
         return np.nan_to_num((numbers - center) / scale)
 
     def _row_numbers(self, kinds: list[str], matrix: np.ndarray) -> tuple[int, ...]:
@@ -233,6 +226,7 @@ class Learner:
         """Add the vocabularies and the indicators of gaps. Also return what may have an effect."""
         options, had_gaps = self._options, layout.had_gaps.copy()
         vocabularies, apart, unusual, candidates, ranks = {}, {}, {}, {}, {}
+        n_gaps = dict(zip(layout.quantities.tolist(), np.isnan(numbers).sum(axis=0), strict=True))
         contest = cache(lambda: self._contest(numbers))
 
         @cache
@@ -251,7 +245,8 @@ class Learner:
                 codes, keys = _values.read_levels(column)
                 if not (column.categorical or asked):
                     self._warn_if_measurements(column, keys)
-            had_gaps[j], limit, least = (codes < 0).any(), options.max_categories, 0.0
+            n_gaps[j], limit, least = np.count_nonzero(codes < 0), options.max_categories, 0.0
+            had_gaps[j] = n_gaps[j] > 0
             if options.target_encoding or asked == "text":
                 unusual[j], by_order = _categories.how_unusual(codes), False
                 if column.order is not None and asked is None and len(keys) > 2:
@@ -280,6 +275,11 @@ class Learner:
             apart=apart,
             unusual=unusual,
             ranks=ranks,
+            rare_gaps={
+                j: float(1 - n / _ENOUGH_GAPS)
+                for j, n in n_gaps.items()
+                if had_gaps[j] and n < _ENOUGH_GAPS
+            },
         )
         return layout, candidates
 
@@ -341,30 +341,3 @@ class Learner:
             f"cells or, if they are right, pass TabularEncoder({remedy}).",
             stacklevel=6,
         )
-
-
-def _moments(matrix: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each column's mean and deviation, ignoring NaN.
-
-    A column that is constant up to rounding gets its absolute value as its deviation, so that its
-    encoding does not depend on its unit. If that value is negligible, the deviation is 1.
-    """
-    if not matrix.shape[1]:
-        return np.empty(0), np.empty(0)
-    low, high = np.nanmin(matrix, axis=0), np.nanmax(matrix, axis=0)
-    radius = high / 2 - low / 2
-    middle = low + radius
-    constant = radius <= 2 * np.spacing(np.abs(middle))
-    for j in np.flatnonzero(~constant & (radius <= np.maximum(2**-24 * np.abs(middle), 1e-14))):
-        levels = np.unique(matrix[:, j])  # Measurements that fine would be whole, or would vary.
-        few = len(levels) <= min(_ROUNDING_LEVELS, len(matrix) / 2)
-        constant[j] = few and (levels % 1 > 0).any() and radius[j] > 1e-20
-    radius[constant] = 1
-    # On [-1, 1] no square overflows, and a small spread is not taken for rounding error.
-    unit = np.ascontiguousarray((matrix - middle) / radius)
-    unit[:, constant] = 0
-    scaler = StandardScaler().fit(unit, sample_weight=weights)
-    spreads = (radius * scaler.scale_)[~constant]
-    residue = 1e-10 * min(1, *spreads) if len(spreads) else 0  # Zero, up to rounding.
-    magnitude = np.where(np.abs(middle) <= residue, 1, np.abs(middle))
-    return middle + radius * scaler.mean_, np.where(constant, magnitude, radius * scaler.scale_)

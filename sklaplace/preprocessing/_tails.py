@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sklaplace._data.tails import LEAST_TAIL, PLACEHOLDERS, Evidence, lone_values, placeholders
+from sklaplace._data.tails import LEAST_TAIL, PLACEHOLDERS, Evidence, far_values, placeholders
 from sklaplace._saving.tags import saved
 from sklaplace.preprocessing._values import DAY
 
@@ -63,7 +63,7 @@ def wild_values(values: np.ndarray, targets: np.ndarray | None, *, dates: bool) 
     values = values[filled]
     wild = placeholders(values // DAY, _NO_DATES) if dates else placeholders(values)
     certain = values[wild & (dates | (values < 0))]
-    wild[~wild] = lone_values(values[~wild], _EVIDENCE)
+    wild[~wild] = far_values(values[~wild], _EVIDENCE)[0]
     found = np.unique(values[wild])
     if targets is None or not len(found):
         return found

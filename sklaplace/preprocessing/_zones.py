@@ -21,15 +21,17 @@ _MOST_COMPARED = 200
 
 def find_zone(column: Column, seconds: np.ndarray) -> Zone:
     """Return the zone that a column declares, or else one that has its cells' offsets from UTC."""
-    if column.zone is not None:
-        with suppress(KeyError, ValueError, OSError):
-            return ZoneInfo(str(column.zone)).key
     rows = np.flatnonzero(~np.isnan(seconds))
+    if (declared := column.zone or getattr(column.values[rows[0]], "tzinfo", None)) is not None:
+        with suppress(KeyError, ValueError, OSError):
+            return ZoneInfo(str(declared)).key
     rows = rows[seconds[rows].argsort()][:: len(rows) // _MOST_COMPARED + 1]
     cells = column.values[rows] if column.zone is None else [column.zone] * len(rows)
     seen = [(at, _offset(cell, at)) for cell, at in zip(cells, seconds[rows], strict=True)]
     counts = Counter(offset for _, offset in seen)
-    for name in sorted(available_timezones()) if len(counts) == 2 else ():  # Summer time.
+    for name in (
+        sorted(available_timezones(), reverse=True) if len(counts) == 2 else ()
+    ):  # Summer time.
         if all(_offset(ZoneInfo(name), at) == offset for at, offset in seen):
             return name
     return counts.most_common(1)[0][0]

@@ -166,7 +166,7 @@ def test_later_rows_open_a_bound_that_they_break(validation):
     X = np.linspace(0, 10, 900)[:, None]
     y = (X[:, 0] + 0.3 * rng.normal(size=900)).round().clip(0)
     model = sl.LaplaceRegressor(frozen_line(X, y)).partial_fit(X[:450], y[:450].clip(0, 5))
-    assert model.predict_distribution(X[440:450]).sf(5).max() < 0.01
+    assert model.predict_interval(X[:450]).max() == 5
     held_out = {"X_val": X[1::3], "y_val": y[1::3]} if validation else {}
     model.partial_fit(X[450:], y[450:], **held_out)
     low, high = model.predict_interval(X[450:]).T

@@ -110,12 +110,12 @@ def test_a_long_tail_does_not_excuse_a_value_on_the_other_side():
 
 def test_far_targets_that_a_column_explains_are_kept():
     rng = np.random.default_rng(0)
-    kind = np.where(np.arange(1000) % 500, "flat", "castle")
+    kind = np.where(np.arange(1000) % 200, "flat", "castle")
     y = np.where(kind == "flat", 1, 100) * rng.normal(10, 1, size=1000)
     table = pd.DataFrame({"age": rng.random(1000), "name": [f"no. {i}" for i in range(1000)]})
     for cause in (kind, np.where(kind == "flat", np.nan, 1), np.log(y) + rng.normal(0, 0.2, 1000)):
         assert not len(left_out(y, table.assign(cause=cause)))
-    with pytest.warns(UserWarning, match="rows 0, 500"):
+    with pytest.warns(UserWarning, match="rows 0, 200, 400, 600, 800"):
         left_out(y, table)
 
 
@@ -138,6 +138,7 @@ def test_long_tails_are_kept_in_99_of_100_samples(draw, n):
     assert len(caught) == n_cut <= 3
 
 
+@pytest.mark.filterwarnings("ignore:y has .* is kept")
 @pytest.mark.parametrize("share", [0.005, 0.02, 0.1])
 @pytest.mark.parametrize("spread", [0, 0.2, 1])
 def test_a_population_of_large_targets_is_kept(share, spread):
@@ -160,8 +161,28 @@ def test_a_placeholder_is_left_out_at_any_share(share, code):
     assert_array_equal(found, np.flatnonzero(unknown))
 
 
-def test_prices_that_end_in_nines_are_kept():
-    assert not len(left_out(np.random.default_rng(0).choice([49, 99, 249, 499, 999.0], 500)))
+@pytest.mark.parametrize("prices", [[19, 29, 49, 99, 999], [5, 10, 15, 99], [512, 1024, 32768]])
+def test_prices_and_sizes_that_look_like_placeholders_are_kept(prices):
+    assert not len(left_out(np.random.default_rng(0).choice(prices, 500).astype(float)))
+
+
+def test_two_large_claims_in_a_hundred_are_kept():
+    assert not len(left_out(np.r_[58_000, 63_000, np.random.default_rng(0).normal(1000, 100, 98)]))
+
+
+@pytest.mark.parametrize("factor", [100, 1000, 1.2e7])
+def test_a_few_slips_are_left_out_and_many_are_named(factor):
+    y = np.random.default_rng(0).normal(50, 8, 500)
+    with pytest.warns(UserWarning, match="leaves out rows 0, 1, 2, 3. "):
+        assert len(left_out(y * np.where(np.arange(500) < 4, factor, 1))) == 4
+    with pytest.warns(UserWarning, match="is kept, since several are: rows 0, 1"):
+        assert not len(left_out(y * np.where(np.arange(500) < 8, factor, 1)))
+
+
+def test_placeholders_are_not_excused_by_sharing_a_year():
+    y = np.where(np.arange(500) < 50, 9999, np.random.default_rng(0).normal(50, 8, 500))
+    with pytest.warns(UserWarning, match="y has 9999"):
+        assert len(left_out(y, np.arange(500.0)[:, None])) == 50
 
 
 def test_a_lone_target_whose_column_is_as_far_out_is_kept():

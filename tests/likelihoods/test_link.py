@@ -10,7 +10,7 @@ from sklearn.metrics import mean_tweedie_deviance
 import sklaplace as sl
 from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._likelihoods.regression.link import SoftplusLink
-from sklaplace.nets._tabular.losses import TWEEDIE_POWER, TweedieLoss
+from sklaplace.nets._tabular.losses import USUAL_POWER, TweedieLoss
 from tests.reference import DenseLaplace
 from tests.support import make_data, quick_builtin
 
@@ -62,7 +62,7 @@ def test_the_loss_is_tweedies_deviance_and_its_gradient():
     x = torch.tensor(np.random.default_rng(1).normal(size=TARGETS.shape)) / 2
     deviance, slope = loss.deviance(x, y)
     ours, null = (
-        mean_tweedie_deviance(COSTS, LINK(at)[:, 0], sample_weight=WEIGHTS, power=TWEEDIE_POWER)
+        mean_tweedie_deviance(COSTS, LINK(at)[:, 0], sample_weight=WEIGHTS, power=USUAL_POWER)
         for at in (x, 0 * x)
     )
     assert_allclose(np.average(deviance[:, 0], weights=WEIGHTS), ours / null)

@@ -123,7 +123,7 @@ def test_the_index_of_a_sorted_table_is_named_and_left_out(name):
     assert kept.readings_[name] == "numbers"
 
 
-@pytest.mark.parametrize(("name", "first"), [("year", 1960), ("t", 0), ("NO", 7)])
+@pytest.mark.parametrize(("name", "first"), [("year", 1960), ("week", 1), ("NO", 7)])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_counter_with_a_late_jump_is_used(name, first, seed):
     rng = np.random.default_rng(seed)

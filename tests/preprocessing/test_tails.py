@@ -61,6 +61,13 @@ def test_a_placeholder_is_a_gap_at_any_share(share, code, dtype):
     assert_allclose(encoded, TabularEncoder().fit_transform(clean))
 
 
+def test_an_absurd_cell_does_not_hide_a_placeholder():
+    values = np.r_[np.random.default_rng(0).normal(size=300), [-9999] * 30, 30_000]
+    with pytest.warns(UserWarning, match="and 26 more"):
+        encoded = TabularEncoder(robust=True).fit_transform(values[:, None])
+    assert_allclose(encoded[:300, 0], scale(values[:300]))
+
+
 def test_a_placeholder_for_a_date_is_a_gap_at_any_share():
     days = (np.datetime64("2020-01-01") + np.arange(99))[:, None]
     X, clean = (np.where(np.c_[0:99] % 2, days, np.datetime64(it)) for it in ("9999-12-31", "NaT"))

@@ -20,6 +20,8 @@ LABELS = {
     "signed grades": [f"{mark}{sign}" for mark in range(1, 6) for sign in ("", "-", "+")],
     "codes": [f"{number:03}X" for number in range(150)],
     "bare codes": [f"{number}X" for number in range(100, 250)],
+    "postal codes": [f"{number:05}" for number in range(7000, 99_000, 1000)],
+    "diagnoses": [*(f"{number}.1" for number in range(200, 290)), "V57", "E88"],
     "classes": ["1a", "2a", "3a", "4a"],
     "exponents": [f"{a}E{b}" for a in range(1, 8) for b in range(10, 14)],
     "seasons": [f"{year}-{(year + 1) % 100:02}" for year in range(1995, 2016)],
@@ -91,6 +93,7 @@ def test_a_limit_is_its_number_with_a_mark():
     [
         (["2h 50m", "19h", "45m", "1h30m", "1d 2h"], [17 / 6, 19, 0.75, 1.5, 26]),
         (["1 hr 30 mins", "2 hours, 15 minutes", "90 sec"], [1.5, 2.25, 0.025]),
+        (["6m", "1y", "1y 6m"], [4320, 8760, 13_080]),
         (["45 min", "2 h", "1.5 h"], [0.75, 2, 1.5]),
         (["< 1 year", "2 years", "10+ years"], [8760, 17520, 87600]),
     ],

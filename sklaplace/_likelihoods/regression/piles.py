@@ -64,3 +64,13 @@ class Piles:
         loc, deviation = gaussian.loc, np.sqrt(gaussian.latent).clip(1e-150)
         beyond = ndtr((self.low - loc) / deviation) + ndtr((loc - self.high) / deviation)
         return beyond.clip(self.floor, 1)
+
+    def held_back(self, means: np.ndarray, support: Support) -> np.ndarray:
+        """Keep means at the piles in ``support`` while they lie no further than held-out ones did.
+
+        From there they catch up, and are free from twice as far on.
+        """
+        inside = means.clip(support.low, support.high)
+        excess = np.maximum(self.low - means, means - self.high).clip(0)
+        passed = np.copysign(np.minimum(abs(means - inside), 2 * excess), means - inside)
+        return (inside + passed).clip(self.limits.low, self.limits.high)

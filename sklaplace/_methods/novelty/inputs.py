@@ -146,8 +146,7 @@ class InputSpace:
         if (self.scale != 1).any():
             with np.errstate(over="ignore"):
                 points[:, :-1] *= self.scale
-        if surprising.any():
-            points[:, -1] = np.sqrt(surprising @ self.surprise**2)
+        points[:, -1] = np.sqrt(surprising @ self.surprise**2) if surprising.any() else 0
         return points
 
     def by_column(self, squares: np.ndarray, surprising: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ def measure_drift(module: AveragedMembers, inputs: np.ndarray, layout: Layout, j
     outputs' variance. Where the calendar has seasons, changes are compared within a season.
     """
     position = int(np.searchsorted(layout.quantities, j))
-    first, last, unit = inputs[:, position].min(), inputs[:, position].max(), layout.scale[position]
+    (first, last), unit = _range(inputs[:, position]), layout.scale[position]
     span = (last - first) * unit
     # Whole weeks or days keep a row's place in those.
     period = next((size for size in (7 * DAY, DAY) if span >= 8 * size), span / _N_STEPS)
@@ -57,3 +57,13 @@ def measure_drift(module: AveragedMembers, inputs: np.ndarray, layout: Layout, j
         errors.append(error * (student.ppf(0.95, n_past / h) / norm.ppf(0.95)) ** 2)
     counts = np.maximum.accumulate([errors[0] / 2, *errors]) / variance
     return Drift(float(first), float(last), np.arange(n_ahead + 1) * step / unit, counts)
+
+
+def _range(dates: np.ndarray) -> tuple[float, float]:
+    """Return the first and the last date, but for one or two rows far from the others."""
+    dates = np.sort(dates)
+    steps = np.diff(dates)
+    wide = np.flatnonzero(steps > max(np.ptp(dates) / 20, 3 * np.median(steps[steps > 0])))
+    first = dates[max((at + 1 for at in wide if at < 2), default=0)]
+    last = dates[min((at for at in wide if at >= len(steps) - 2), default=-1)]
+    return (first, last) if first < last else (dates[0], dates[-1])

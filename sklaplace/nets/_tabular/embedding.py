@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sklaplace._data.encoding import COUNTS
 from sklaplace._saving.tags import saved
-from sklaplace.nets._tabular.slopes import unsupported_slopes
 from sklaplace.nets._tabular.spikes import MOST_SPIKES, find_spikes
 
 #: The kinds of input: an encoded column, a long or a short wave along one, and a single value.
@@ -32,8 +30,7 @@ class PiecewiseLinearEncoding(nn.Module):
     the columns themselves pass through, so far from the data it is linear. Each piece is centred
     on ``inputs``, the encoded training rows.
 
-    A ``held`` column stops at the ends of its training range. What lies beyond goes to the count of
-    unseen values, whose weights are zero: it can raise the variance, but cannot move the mean.
+    A ``held`` column stops at the ends of its training range.
     """
 
     column: Tensor
@@ -60,10 +57,7 @@ class PiecewiseLinearEncoding(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if len(self.held):
-            given = _columns(inputs, self.held)
-            inside = given.clamp(*self.ends)
-            inputs = inputs.index_copy(1, self.held, inside)
-            inputs[:, COUNTS.start] += (given - inside).abs().sum(1)
+            inputs = inputs.index_copy(1, self.held, _columns(inputs, self.held).clamp(*self.ends))
         pieces = _columns(inputs, self.column).sub_(self.start).div_(self.span).clamp(0, 1)
         return torch.cat([inputs, pieces.sub_(self.center).mul_(self.height)], dim=1)
 
@@ -99,6 +93,7 @@ def embed(
     numeric: np.ndarray,
     n_pieces: int,
     device: torch.device,
+    held: Sequence[int] = (),
 ) -> Embedded:
     """Cut each ``numeric`` column into at most ``n_pieces``, and give its spikes two more each."""
     columns = [j for j in np.flatnonzero(numeric) if len(_knots(inputs[:, j], 2)) > 2]
@@ -116,7 +111,6 @@ def embed(
         [(j, value - reach, reach, 2.0), (j, value, reach, 2.0)]
         for (_, value, reach), j in sorted(spikes, reverse=True)[:MOST_SPIKES]
     ]
-    held = unsupported_slopes(inputs, targets, numeric)
     module = PiecewiseLinearEncoding(inputs, [it for run in waves + tents for it in run], held)
 
     (n, d), n_all = inputs.shape, len(module.to(device).column)

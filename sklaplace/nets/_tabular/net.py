@@ -20,6 +20,7 @@ from sklaplace._checks import check_count_or, check_n_jobs, check_positive_or
 from sklaplace._data.containers import require_rows
 from sklaplace._data.cv import check_groups, find_holdout
 from sklaplace._data.holdout import Holdout
+from sklaplace._data.rows import working_on
 from sklaplace._data.tables import take_rows
 from sklaplace._network.device import resolve_device
 from sklaplace._progress import showing
@@ -33,6 +34,7 @@ from sklaplace.nets._tabular.losses import Loss
 from sklaplace.nets._tabular.options import callbacks_by_name, choose_options
 from sklaplace.nets._tabular.params import SavesParams
 from sklaplace.nets._tabular.recipe import choose_recipe
+from sklaplace.nets._tabular.slopes import measure_slopes, unsupported_slopes
 from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.training import TrainedMembers, train
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
@@ -110,24 +112,21 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         device = resolve_device(self.device, X)
         check_consistent_length(X, targets)
         holdout = self._find_holdout(X, targets, weights, groups)
-        self.encoder_ = encoder = fit_for_model(
-            self.encoder, X, targets, weights, holdout, classes=is_classifier(self)
-        )
-        rows = np.flatnonzero(weights)
-        kept = X if weights.all() else take_rows(X, rows)
-        inputs = encoder._encode(kept, training=True)[0]
+        if self._counts is not None and len(self._counts) == len(counts):
+            counts = self._counts
+        copies = count_copies(X, targets, counts * (weights > 0))
+        rows = np.arange(len(copies)).repeat(copies)
+        kept, shares = X if (copies == 1).all() else take_rows(X, rows), 1 / copies[rows]
+        weights, holdout = weights[rows] * shares, holdout and holdout.take(rows)
+        with working_on(rows):
+            self.encoder_ = encoder = fit_for_model(
+                self.encoder, kept, targets[rows], weights, holdout, classes=is_classifier(self)
+            )
+        inputs, weights = encoder._encode(kept, training=True)[0], weights / weights.max()
         if self._on_encoded is not None:
             self._on_encoded(kept, inputs)
             self._on_encoded = None  # A callback may pickle the net.
         options = choose_options(self, kept, encoder)
-        if self._counts is not None and len(self._counts) == len(counts):
-            counts = self._counts
-        copies = count_copies(inputs, counts[rows])
-        if copies.max() > 1:
-            each = np.arange(len(rows)).repeat(copies)
-            rows, kept, inputs = rows[each], take_rows(kept, each), inputs[each]
-        shares = 1 / copies.repeat(copies)
-        weights = weights[rows] / weights.max() * shares
         recipe = choose_recipe(
             len(rows),
             classifier=is_classifier(self),
@@ -140,9 +139,10 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
                 inputs,
                 targets[rows],
                 weights / weights.mean(),
-                holdout=holdout and holdout.take(rows),
+                holdout=holdout,
                 loss=loss,
                 numeric=encoder._layout.numeric,
+                held=unsupported_slopes(inputs, targets[rows], encoder._layout),
                 recipe=recipe,
                 options=options,
                 device=device,
@@ -152,7 +152,7 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         return trained._replace(source=rows, shares=shares)
 
     def _weigh_surprises(self, trained: TrainedMembers) -> None:
-        """Tell the encoder what unseen values, gaps and later dates do to the finished network."""
+        """Tell the encoder what unfamiliar cells do to the finished network."""
         module, inputs, layout = trained.module, trained.inputs, self.encoder_._layout
         drifts = {
             j: measure_drift(module, inputs, layout, j)
@@ -160,6 +160,8 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
             if layout.kinds[j] in (DATE, INSTANT) and np.ptp(inputs[:, position])
             if not trained.tested_forward  # Or else the held-out errors have the drift in them.
         }
+        for position, drift in measure_slopes(module, inputs).items():
+            drifts[int(layout.quantities[position])] = drift
         shares = column_shares(module, inputs, layout.origin, self.n_features_in_)
         self.encoder_._weigh_surprises(shares, drifts)
 

@@ -56,6 +56,7 @@ def train(
     holdout: Holdout | None,
     loss: Loss,
     numeric: np.ndarray,
+    held: list[int],
     recipe: Recipe,
     options: TrainingOptions,
     device: torch.device,
@@ -75,6 +76,8 @@ def train(
         The folds, unless they are to be drawn at random.
     numeric : ndarray of shape (d,)
         Which columns are numbers.
+    held : list of int
+        The columns that the network stops at the ends of their training range.
     """
     n_rows = len(inputs)
     copies = Duplicates.in_table(inputs, targets)
@@ -85,7 +88,7 @@ def train(
     if splits and not are_full_folds(splits, n_rows):
         # Part of the gap to later rows is change, which is no overfitting, and must be learnt.
         recipe = replace(recipe, decay_factor=recipe.decay_factor / 2)
-    embedded = embed(inputs, targets, numeric, recipe.n_pieces, device)
+    embedded = embed(inputs, targets, numeric, recipe.n_pieces, device, held)
     rows = EmbeddedTable(
         embedded.inputs,
         torch.tensor(targets, dtype=loss.target_dtype, device=device),

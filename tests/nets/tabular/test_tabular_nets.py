@@ -214,6 +214,8 @@ def test_parameters_survive_fitting_and_copying(case):
     }
     if isinstance(net, TabularNetClassifier):
         expected["class_weight"] = None
+    else:
+        expected["drop_wild_targets"] = True
     fit(net, X, y)
     assert isinstance(net, NeuralNet)
     assert net.get_params() == clone(net).get_params() == expected
