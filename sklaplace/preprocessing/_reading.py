@@ -99,8 +99,8 @@ class Reading:
             if self._partly and not (self.likely or self._coded):
                 _warn(
                     f"Column {cells.name!r} looks like {kind}, but has other text, units or "
-                    f"spellings too, such as {some_keys(strays)}. It is read as categories, and the "
-                    "sizes are lost. Write it in one way, or give it a categorical dtype."
+                    f"spellings too, such as {some_keys(strays)}. It is read as categories, and "
+                    "the sizes are lost. Write it in one way, or give it a categorical dtype."
                 )
             return
         if strays:

@@ -173,10 +173,10 @@ def test_two_large_claims_in_a_hundred_are_kept():
 @pytest.mark.parametrize("factor", [100, 1000, 1.2e7])
 def test_a_few_slips_are_left_out_and_many_are_named(factor):
     y = np.random.default_rng(0).normal(50, 8, 500)
-    with pytest.warns(UserWarning, match="leaves out rows 0, 1, 2, 3. "):
-        assert len(left_out(y * np.where(np.arange(500) < 4, factor, 1))) == 4
-    with pytest.warns(UserWarning, match="is kept, since several are: rows 0, 1"):
-        assert not len(left_out(y * np.where(np.arange(500) < 8, factor, 1)))
+    with pytest.warns(UserWarning, match="leaves out rows 0, 125, 250, 375. "):
+        assert len(left_out(y * np.where(np.arange(500) % 125 == 0, factor, 1))) == 4
+    with pytest.warns(UserWarning, match="is kept, since several are: rows 0, 70"):
+        assert not len(left_out(y * np.where(np.arange(500) % 70 == 0, factor, 1)))
 
 
 def test_placeholders_are_not_excused_by_sharing_a_year():
