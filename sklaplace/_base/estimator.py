@@ -63,6 +63,8 @@ class GaussianEstimator(Wrapper):
     _learns_outputs: ClassVar[bool] = False
     #: Whether it can work on a built-in regressor's outputs before their link.
     _link_scale: ClassVar[bool] = True
+    #: Whether its means are the network's, which trees can then be added to.
+    _takes_trees: ClassVar[bool] = True
     _model: Model
 
     def _fit(self, data: FitData) -> FitContext:
@@ -73,7 +75,14 @@ class GaussianEstimator(Wrapper):
         cache, last_layer_name = open_cache(self.memory), getattr(self, "last_layer_name", None)
         name = type(self).__name__
         request = Request(
-            name, seed, repeatable, cache, last_layer_name, self._inspect, self._link_scale
+            name,
+            seed,
+            repeatable,
+            cache,
+            last_layer_name,
+            self._inspect,
+            self._link_scale,
+            self._takes_trees,
         )
 
         split = self._split(data.loaded(lazily=self._sums_rows()), seed, self.cv)

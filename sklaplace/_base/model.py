@@ -1,7 +1,8 @@
 """The fitted model: a trained network, a posterior and a likelihood, and the way through them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from sklaplace._base.posterior import Posterior
 from sklaplace._base.reference_row import ReferenceRow
 from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
-from sklaplace._likelihoods.gaussian import Normals, View
+from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
 from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
@@ -47,12 +48,22 @@ class Model:
         """Return the likelihood of held-out rows under the distribution that it predicts."""
         return self.likelihood.of_held_out(self.posterior.network, held_out)
 
+    def marginals(self, batch: Batch, view: View) -> Gaussian:
+        """Return the posterior's Gaussian for each row, moved by any partners."""
+        latent = self.posterior.marginals(batch, view)
+        return replace(latent, mean=self.trained.with_partners(latent.mean, batch.rows, batch.part))
+
+    def outputs(self, X: Any) -> Tensor:
+        """Return the means of those, which costs less."""
+        rows = self.trained.encode(X)
+        return self.trained.with_partners(self.posterior.means(rows), rows)
+
     def gather(self, X: Any, view: View, read: Callable[[Any], Sequence[Tensor]]) -> list[Any]:
         """Reduce each batch's distribution on the device, and return arrays for all the rows."""
         posterior, likelihood, rows = self.posterior, self.likelihood, self.trained.encode(X)
 
         def work(batch: Batch) -> Sequence[Tensor]:
-            latent = posterior.marginals(batch, view)
+            latent = self.marginals(batch, view)
             return read(likelihood.of_batch(batch).predictive(latent))
 
         names, memory = (
@@ -64,7 +75,10 @@ class Model:
     def latent(self, X: Any) -> list[np.ndarray]:
         """Return the mean and the variance of the network's outputs."""
         posterior, rows = self.posterior, self.trained.encode(X)
-        latents = posterior.batches(rows, "marginal")
+        names, memory = posterior.layer_names, posterior.memory_per_row("marginal")
+        latents = posterior.network.map(
+            partial(self.marginals, view="marginal"), rows, names, memory
+        )
         return _joined(((latent.mean, latent.variance) for latent in latents), len(rows))
 
     def covariance(self, X: Any) -> np.ndarray:
@@ -76,8 +90,8 @@ class Model:
         return result
 
     def means(self, X: Any) -> np.ndarray:
-        """Return those outputs' means alone, which costs less."""
-        return self.posterior.means(self.trained.encode(X)).cpu().numpy()
+        """Return those outputs' means alone."""
+        return self.outputs(X).cpu().numpy()
 
     def deviations(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw those outputs less their means, jointly over the rows: ``(count, n, k)``."""

@@ -130,7 +130,7 @@ class RegressionModel(Model, Regression):
     atoms: Support | None
 
     def predict(self, X: Any) -> np.ndarray:
-        return self._point(self._means(self.posterior.means(self.trained.encode(X))))
+        return self._point(self._means(self.outputs(X)))
 
     def predict_distribution(self, X: Any) -> Distribution:
         parts = [self._predictive(*each) for each in self._batches(X, noise=True)]
@@ -204,7 +204,7 @@ class RegressionModel(Model, Regression):
         posterior, likelihood = self.posterior, self.likelihood
 
         def work(batch: Batch) -> tuple[Gaussian, Any, Covariates]:
-            latent = posterior.marginals(batch, "marginal")
+            latent = self.marginals(batch, "marginal")
             if not noise:
                 return latent, None, Covariates()
             local: Any = likelihood.of_batch(batch)

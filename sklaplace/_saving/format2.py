@@ -21,6 +21,7 @@ _PARAMETERS = {
     "distribution": "normal",
     "target_bounds": "auto",
     "lr": "auto",
+    "partners": True,
     "drop_wild_targets": True,
 }
 _MIXTURE_NETWORK = {"n_components": 5, "width": 32, "bias_gain": 4, "slope_gain": 2, "widest": 0.5}

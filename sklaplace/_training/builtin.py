@@ -31,6 +31,9 @@ class BuiltinNet:
     noise_module_ : torch.nn.Module or None
         Regressors only: from encoded rows to bounded log noise variances, in the same units.
         Its ``of_features`` gives the same from ``module_``'s activations at its ``layer_name``.
+    partners_ : callable or None
+        From encoded rows to a bounded offset for the outputs, before any link. It is a dataclass,
+        and reads its own ``network``. ``_out_of_fold`` has the offsets in it.
     """
 
     encoder_: Any
@@ -38,6 +41,7 @@ class BuiltinNet:
     target_scale_: np.ndarray
     _out_of_fold: OutOfFold | None
     noise_module_: nn.Module | None = None
+    partners_: Any = None
 
     #: The children of ``module_`` that have weights, whatever the data.
     _weighted_layers: ClassVar[tuple[str, ...]]
@@ -48,9 +52,10 @@ class BuiltinNet:
     # What ``_fit_and_encode`` passes to ``fit``, and sets only while that runs.
     _holdout: Holdout | None = None
     _counts: np.ndarray | None = None
+    _with_trees = True
     _on_encoded: Callable[[Any, np.ndarray], None] | None = None
 
-    def _fit_and_encode(self, data: FitData) -> np.ndarray | None:
+    def _fit_and_encode(self, data: FitData, *, trees: bool) -> np.ndarray | None:
         """Call ``fit``, and return the rows as it encoded them, unless a subclass changed them.
 
         A subclass's ``fit`` may take no further arguments, so the holdout and the counts go round
@@ -59,11 +64,11 @@ class BuiltinNet:
         """
         seen: dict[int, np.ndarray] = {}
         self._on_encoded = lambda rows, encoded: seen.update({id(rows): encoded})
-        self._holdout, self._counts = data.holdout, data.counts
+        self._holdout, self._counts, self._with_trees = data.holdout, data.counts, trees
         try:
             self.fit(data.X, data.y, sample_weight=data.weights)  # type: ignore[attr-defined]
         finally:
-            del self._on_encoded, self._holdout, self._counts
+            del self._on_encoded, self._holdout, self._counts, self._with_trees
         return seen.get(id(data.X))
 
 

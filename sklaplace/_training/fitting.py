@@ -55,6 +55,8 @@ class Request:
     link_scale
         Whether the method works on a built-in regressor's outputs before their link, and not on
         the means.
+    trees
+        Whether it leaves the network's outputs as they are, and so can add trees to them.
     """
 
     owner: str
@@ -64,6 +66,7 @@ class Request:
     last_layer_name: Any
     inspect: Callable[[FitContext], None]
     link_scale: bool = True
+    trees: bool = True
 
     @property
     def training_cache(self) -> Cache | None:
@@ -135,16 +138,14 @@ def _prepare_builtin(
             nonlocal encoded
             fresh = clone(net)
             with seeded(request.seed, device), working_on(kept):
-                encoded = fresh._fit_and_encode(data)
+                encoded = fresh._fit_and_encode(data, trees=request.trees)
             return TrainingResult(fresh, Split())
 
         if (cache := request.training_cache) is None:
             result = fit()
         else:
             key = [as_key(data.X), data.y, data.weights, data.holdout, request.seed, device]
-            key += [data.factors] * (
-                data.factors is not None
-            )  # They tell which weights count rows.
+            key += [data.factors, request.trees]  # The factors tell which weights count rows.
             result = fit_once(net, key, cache, fit)
 
     fitted = result.net
@@ -163,6 +164,10 @@ def _prepare_builtin(
         if fitted.noise_module_ is not None:
             head = copy.deepcopy(fitted.noise_module_).eval().requires_grad_(False)
             trained = replace(trained, noise_features=NoiseFeatures((head.layer_name,), head))
+    if request.trees and (partners := fitted.partners_) is not None:
+        trained = replace(
+            trained, partners=replace(partners, network=copy.deepcopy(partners.network))
+        )
     trained = replace(trained, folds=folds)
     return result, trained, data
 

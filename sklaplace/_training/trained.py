@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
 from sklaplace._data.encoding import Encoding
 from sklaplace._data.examples import Examples
 from sklaplace._data.rows import Rows
@@ -29,6 +31,8 @@ class TrainedNetwork:
         Turns a regressor's outputs into the means of its scaled targets.
     poisson
         Whether those means are rates, which Poisson's loss has trained.
+    partners
+        A built-in net's offset for the outputs, which no weight of ``network`` affects.
     folds, noise_features
         What training found out about the network's errors, if anything. Only ``fit`` has these.
     """
@@ -40,10 +44,17 @@ class TrainedNetwork:
     folds: OutOfFold | None = None
     noise_features: NoiseFeatures | None = None
     poisson: bool = False
+    partners: Any = None
 
     def encode(self, X: Any, name: str = "X") -> Rows:
         """Check rows against those of ``fit``, and return them as the network takes them."""
         return self.network.rows(self.encoding(X, name))
+
+    def with_partners(self, outputs: Tensor, rows: Rows, part: slice = slice(None)) -> Tensor:
+        """Add any partners' offsets to the outputs for some of the rows."""
+        return (
+            outputs if self.partners is None else self.partners.added_to(outputs, rows.array(part))
+        )
 
     def held_out(self, training: Examples, validation: Examples | None, memo: Memo) -> HeldOut:
         """Return outputs for validation rows, else out-of-fold ones, else leave-one-out estimates.
@@ -52,7 +63,9 @@ class TrainedNetwork:
         """
         if validation is not None:
             examples = validation.take(subsample(len(validation), self.network.n_outputs))
-            latent = Gaussian.certain(self.network.outputs(examples.rows))
+            latent = Gaussian.certain(
+                self.with_partners(self.network.outputs(examples.rows), examples.rows)
+            )
             return HeldOut(examples, latent, "validation")
         if self.folds is not None:
             return self.folds.among(training)

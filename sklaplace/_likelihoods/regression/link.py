@@ -25,6 +25,10 @@ class MeanLink:
         """Return the means."""
         return outputs
 
+    def inverse(self, means: np.ndarray) -> np.ndarray:
+        """Return the outputs that give these means."""
+        return means
+
     def slope(self, outputs: Tensor) -> Tensor:
         """Return the derivative of each mean in its output."""
         return torch.ones_like(outputs)
@@ -118,6 +122,11 @@ class SoftplusLink(CurvedLink):
         positive, knee, shift, gain = self._tensors(outputs)
         means = knee * F.softplus(torch.addcmul(shift, gain, outputs), threshold=40)
         return means if self.positive.all() else means.where(positive, outputs)
+
+    def inverse(self, means: np.ndarray) -> np.ndarray:
+        scaled = (means / self.knee).clip(1e-300)
+        outputs = (scaled + np.log(-np.expm1(-scaled)) - self.shift) / self.gain.clip(1e-300)
+        return np.where(self.positive, outputs, means)
 
     def slope(self, outputs: Tensor) -> Tensor:
         positive, knee, shift, gain = self._tensors(outputs)

@@ -46,6 +46,7 @@ class FittedGP:
 class ProcessEstimator(GaussianEstimator):
     """Predicts with a Gaussian process. A method supplies ``_learn``."""
 
+    _takes_trees = False
     _link_scale = False  # Its inference is for Gaussian noise on the outputs themselves.
 
     def _learn(self, context: FitContext, noise: Tensor | None) -> tuple[FittedGP, Sample]:

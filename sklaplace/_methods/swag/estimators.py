@@ -30,6 +30,8 @@ _WORKING_COPIES = 10  # Of the weights, beside the low-rank part.
 
 
 class _SWAG(GaussianEstimator):
+    _takes_trees = False
+
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_option("subset_of_weights", self.subset_of_weights, ("auto", "last_layer", "all"))

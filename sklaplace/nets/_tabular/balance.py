@@ -8,6 +8,7 @@ from sklaplace._data.rows import slices
 from sklaplace.nets._tabular.losses import GaussianLoss
 from sklaplace.nets._tabular.module import AveragedMembers
 from sklaplace.nets._tabular.noise import NoiseHead
+from sklaplace.nets._tabular.partners import Partners
 
 #: The rows that set the direction of the step, and its ridge penalty as a share of the trace.
 _MOST_ROWS, _PENALTY = 2000, 1e-3
@@ -47,6 +48,19 @@ def balance(
     last.weight.add_(step[:, None] * slopes)
     last.bias.add_(step * intercepts)
     return (step * change).cpu().numpy()
+
+
+@torch.no_grad()
+def shift_to_total(
+    partners: Partners, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Return what to add to the outputs of a network with its partners, for the same end."""
+    module, parts = partners.network, slices(len(inputs), 4096)
+    tensor = module.last.bias.new_tensor
+    outputs = torch.cat([module.unlinked(tensor(inputs[part])) for part in parts])
+    outputs, total = partners.added_to(outputs, inputs), tensor(weights @ targets)
+    step = module.link.step_to_total(outputs, torch.ones_like(outputs), tensor(weights), total)
+    return step.cpu().numpy()
 
 
 def _fit(features: Tensor, variances: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,17 +1,19 @@
 """From the members' held-out errors to the errors to expect of the finished network."""
 
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
+from scipy.special import softmax
 
 from sklaplace._training.held_out import OutOfFold
-from sklaplace.nets._tabular.balance import balance
+from sklaplace.nets._tabular.balance import balance, shift_to_total
 from sklaplace.nets._tabular.losses import GaussianLoss
 from sklaplace.nets._tabular.noise import NoiseHead, bounded, log_power
-from sklaplace.nets._tabular.ridge import linear_share
+from sklaplace.nets._tabular.partners import Partners, to_means
+from sklaplace.nets._tabular.partnership import Partnership
 from sklaplace.nets._tabular.training import TrainedMembers
 
 # The share of a member's excess squared error that averaging and the remaining rows remove, under
@@ -23,31 +25,46 @@ _TEMPERING = 0.9
 _DOUBT = 0.3
 
 
-def sharpen(trained: TrainedMembers) -> OutOfFold | None:
-    """Scale a classifier's logits up if held-out rows find them too timid, and return theirs.
+def sharpen(trained: TrainedMembers, *, trees: bool) -> tuple[OutOfFold | None, Partners | None]:
+    """Finish a classifier's module, and return its out-of-fold logits and its partners.
 
-    Logits that are too bold stay so: a posterior softens them, most where it is least sure.
+    Logits that held-out rows find too timid are scaled up, first the network's and then the
+    average's. Those that are too bold stay so: a posterior softens them where it is least sure.
     """
     if trained.out_of_fold is None:
-        return None
-    labels, weights = trained.targets, trained.weights
+        return None, None
     rows, logits = trained.out_of_fold.rows, _TEMPERING * trained.out_of_fold.held_out
-    shares, truth = weights[rows] / weights[rows].max(), (np.arange(len(rows)), labels[rows])
+    weights, truth = trained.weights[rows], (np.arange(len(rows)), trained.targets[rows])
+    weights = weights / weights.mean()
 
-    def loss(log_factor: float) -> float:
-        logs = log_softmax(np.exp(log_factor) * logits, axis=1)[truth]
-        return 0.5 * (log_factor / _DOUBT) ** 2 - shares @ logs / shares.mean()
+    def loss(probabilities: np.ndarray, _: Any = None) -> float:
+        return -float(weights @ np.log(probabilities[truth].clip(1e-300)))
 
-    factor = float(np.exp(minimize_scalar(loss, bounds=(0, 1.5), options={"xatol": 0.01}).x))
-    trained.module.scale_outputs(factor)
-    return OutOfFold(trained.source[rows], factor * logits, shares=trained.shares[rows])
+    def best_factor(logits: np.ndarray) -> float:
+        def penalised(log: float) -> float:
+            return loss(softmax(np.exp(log) * logits, axis=1)) + 0.5 * (log / _DOUBT) ** 2
+
+        return float(np.exp(minimize_scalar(penalised, bounds=(0, 1.5), options={"xatol": 0.01}).x))
+
+    trained.module.scale_outputs(factor := best_factor(logits))
+    logits, team = factor * logits, Partnership(trained, None, trees=trees)
+    own = softmax(logits, axis=1)
+    partners = team.partners(team.shares([own], loss))
+    if partners.trees:
+        logits = partners.outputs_of(np.array([own, *team.held_out]))
+        partners = replace(partners, factor=best_factor(logits))
+        logits = partners.factor * logits
+    out_of_fold = OutOfFold(trained.source[rows], logits, shares=trained.shares[rows])
+    return out_of_fold, team.with_recall(partners, logits, loss)
 
 
 @torch.no_grad()
-def calibrate(trained: TrainedMembers) -> tuple[OutOfFold | None, NoiseHead | None]:
-    """Finish a regressor's module, and return its out-of-fold outputs and its noise head.
+def calibrate(
+    trained: TrainedMembers, *, ridge: bool, trees: bool
+) -> tuple[OutOfFold | None, NoiseHead | None, Partners | None]:
+    """Finish a regressor's module, and return its out-of-fold outputs, noise head and partners.
 
-    The linear model is blended in where it does better, and the totals are then balanced.
+    A ridge that earns a share becomes one more member, and so is under the posterior.
     """
     module, targets, weights = trained.module, trained.targets, trained.weights
     k = targets.shape[1]
@@ -55,7 +72,7 @@ def calibrate(trained: TrainedMembers) -> tuple[OutOfFold | None, NoiseHead | No
     module.link, training = loss.link, (trained.inputs, targets, weights)
     if trained.out_of_fold is None:
         balance(module, loss, None, *training)
-        return None, None
+        return None, None, None
     rows, held_out, trained_on, final, average = trained.out_of_fold
     y, shares = torch.from_numpy(targets[rows]), weights[rows] / weights[rows].max()
     tensor = trained.spare_head[0].new_tensor
@@ -76,24 +93,30 @@ def calibrate(trained: TrainedMembers) -> tuple[OutOfFold | None, NoiseHead | No
     excess = 1 - np.sqrt(seen / unseen).clip(max=1)
     remaining = 1 - (seen - finished) / unseen - _REDUCIBLE * excess * trained.at_random
     outputs, shrinkage = held_out[:, :k], np.sqrt(remaining.clip(0.25, 1))
-    if (linear := trained.linear) is not None and 2 * k <= module.width:
+    precision = shares[:, None] / np.exp(log_dispersion(held_out))
 
-        def blend(share: Any) -> np.ndarray:
-            return outputs + share * (linear.held_out - outputs)
+    def misfit(means: np.ndarray, which: Any) -> float:
+        """Return the quasi-likelihood's loss, at its best dispersion for each target."""
+        sums = (precision[:, which] * loss.deviance_of_means(means, targets[rows], which)).sum(0)
+        return len(rows) / 2 * float(np.log(sums + 1e-300).sum())
 
-        def blended_deviance(share: float) -> np.ndarray:
-            return deviance(blend(share)) * (share + (1 - share) * shrinkage) ** 2
-
-        # On new groups and times the two err apart, so a blend gains more. Under a log link, a few
-        # rows' deviances would hide any lead.
-        share = linear_share(
-            blended_deviance, shares, must_lead=trained.at_random & (loss.power == 0)
-        )
-        if share.any():
-            module.blend(tensor(linear.slope), tensor(linear.intercept), tensor(share))
-            outputs, shrinkage = blend(share), share + (1 - share) * shrinkage
+    linear = trained.linear if ridge and 2 * k <= module.width else None
+    team = Partnership(trained, loss.link, trees=trees)
+    others = [to_means(it, loss.link) for it in (outputs, *([linear.held_out] if linear else []))]
+    earned = team.shares(others, misfit)
+    own = earned[: len(others)].sum(axis=0)
+    if linear and (share := earned[1] / own).any():
+        module.blend(tensor(linear.slope), tensor(linear.intercept), tensor(share))
+        outputs = outputs + share * (linear.held_out - outputs)
+    shrinkage = 1 - earned[0] * (1 - shrinkage)
     head = NoiseHead(module, trained.spare_head, tensor(np.zeros(k)), tensor(loss.power)).eval()
     outputs = outputs + balance(module, loss, head, *training)[rows]
+    partners = team.partners(np.vstack([own, earned[len(others) :]]))
+    if partners.trees:
+        outputs = partners.outputs_of(np.array([to_means(outputs, loss.link), *team.held_out]))
+    if found := team.with_recall(partners, outputs, misfit):
+        found = replace(found, shift=shift_to_total(found, trained.as_new(), targets, weights))
+        outputs = outputs + found.shift
 
     # Heads learn from training errors, so their level is too low, and it moves in the refit.
     means = loss.link(torch.from_numpy(outputs))
@@ -102,4 +125,4 @@ def calibrate(trained: TrainedMembers) -> tuple[OutOfFold | None, NoiseHead | No
     drift = mean(log_dispersion(final) - log_dispersion(trained_on))
     head.offset = tensor(offset - drift)
     source, share = trained.source[rows], trained.shares[rows]
-    return OutOfFold(source, outputs, log_variance + offset, shrinkage, share), head
+    return OutOfFold(source, outputs, log_variance + offset, shrinkage, share), head, found

@@ -40,6 +40,9 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         the rows, and are not in ``history``.
     lr : float or "auto", default="auto"
         Adam's learning rate at its peak. It then falls to zero, unless there is an ``LRScheduler``.
+    partners : bool, default=True
+        Average the network with extra trees and boosted trees, in the shares that held-out
+        rows give them, and recall the targets of rows that recur. ``False`` is the network alone.
     callbacks : list, default=None
         Objects, or ``(name, object)`` pairs: skorch's callbacks for epochs, such as
         ``EarlyStopping``, ``EpochScoring`` and the loggers;
@@ -71,6 +74,8 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         The labels, sorted.
     module_ : torch.nn.Module
         A float64 network from encoded rows to logits.
+    partners_ : callable or None
+        From encoded rows to what trees and recall add to the network's outputs.
     history : skorch.history.History
         Each epoch's ``train_loss``, ``valid_loss`` and ``dur``. The losses are lone members' mean
         log loss on a fixed sample of rows.
@@ -103,6 +108,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         width: int | str = "auto",
         max_epochs: int | str = "auto",
         lr: float | str = "auto",
+        partners: bool = True,
         callbacks: list[Any] | None = None,
         optimizer: type | None = None,
         optimizer__rho: float | str = "auto",
@@ -119,6 +125,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             width=width,
             max_epochs=max_epochs,
             lr=lr,
+            partners=partners,
             callbacks=callbacks,
             optimizer=optimizer,
             optimizer__rho=optimizer__rho,
@@ -172,7 +179,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             trained = self._train(
                 X, y, indices, weights, counts, groups, CrossEntropy(len(classes))
             )
-            self._out_of_fold = sharpen(trained)
+            self._out_of_fold, self.partners_ = sharpen(trained, trees=self._takes_trees())
             self._weigh_surprises(trained)
         return self
 

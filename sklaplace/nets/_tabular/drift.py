@@ -1,11 +1,11 @@
 """How wrong a network will be at later dates, judged by how its outputs moved over earlier ones."""
 
+from collections.abc import Callable
+
 import numpy as np
-import torch
 from scipy.stats import norm
 from scipy.stats import t as student
 
-from sklaplace.nets._tabular.module import AveragedMembers
 from sklaplace.preprocessing._drift import Drift
 from sklaplace.preprocessing._layout import Layout
 from sklaplace.preprocessing._values import DAY, YEAR
@@ -14,8 +14,9 @@ from sklaplace.preprocessing._values import DAY, YEAR
 _N_STEPS, _N_ROWS = 48, 64
 
 
-@torch.no_grad()
-def measure_drift(module: AveragedMembers, inputs: np.ndarray, layout: Layout, j: int) -> Drift:
+def measure_drift(
+    outputs: Callable[[np.ndarray], np.ndarray], inputs: np.ndarray, layout: Layout, j: int
+) -> Drift:
     """Return the variogram of the outputs along a column of dates, about what is forecast.
 
     Rows are moved through the dates. Over a horizon h, their outputs f changed by f(t + h) − f(t).
@@ -33,9 +34,6 @@ def measure_drift(module: AveragedMembers, inputs: np.ndarray, layout: Layout, j
     seasonal = "season_sin" in layout.calendars.get(j, ())
     cycle = max(round(YEAR / step), 1) if seasonal else 1
     n_ahead = max(min(n_past // 2, n_past - 1 - cycle), 1)
-
-    def outputs(rows: np.ndarray) -> np.ndarray:
-        return module.unlinked(module.last.bias.new_tensor(rows)).cpu().numpy()
 
     rows = inputs[np.random.default_rng(0).permutation(len(inputs))[: 16 * _N_ROWS]]
     variance, rows = outputs(rows).var(axis=0).mean() + 1e-12, rows[:_N_ROWS]

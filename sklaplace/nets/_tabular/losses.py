@@ -3,6 +3,8 @@
 ``gradient`` is that of each row's loss in its outputs, and ``error`` is the loss that is reported.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -56,6 +58,14 @@ class GaussianLoss:
         """Return the deviances, and half their derivatives. Here targets are on the last axis."""
         errors = outputs - targets
         return errors.square(), errors
+
+    def deviance_of_means(self, means: np.ndarray, targets: np.ndarray, which: Any) -> np.ndarray:
+        """Return the deviances of the means of some of the targets, each up to a factor."""
+        errors, power = (means - targets[:, which]) ** 2, self.power[which]
+        if not power.any():
+            return errors
+        parts = means.clip(_LEAST_MEAN), targets[:, which], np.where(power > 0, power, USUAL_POWER)
+        return np.where(power > 0, tweedie_deviance(*map(torch.tensor, parts))[0].numpy(), errors)
 
     def information(self, outputs: Tensor) -> Tensor:
         """Return the expected derivative of those half derivatives: the weights of IRLS."""

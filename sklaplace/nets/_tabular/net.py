@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
@@ -27,6 +28,7 @@ from sklaplace._progress import showing
 from sklaplace._saving.plain import Saved
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.builtin import BuiltinNet
+from sklaplace.nets._penalties import ACET, OutlierExposure
 from sklaplace.nets._tabular.counts import count_copies
 from sklaplace.nets._tabular.drift import measure_drift
 from sklaplace.nets._tabular.importance import column_shares
@@ -59,6 +61,7 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         width: int | str = "auto",
         max_epochs: int | str = "auto",
         lr: float | str = "auto",
+        partners: bool = True,
         callbacks: list[Any] | None = None,
         optimizer: type | None = None,
         optimizer__rho: float | str = "auto",
@@ -73,6 +76,7 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         self.width = width
         self.max_epochs = max_epochs
         self.lr = lr
+        self.partners = partners
         self.callbacks = callbacks
         self.optimizer = optimizer
         self.optimizer__rho = optimizer__rho
@@ -109,6 +113,9 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         sizes = {name: check_count_or(name, getattr(self, name), "auto") for name in _SIZES}
         check_positive_or("lr", self.lr, ("auto",))
         check_n_jobs(self.n_jobs)
+        if not isinstance(self.partners, bool | np.bool_):
+            raise ValueError(f"partners must be True or False; got {self.partners!r}.")
+        self.partners_ = None
         device = resolve_device(self.device, X)
         check_consistent_length(X, targets)
         holdout = self._find_holdout(X, targets, weights, groups)
@@ -149,13 +156,32 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
                 supervisor=Supervisor(self, kept, y[rows], options.callbacks),
             )
         self.module_, self.encoder_ = trained.module, encoder  # A callback may have loaded others.
-        return trained._replace(source=rows, shares=shares)
+
+        @cache
+        def as_new() -> np.ndarray:  # A training row's effects are held-out ones.
+            return encoder._encode(kept)[0] if encoder._layout.effects else inputs
+
+        return trained._replace(source=rows, shares=shares, as_new=as_new)
+
+    def _takes_trees(self) -> bool:
+        """Tell whether it may have trees, which would undo what outliers have taught it."""
+        callbacks = callbacks_by_name(self.callbacks).values()
+        taught = any(isinstance(it, OutlierExposure | ACET) for it in callbacks)
+        return bool(self.partners) and self._with_trees and not taught
 
     def _weigh_surprises(self, trained: TrainedMembers) -> None:
         """Tell the encoder what unfamiliar cells do to the finished network."""
         module, inputs, layout = trained.module, trained.inputs, self.encoder_._layout
+
+        @torch.no_grad()
+        def outputs(rows: np.ndarray) -> np.ndarray:
+            own = module.unlinked(module.last.bias.new_tensor(rows)).cpu().numpy()
+            return (
+                own if self.partners_ is None else own + replace(self.partners_, recall=None)(rows)
+            )
+
         drifts = {
-            j: measure_drift(module, inputs, layout, j)
+            j: measure_drift(outputs, inputs, layout, j)
             for position, j in enumerate(layout.quantities.tolist())
             if layout.kinds[j] in (DATE, INSTANT) and np.ptp(inputs[:, position])
             if not trained.tested_forward  # Or else the held-out errors have the drift in them.
@@ -207,10 +233,14 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
             yield outputs.to(device)
 
     def infer(self, x: Any) -> torch.Tensor:
-        """Return the output of ``module_`` for rows that are already encoded."""
+        """Return the output of ``module_``, with its partners, for rows that are already encoded."""
         check_is_fitted(self)
         device = next(self.module_.parameters()).device
-        return self.module_(torch.as_tensor(x, dtype=torch.float64, device=device))
+        x = torch.as_tensor(x, dtype=torch.float64, device=device)
+        if self.partners_ is None:
+            return self.module_(x)
+        outputs = self.partners_.added_to(self.module_.unlinked(x), x.detach().cpu().numpy())
+        return self.module_.link(outputs)
 
     def _finite_outputs(self, X: Any) -> np.ndarray:
         outputs = self.forward(X).numpy()

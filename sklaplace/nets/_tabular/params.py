@@ -14,6 +14,7 @@ _OF_TRAINING = (
     "optimizer_",
     "_holdout",
     "_counts",
+    "_with_trees",
     "_on_encoded",
 )
 

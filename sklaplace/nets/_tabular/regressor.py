@@ -41,6 +41,9 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         the rows, and are not in ``history``.
     lr : float or "auto", default="auto"
         Adam's learning rate at its peak. It then falls to zero, unless there is an ``LRScheduler``.
+    partners : bool, default=True
+        Average the network with a ridge, extra trees and boosted trees, in the shares that held-out
+        rows give them, and recall the targets of rows that recur. ``False`` is the network alone.
     callbacks : list, default=None
         Objects, or ``(name, object)`` pairs: skorch's callbacks for epochs, such as
         ``EarlyStopping``, ``EpochScoring`` and the loggers; and ``FisherPenalty``.
@@ -73,6 +76,8 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         there were too few rows to hold any out.
     target_offset_, target_scale_ : ndarray of shape (k,)
         The prediction is ``target_offset_ + target_scale_ * output``.
+    partners_ : callable or None
+        From encoded rows to what trees and recall add to the network's outputs, before the link.
     history : skorch.history.History
         Each epoch's ``train_loss``, ``valid_loss`` and ``dur``. The losses are lone members' mean
         deviance, as a share of a constant's, on a fixed sample of rows.
@@ -103,6 +108,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         width: int | str = "auto",
         max_epochs: int | str = "auto",
         lr: float | str = "auto",
+        partners: bool = True,
         callbacks: list[Any] | None = None,
         optimizer: type | None = None,
         optimizer__rho: float | str = "auto",
@@ -119,6 +125,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
             width=width,
             max_epochs=max_epochs,
             lr=lr,
+            partners=partners,
             callbacks=callbacks,
             optimizer=optimizer,
             optimizer__rho=optimizer__rho,
@@ -168,7 +175,8 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
             self.target_offset_, self.target_scale_, self._target_shape = offset, scale, y.shape[1:]
             self.noise_module_ = self._out_of_fold = None
             trained = self._train(X, y, targets, weights, weights, groups, loss)
-            self._out_of_fold, self.noise_module_ = calibrate(trained)
+            found = calibrate(trained, ridge=bool(self.partners), trees=self._takes_trees())
+            self._out_of_fold, self.noise_module_, self.partners_ = found
             self._weigh_surprises(trained)
         return self
 

@@ -1,6 +1,5 @@
 """A ridge-penalised linear model, which beats the members where many columns each add a little."""
 
-from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
@@ -18,12 +17,6 @@ _N_REWEIGHTINGS = 3
 #: A positive target is additive if a line has under this share of a log-linear model's deviance.
 _ADDITIVE = 0.7
 _PENALTIES = np.logspace(-3, 4, 22)
-#: Ridge must be ahead by this many standard errors.
-_LEAD = 2.0
-#: Or, where it need not lead, a blend must remove this share of the squared error.
-_LEAST_GAIN = 0.01
-#: The members keep a part, or the nets of an ensemble would all be the same ridge.
-_SHARES = np.linspace(0, 0.95, 20)
 
 
 class RidgeFit(NamedTuple):
@@ -125,20 +118,3 @@ def _path(products: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     shrunk = vectors.T @ centred[:-k, -k:] / (values.clip(0) + _PENALTIES[:, None])[..., None]
     slopes = vectors @ shrunk
     return slopes, means[-k:] - means[:-k] @ slopes
-
-
-def linear_share(
-    deviance: Callable[[float], np.ndarray], weights: np.ndarray, *, must_lead: np.ndarray
-) -> np.ndarray:
-    """Return the linear model's best share of each output, given the rows' deviances at a share.
-
-    Where it ``must_lead``, the share is zero unless it clearly does better alone. Elsewhere, it is
-    zero unless the blend gains something: two models can agree on the held-out rows, as on all the
-    days before a sudden change, and only the network can follow what comes after.
-    """
-    weights, gains = weights / weights.sum(), deviance(0.0) - deviance(1.0)
-    gain = weights @ gains
-    ahead = gain > _LEAD * np.sqrt(weights**2 @ (gains - gain) ** 2)
-    losses = np.array([weights @ deviance(share) for share in _SHARES])
-    helps = losses.min(0) < (1 - _LEAST_GAIN) * losses[0]
-    return np.where(np.where(must_lead, ahead, helps), _SHARES[losses.argmin(0)], 0.0)

@@ -1,6 +1,7 @@
 """From encoded rows to a trained module: folds first, and then all rows."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
-from sklaplace._data.holdout import Holdout
+from sklaplace._data.holdout import Folds, Holdout
 from sklaplace.nets._tabular.embedding import Embedded, embed
 from sklaplace.nets._tabular.loop import FoldOutputs, fit_members
 from sklaplace.nets._tabular.losses import GaussianLoss, Loss
@@ -30,7 +31,9 @@ class TrainedMembers(NamedTuple):
     ``inputs``, ``targets`` and ``weights`` are the rows that trained. Each has a ``source`` among
     the rows given to ``fit``, and one of the ``shares`` of its weight. ``linear`` is a regressor's
     linear model, on the same folds. Those are ``at_random``, or the user's, which may have
-    ``tested_forward``: each on rows that come after its training rows.
+    ``tested_forward``: each on rows that come after its training rows. Each of the ``folds`` is a
+    mask of the rows that train, and the positions of those that are tested. ``as_new`` encodes the
+    rows as it would new ones.
     """
 
     module: AveragedMembers
@@ -43,8 +46,10 @@ class TrainedMembers(NamedTuple):
     linear: RidgeFit | None
     at_random: bool
     tested_forward: bool
+    folds: Folds
     source: np.ndarray = np.empty(0, int)
     shares: np.ndarray = np.empty(0)
+    as_new: Callable[[], np.ndarray] = lambda: np.empty(0)
 
 
 @torch.no_grad()
@@ -104,8 +109,8 @@ def train(
     else:
         roles = Roles.without_tests(rows.targets, n_folds)
     linear = None
+    folds = [(roles.trains[m].cpu().numpy(), test.cpu().numpy()) for m, test in roles.sample()]
     if isinstance(loss, GaussianLoss):
-        folds = [(roles.trains[m].cpu().numpy(), test.cpu().numpy()) for m, test in roles.sample()]
         trainer.loss, linear = fit_linear(inputs, targets, weights, folds, loss)
     out_of_fold = fit_members(trainer, roles, supervisor)
     if not members.parameters.isfinite().all():
@@ -127,6 +132,7 @@ def train(
         linear,
         not splits,
         forward,
+        folds,
     )
 
 
