@@ -69,9 +69,9 @@ def frozen_net(task, X, y, module=MLP, **options):
     return FrozenEstimator(net.partial_fit(X.astype(floats) if X.dtype.kind == "f" else X, y))
 
 
-def quick_builtin(classifier):
+def quick_builtin(classifier, partners=False):
     kind = TabularNetClassifier if classifier else TabularNetRegressor
-    return kind(max_epochs=40, n_members=2, width=8)
+    return kind(max_epochs=40, n_members=2, width=8, partners=partners)
 
 
 def ridge_net(X, Y, prior, noise):

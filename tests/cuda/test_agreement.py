@@ -25,7 +25,7 @@ from tests.cuda.support import (
     placed,
     results,
 )
-from tests.support import everything, make_data
+from tests.support import everything, make_data, quick_builtin
 from tests.test_every_estimator import WRAPPERS
 
 pytestmark = pytest.mark.cuda
@@ -67,6 +67,21 @@ def test_a_raw_table_agrees_with_the_cpu(name):
     table = raw_table(150, 0)
     y = (table["age"] > 0) if is_classifier(MODELS[name]) else np.exp(table["age"])
     assert_fits_agree(name, table, y, raw_table(20, 1).assign(town=["Ayr", "Oz"] * 10))
+
+
+@pytest.mark.parametrize("classes", [True, False])
+def test_partners_agree_with_the_cpu(classes):
+    table, found = raw_table(200, 0), []
+    y = np.exp(table["age"] + (table["size"] > 0))
+    for device in (DEVICE, "cpu"):
+        net = quick_builtin(classes, partners=True).set_params(max_epochs=3, device=device)
+        with HostDraws():
+            model = (sl.RGPRClassifier if classes else sl.RGPRRegressor)(net, memory=None)
+            model.fit(table, y > 2 if classes else y)
+            found.append({"rows": everything(model, raw_table(20, 1))})
+        assert device_of(model) == device
+        assert model.net_.partners_.trees
+    assert_alike(*found, 1e-3)
 
 
 class Pictures(nn.Module):

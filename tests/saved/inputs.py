@@ -94,6 +94,11 @@ def declared(X):
     )
 
 
+def repeated(X):
+    """Return rows that recur."""
+    return np.round(1.5 * X[:, :2])
+
+
 def named(X):
     return {"numbers": X[:, :2], "code": (X[:, 3] > 0) + 2 * (X[:, 2] > 0), "known": X[:, 1] > -1}
 
@@ -122,4 +127,7 @@ def examples(form, task, n=40, seed=0):
         y = (1000 * y).astype("m8[ms]")
     if task == "capped":
         y = y.clip(max=0.5)
+    if form is repeated:  # Each row has its own target.
+        own = np.cos(9 * form(X) @ [1, 7])
+        y = own > 0 if task != "costs" else np.exp(own)
     return form(X), y

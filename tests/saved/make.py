@@ -46,6 +46,7 @@ from tests.saved.inputs import (
     named,
     numbers,
     raw,
+    repeated,
     typed,
 )
 from tests.saved.results import description, plain, predictions
@@ -458,6 +459,15 @@ CASES = {
         "capped",
         ask=with_distribution,
         n_rows=100,
+    ),
+    "partners_classifier": Case(
+        lambda: sl.MAPClassifier(small_builtin(partners=True)), repeated, n_rows=120
+    ),
+    "partners_regressor": Case(
+        lambda: sl.MAPRegressor(small_builtin(False, partners=True), distribution="normal"),
+        repeated,
+        "costs",
+        n_rows=120,
     ),
     "low_rank_builtin": Targets(
         lambda: sl.LaplaceRegressor(small_builtin(False), hessian_structure="lowrank"), n_rows=30

@@ -233,7 +233,7 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
             yield outputs.to(device)
 
     def infer(self, x: Any) -> torch.Tensor:
-        """Return the output of ``module_``, with its partners, for rows that are already encoded."""
+        """Return the output of ``module_``, with its partners, for encoded rows."""
         check_is_fitted(self)
         device = next(self.module_.parameters()).device
         x = torch.as_tensor(x, dtype=torch.float64, device=device)

@@ -210,6 +210,7 @@ def test_parameters_survive_fitting_and_copying(case):
         "encoder": None,
         "cv": None,
         "lr": "auto",
+        "partners": True,
         "n_jobs": None,
     }
     if isinstance(net, TabularNetClassifier):
