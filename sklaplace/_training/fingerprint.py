@@ -157,6 +157,8 @@ def _module_of(code: Any) -> str | None:
         return code.__name__
     if isinstance(code, types.FunctionType):  # functools.wraps overwrites its __module__.
         return code.__globals__.get("__name__")
+    if isinstance(code, np.ufunc) and getattr(np, code.__name__, None) is code:
+        return "numpy"  # In NumPy 2.0 it does not say so itself.
     return getattr(code if callable(code) else type(code), "__module__", None)
 
 
