@@ -11,6 +11,7 @@ from sklearn.model_selection import ShuffleSplit
 from sklaplace._checks import on_host
 from sklaplace._data.frames import Column, Table
 from sklaplace._data.holdout import Folds
+from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import computed
 from sklaplace._data.rows import working_on
 from sklaplace._data.tables import take_rows
@@ -85,6 +86,7 @@ def read_dataset(
     ``numbers`` are what messages call the rows; by default, their positions.
     """
     pandas = import_extra("pandas", "experiments", "The experiments")
+    X, y = paired(X, y)
     table, target = Table(computed(X), "regression_outliers"), target_column(y)
     if len(target.values) != table.n_rows:
         raise ValueError(f"X has {table.n_rows} rows, but y has {len(target.values)}.")

@@ -11,8 +11,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from sklaplace._checks import check_count, check_weights
+from sklaplace._data.containers import require_complete
 from sklaplace._data.frames import Table, check_column_order, require_room
 from sklaplace._data.holdout import Holdout
+from sklaplace._data.pairing import paired
+from sklaplace._data.partitions import computed
 from sklaplace._data.tables import is_blank_row
 from sklaplace._saving.plain import Saved
 from sklaplace.preprocessing._drift import Drift
@@ -121,6 +124,8 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         self : TabularEncoder
             The fitted encoder.
         """
+        X, y, sample_weight = map(computed, paired(X, y, sample_weight))
+        require_complete(y, "y")
         return self._fit(X, y, sample_weight, classes=None)
 
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> np.ndarray:

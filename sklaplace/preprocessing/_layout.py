@@ -281,7 +281,7 @@ class Layout:
         """Return a column's quantities, provided that they are of the kind seen in training."""
         spelling = self.spellings.get(j) or Spelling(self.kinds[j])
         floats = self.parses_text and column.values.dtype.kind == "f"
-        if floats and (infinite := np.isinf(column.values)).any():
+        if floats and 0 < (infinite := np.isinf(column.values)).sum() < max(len(column.values), 3):
             warn_of_gaps(column.name, spelling.kind, [np.inf], np.flatnonzero(infinite))
             column = column._replace(values=np.where(infinite, np.nan, column.values))
         found, values = _values.read_quantities(column)

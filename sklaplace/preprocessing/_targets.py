@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 from sklearn.preprocessing import scale
 
+from sklaplace._data.targets import guess_task
+from sklaplace._data.time_units import in_ticks, time_unit
+
 _MOST_COLUMNS, _MOST_CLASSES = 12, 20
 
 
@@ -14,6 +17,8 @@ def target_columns(y: Any, kept: np.ndarray, *, classes: bool | None) -> np.ndar
     If ``classes`` is ``None``, they are whatever is not numbers, or a few different integers.
     """
     y = np.asarray(y)
+    if classes is None and y.dtype.kind in "OmM" and guess_task(y) == "regression":
+        y = np.asarray(in_ticks(y, time_unit(y), "y"), np.float64)  # Decimals or durations.
     if len(y) != len(kept):
         raise ValueError(f"X has {len(kept)} rows, but y has {len(y)}.")
     y = y.reshape(len(y), -1)[kept]

@@ -1,6 +1,7 @@
 """Other libraries' containers are read as they mean, or refused with the remedy."""
 
 import datetime
+from decimal import Decimal
 
 import narwhals as nw
 import numpy as np
@@ -192,3 +193,19 @@ def test_durations_after_plain_numbers_are_refused():
         model.fit(X, SECONDS, X_val=X, y_val=SPANS)
     with pytest.raises(ValueError, match=r"dtype datetime64\[s\].* were timedelta64\[s\]"):
         model.fit(X, SPANS).score(X, DATES)
+
+
+def test_a_builtin_net_by_itself_keeps_its_unit():
+    net = quick_builtin(False).fit(X, SPANS.astype("m8[ms]"))
+    assert net.score(X, SPANS) == net.score(X, 1000 * SECONDS) > 0.3
+    assert sl.MAPRegressor(FrozenEstimator(net)).fit(X, SPANS).noise_ < 1000 * SECONDS.std()
+
+
+def test_the_encoder_reads_targets_as_the_estimators_do():
+    table = FRAME.assign(kind=[f"k{i % 20}" for i in SECONDS.argsort().argsort() // 3])
+    encoder = sl.TabularEncoder(max_categories=3)
+    expected = encoder.fit_transform(table, SECONDS)
+    for y in (SPANS, [Decimal(second) for second in SECONDS]):
+        assert_allclose(encoder.fit_transform(table, y), expected, atol=1e-9)
+    with pytest.raises(ValueError, match=r"missing .* in row 7"):
+        encoder.fit(table, with_a_null(CODES)["y"])

@@ -11,7 +11,7 @@ from sklaplace import scorers
 from sklaplace._data import rows
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.pairing import paired
-from tests.support import frozen_net, make_data, make_net
+from tests.support import frozen_net, make_data, make_net, quick_builtin
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -131,3 +131,9 @@ def test_a_dict_of_columns_is_paired():
     rows, targets = paired({"key": frame.key, "a": frame.a}, frame.y)
     expected = TABLE.set_index("key").loc[rows["key"].compute()]
     assert_array_equal([rows["a"].compute(), targets.compute()], [expected.a, expected.y])
+
+
+def test_a_builtin_net_trains_on_paired_rows():
+    frame = REORDERED["merge"]()
+    net = quick_builtin(False).fit(frame[COLUMNS], frame.y, frame.weight)
+    assert net.score(TABLE[COLUMNS], y) > 0.6

@@ -12,6 +12,7 @@ from sklaplace._checks import check_weights
 from sklaplace._data.class_weights import class_factors, row_factors
 from sklaplace._data.containers import require_complete, require_training_rows
 from sklaplace._data.doubtful_classes import warn_of_doubtful_classes
+from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import computed
 from sklaplace._scoring import ClassifierMixin
 from sklaplace._training.class_weights import remember_factors
@@ -149,7 +150,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         self
         """
         require_training_rows("fit", X, y)
-        X, y = computed(X), computed(y)
+        X, y, sample_weight, groups = map(computed, paired(X, y, sample_weight, groups))
         require_complete(y, "y")
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")

@@ -9,7 +9,9 @@ from sklearn.utils import Tags, check_array
 from sklaplace._checks import check_weights
 from sklaplace._data.containers import require_complete, require_training_rows
 from sklaplace._data.moments import Moments
+from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import computed
+from sklaplace._data.time_units import in_ticks, remember_unit, time_unit
 from sklaplace._data.wild_targets import drops_wild_targets, tame_weights
 from sklaplace._likelihoods.regression.support import Support
 from sklaplace._scoring import RegressorMixin
@@ -149,8 +151,9 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         self
         """
         require_training_rows("fit", X, y)
-        X, y = computed(X), computed(y)
+        X, y, sample_weight, groups = map(computed, paired(X, y, sample_weight, groups))
         require_complete(y, "y")
+        y = in_ticks(y, unit := time_unit(y), "y")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         targets = y.reshape(len(y), -1)
         weights = check_weights(sample_weight, len(y))
@@ -167,6 +170,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         with self._all_or_nothing():
             self.target_offset_, self.target_scale_, self._target_shape = offset, scale, y.shape[1:]
             self.noise_module_ = self._out_of_fold = None
+            remember_unit(self, unit)
             trained = self._train(X, y, targets, weights, weights, groups, loss)
             self._out_of_fold, self.noise_module_ = calibrate(trained)
             self._weigh_surprises(trained)
