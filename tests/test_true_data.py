@@ -297,7 +297,8 @@ def test_rows_made_by_smote_are_named(n_columns, n_made):
 def test_grids_curves_and_copies_are_not_taken_for_smote():
     rng = np.random.default_rng(0)
     grid, t = np.indices((10, 10, 10)).reshape(3, -1).T / 7, rng.random(1000)
-    for X in (grid, np.c_[t, 2 * t], np.c_[t, t**2], rng.normal(size=(1000, 2)).round(1)):
+    wild = np.r_[[[1e9, 0.5]], rng.normal(size=(999, 2))]
+    for X in (grid, wild, np.c_[t, 2 * t], np.c_[t, t**2], rng.normal(size=(1000, 2)).round(1)):
         for y in (X[:, 0] > np.quantile(X[:, 0], 0.8), rng.random(1000) < 0.05):
             with warnings.catch_warnings(record=True, action="always") as caught:
                 warn_of_doubtful_classes(X, y)

@@ -65,11 +65,11 @@ def _share_between_others(X: Any, rows: np.ndarray) -> float:
     points = np.unique(points[(abs(points) < 1e100).all(axis=1)], axis=0)
     if len(points) <= _N_NEIGHBOURS:
         return np.nan
-    points -= points.mean(axis=0)
+    points -= np.median(points, axis=0)
     tried = points[:: len(points) // _N_TRIED + 1]
     search = NearestNeighbors(n_neighbors=_N_NEIGHBOURS + 1, algorithm="brute").fit(points)
     steps = points[search.kneighbors(tried, return_distance=False)[:, 1:]] - tried[:, None]
-    steps /= points.std(axis=0).clip(1e-100)
+    steps /= np.quantile(abs(points), 0.9, axis=0).clip(1e-100)  # A wild cell sets no scale.
     lengths = np.linalg.norm(steps, axis=2, keepdims=True).clip(1e-100)
     directions = steps / lengths * (np.count_nonzero(steps, axis=2) > 1)[..., None]
     opposite = directions @ directions.mT < 1e-9 - 1
