@@ -37,8 +37,10 @@ def warn_of_doubtful_classes(X: Any, y: np.ndarray) -> None:
     if not (is_table and 1 < len(classes) <= _MOST_CLASSES and len(X) == len(y) and X.shape[1]):
         return
     shares = [_share_between_others(X, np.flatnonzero(codes == c)) for c in range(len(classes))]
-    # Rows on a grid or along a curve lie between others too, but then in every class.
-    if np.nanmax([0, *shares]) > 0.15 + 5 * np.nanmin([1, *shares]):
+    # Rows on a grid or along a curve lie between others too, but then so do a large class's.
+    sizes = np.bincount(codes)
+    usual = np.nanmin([1, *np.compress(sizes >= 0.8 * sizes.max(), shares)])
+    if np.nanmax([0, *shares]) > 0.15 + 5 * usual:
         warn_once(
             f"Many rows of class {classes.tolist()[np.nanargmax(shares)]!r} lie exactly between "
             "two others, as those that SMOTE makes do. Held-out rows then leak, and real rows of "
