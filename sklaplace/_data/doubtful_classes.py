@@ -37,8 +37,10 @@ def warn_of_doubtful_classes(X: Any, y: np.ndarray) -> None:
     if not (is_table and 1 < len(classes) <= _MOST_CLASSES and len(X) == len(y) and X.shape[1]):
         return
     shares = [_share_between_others(X, np.flatnonzero(codes == c)) for c in range(len(classes))]
-    # Rows on a grid or along a curve lie between others too, but then in every class.
-    if np.nanmax([0, *shares]) > 0.15 + 5 * np.nanmin([1, *shares]):
+    # Rows on a grid or along a curve lie between others too, but then so do a large class's.
+    sizes = np.bincount(codes)
+    usual = np.nanmin([1, *np.compress(sizes >= 0.8 * sizes.max(), shares)])
+    if np.nanmax([0, *shares]) > 0.15 + 5 * usual:
         warn_once(
             f"Many rows of class {classes.tolist()[np.nanargmax(shares)]!r} lie exactly between "
             "two others, as those that SMOTE makes do. Held-out rows then leak, and real rows of "
@@ -65,11 +67,11 @@ def _share_between_others(X: Any, rows: np.ndarray) -> float:
     points = np.unique(points[(abs(points) < 1e100).all(axis=1)], axis=0)
     if len(points) <= _N_NEIGHBOURS:
         return np.nan
-    points -= points.mean(axis=0)
+    points -= np.median(points, axis=0)
     tried = points[:: len(points) // _N_TRIED + 1]
     search = NearestNeighbors(n_neighbors=_N_NEIGHBOURS + 1, algorithm="brute").fit(points)
     steps = points[search.kneighbors(tried, return_distance=False)[:, 1:]] - tried[:, None]
-    steps /= points.std(axis=0).clip(1e-100)
+    steps /= np.quantile(abs(points), 0.9, axis=0).clip(1e-100)  # A wild cell sets no scale.
     lengths = np.linalg.norm(steps, axis=2, keepdims=True).clip(1e-100)
     directions = steps / lengths * (np.count_nonzero(steps, axis=2) > 1)[..., None]
     opposite = directions @ directions.mT < 1e-9 - 1
