@@ -23,6 +23,7 @@ from sklaplace._methods.map import MAPClassifier, MAPRegressor
 from sklaplace._methods.novelty.detector import NoveltyDetector
 from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
 from sklaplace._methods.swag.estimators import SWAGClassifier, SWAGRegressor
+from sklaplace._saving import format2_novelty as _format2_novelty  # noqa: F401  For its tag.
 from sklaplace._saving import format2_regression as _format2  # noqa: F401  It registers its tags.
 from sklaplace._saving.tags import publish as _publish
 from sklaplace._unwrap import unwrap

@@ -63,10 +63,11 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         ``None`` without ``y`` works on the input alone. Anything frozen needs ``X_val`` in ``fit``.
     method : {"auto", "knn", "mahalanobis", "neco", "model"}, default="auto"
         ``"auto"`` combines the distances to the nearest training rows in the input, the last hidden
-        layer and the logits, with how far a cell lies outside its column's range. The next three
-        work on the last hidden layer, or on the input where there is none: the distance to the
-        fifth nearest row, the Mahalanobis distance to the nearest class, and the share of a row
-        that lies along the principal axes. ``"model"`` is the model's own ``score_samples``.
+        layer and the logits, with how far a cell lies outside its column's range, or from what the
+        row's other cells predict. The next three work on the last hidden layer, or on the input
+        where there is none: the distance to the fifth nearest row, the Mahalanobis distance to the
+        nearest class, and the share of a row that lies along the principal axes. ``"model"`` is the
+        model's own ``score_samples``.
     false_alarm_rate : float, default=0.05
         The share of ordinary rows that may be flagged. It takes ``1 / false_alarm_rate - 1``
         calibration rows; with fewer, ``fit`` warns.
@@ -221,9 +222,10 @@ class NoveltyDetector(OutlierMixin, Wrapper):
     def explain(self, X: Any) -> Any:
         """Return each original column's part in each row's novelty, in the shape of ``X``.
 
-        Whatever the method, that is the column's share of the squared distance, in the scaled
-        input, to the three nearest reference rows. A row's parts sum to one, or are all zero if it
-        equals these rows. The result is an array, or a dict of arrays if ``X`` is one.
+        That is the column's share of the squared distance, in the scaled input, to the three
+        nearest reference rows. Under ``method="auto"``, the squared error of predicting the cell
+        from the others is added first. A row's parts sum to one, or are all zero if nothing
+        differs. The result is an array, or a dict of arrays if ``X`` is one.
         """
         encoding = self._model.named
         X = _rows(X, "X", encoding)

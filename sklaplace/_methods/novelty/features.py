@@ -115,9 +115,13 @@ def find_hidden_layer(model: Any, X: Any) -> HiddenLayer | None:
 
 @dataclass(frozen=True)
 class Features:
-    """Finite float64 descriptions of some rows, on the CPU. Only a classifier has ``logits``."""
+    """Finite float64 descriptions of some rows, on the CPU. Only a classifier has ``logits``.
+
+    ``unknown`` marks the inputs that only stand in for a gap or a surprise.
+    """
 
     inputs: Tensor
+    unknown: np.ndarray
     hidden: Tensor | None = None
     logits: Tensor | None = None
 
@@ -163,7 +167,9 @@ class FeatureReader:
                     block = take_rows(rows, np.arange(part.start, part.stop))
                     logits = _clipped(torch.from_numpy(model.predict_log_proba(block)))
                 inputs = _clipped(torch.from_numpy(self.space.points(encoded, surprising)))
-                yield part, Features(inputs, hidden, logits if classifier else None), surprising
+                unknown = self.space.unknown(inputs.numpy(), surprising)
+                features = Features(inputs, unknown, hidden, logits if classifier else None)
+                yield part, features, surprising
                 done.update(part.stop - start)
 
 

@@ -1,7 +1,7 @@
 """The input space: raw rows, or dicts of them, as points whose distances are meaningful."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ from sklaplace.preprocessing._layout import Layout
 _SURPRISE = 10.0
 #: It lies nearer in a column in which more than this share of ordinary rows bring a new value.
 _RARE = 0.02
+#: Encoded values that differ by less than this differ by rounding, as in single precision.
+_ROUNDING = 1e-6
 
 
 def as_rows(X: Any, name: str) -> Any:
@@ -68,7 +70,9 @@ def row_keys(X: Any, positions: np.ndarray) -> np.ndarray:
 @saved("novelty.input_space")
 @dataclass(frozen=True)
 class InputSpace:
-    """The encoded columns, and a last one for a row's surprises: unseen categories and gaps.
+    """The encoded columns, and a last one for a row's surprises.
+
+    A surprise is an unseen category, an unexpected gap, or another value in a constant column.
 
     Attributes
     ----------
@@ -79,6 +83,8 @@ class InputSpace:
         Marks the coordinates that are pixels.
     surprise
         For each original column, how far away a surprise in it lies.
+    constants, rounding
+        The coordinates that never varied, and how far they may be from zero without a surprise.
     """
 
     encoder: TabularEncoder
@@ -86,6 +92,8 @@ class InputSpace:
     scale: np.ndarray
     pixels: np.ndarray
     surprise: np.ndarray
+    constants: tuple[int, ...] = ()
+    rounding: float = _ROUNDING
 
     @classmethod
     def of(
@@ -108,14 +116,19 @@ class InputSpace:
         layout = encoder._layout
         origin = layout.origin[WITHOUT_COUNTS]
         scale, pixels = np.ones(len(origin)), np.zeros(len(origin) + 1, dtype=bool)
-        varies = np.ptp(encoder._encode(table)[0], axis=0) > 0 if images else pixels
+        numbers = encoder._encode(table)[0][:, : len(layout.quantities)]
+        varies = np.ptp(numbers, axis=0) > 0
         for span in images:
             run = np.flatnonzero(np.isin(layout.quantities, np.arange(span.start, span.stop)))
             common = np.sqrt(np.mean((layout.scale[run] * varies[run]) ** 2)) or 1.0
             scale[run], pixels[run] = layout.scale[run] / common, True
         if codes is not None:
             scale[codes[origin]] = 0
-        return cls(encoder, X.shape[1:], scale, pixels, _surprise_sizes(layout, table))
+        cells = np.flatnonzero(~pixels[: numbers.shape[1]])
+        constants, rate = _constants(numbers[:, cells])
+        constants, sizes = cells[constants], _surprise_sizes(layout, table)
+        sizes[origin[constants]] *= _RARE / max(rate, _RARE)
+        return cls(encoder, X.shape[1:], scale, pixels, sizes, tuple(constants.tolist()))
 
     @property
     def size(self) -> int:
@@ -138,7 +151,11 @@ class InputSpace:
     def encode(self, X: Any, part: slice) -> tuple[np.ndarray, np.ndarray]:
         """Return some rows as the encoder gives them, and a mask of their surprising cells."""
         with working_on(np.arange(part.start, part.stop)):
-            return self.encoder._encode(flat_block(X, part))
+            encoded, surprising = self.encoder._encode(flat_block(X, part))
+        constants = list(self.constants)
+        changed = np.abs(encoded[:, constants]) > self.rounding
+        surprising[:, self.encoder._layout.origin[constants]] |= changed
+        return encoded, surprising
 
     def points(self, encoded: np.ndarray, surprising: np.ndarray) -> np.ndarray:
         """Return the coordinates of encoded rows, which are overwritten."""
@@ -149,11 +166,41 @@ class InputSpace:
         points[:, -1] = np.sqrt(surprising @ self.surprise**2) if surprising.any() else 0
         return points
 
+    def unknown(self, points: np.ndarray, surprising: np.ndarray) -> np.ndarray:
+        """Mark the coordinates of gaps and of surprising cells, but not a gap's indicator."""
+        layout, cells = self.encoder._layout, surprising.copy()
+        indicators = list(layout._indicators.values())
+        cells[:, list(layout._indicators)] |= points[:, indicators] > 0
+        unknown = np.zeros(points.shape, dtype=bool)
+        if cells.any():
+            unknown[:, :-1] = cells[:, layout.origin[WITHOUT_COUNTS]]
+            unknown[:, indicators] = False
+        return unknown
+
+    def predictable(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each coordinate's original column, and whether it is graded.
+
+        The column is −1 for the surprises, for a pixel, and for what does not vary in ``points``.
+        """
+        layout = self.encoder._layout
+        varies = ~self.pixels & (np.ptp(points, axis=0) > self.rounding)
+        return np.where(varies, layout.origin[:-1], -1), layout.numeric[:-1]
+
     def by_column(self, squares: np.ndarray, surprising: np.ndarray) -> np.ndarray:
         """Add up squared differences of coordinates by their original column."""
         totals = surprising * self.surprise**2
         np.add.at(totals.T, self.encoder._layout.origin[WITHOUT_COUNTS], squares[:, :-1].T)
         return totals
+
+
+def _constants(numbers: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return the constant columns, and the chance that an ordinary row changes one of them.
+
+    That is Good and Turing's estimate: the share of rows that are some column's only exception.
+    """
+    exceptions = np.abs(numbers - np.median(numbers, axis=0)) > _ROUNDING
+    rate = exceptions[:, exceptions.sum(0) == 1].any(1).mean()
+    return np.flatnonzero((np.abs(numbers) <= _ROUNDING).all(0)), float(rate)
 
 
 def _surprise_sizes(layout: Layout, X: Any) -> np.ndarray:
@@ -165,6 +212,49 @@ def _surprise_sizes(layout: Layout, X: Any) -> np.ndarray:
         rate = count_singles(codes) / len(codes)
         sizes[position] *= _RARE / max(rate, _RARE)
     return sizes
+
+
+@saved("novelty.plain_scale")
+@dataclass(frozen=True)
+class PlainScale:
+    """Undoes the compression of long tails, which brings a high value nearer to ordinary ones.
+
+    Attributes
+    ----------
+    coordinates, center, scale
+        The compressed coordinates, and how their arcsinh was standardised.
+    low, high
+        The values of that arcsinh beyond which the compression is a straight line.
+    deviations
+        Those of the plain values, which are divided by them.
+    """
+
+    coordinates: np.ndarray
+    center: np.ndarray
+    scale: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    deviations: np.ndarray
+
+    @classmethod
+    def of(cls, space: InputSpace, points: np.ndarray) -> "PlainScale":
+        layout = space.encoder._layout
+        at = np.searchsorted(layout.quantities, list(layout.compressions))
+        ends = np.arcsinh([(it.low, it.high) for it in layout.compressions.values()]).reshape(-1, 2)
+        plain = cls(
+            at, layout.center[at], layout.scale[at], ends[:, 0], ends[:, 1], np.ones(len(at))
+        )
+        deviations = plain(points)[:, at].std(0)
+        return replace(plain, deviations=np.where(deviations > _ROUNDING, deviations, 1))
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        if not len(self.coordinates):
+            return points
+        values = points[:, self.coordinates] * self.scale + self.center
+        inside, points = values.clip(self.low, self.high), points.copy()
+        plain = np.sinh(inside) + (values - inside) * np.cosh(inside)
+        points[:, self.coordinates] = plain / self.deviations
+        return points
 
 
 @saved("novelty.by_name")

@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sklaplace._data.tensors import running_sum
+from sklaplace._methods.novelty.cells import Cells, fit_cells
 from sklaplace._methods.novelty.features import Features
+from sklaplace._methods.novelty.inputs import PlainScale
 from sklaplace._methods.novelty.neighbors import Neighborhood, nearest
 from sklaplace._methods.novelty.reference import Reference
 from sklaplace._methods.novelty.scatter import class_means, principal_axes, whitening
@@ -17,10 +20,12 @@ _N_NEIGHBORS = 5
 _N_AXES = 24
 _SOFTENING = 0.1
 _NECO_SHARE = 0.9
-#: The model's part in the consensus. Trained for one output, it drops most of what else a row has.
-_MODEL_SHARE, _MODEL_SHARE_OF_ONE_OUTPUT = 0.45, 0.22
-#: The consensus is steadier than any z-score in it, so it is scaled up, and they are marked down.
-_CONSENSUS_GAIN, _HANDICAP = 1.5, 7.0
+#: The model's part in the distance. Trained for one output, it drops most of what else a row has.
+_MODEL_SHARE, _MODEL_SHARE_OF_ONE_OUTPUT = 0.55, 0.25
+#: Among neighbours, this many deviations of a cell's error count as one deviation of an input.
+_ERROR_UNIT = 2.0
+#: A coordinate that lies this far outside its range is as alarming as an average distance.
+_STEP = 0.25
 
 
 @saved("novelty.mahalanobis")
@@ -134,42 +139,61 @@ def _softened(points: Tensor, softening: float | None) -> Tensor:
     return points if softening is None else points / (points.norm(dim=1, keepdim=True) + softening)
 
 
-@saved("novelty.combination")
+@saved("novelty.two_alarms")
 @dataclass(frozen=True)
 class Combination:
-    """Minus the soft maximum of several alarms, so that any one of them can flag a row.
+    """Minus the soft maximum of two alarms: one for the whole row, and one for its worst cell.
 
-    One is how far the worst cell lies outside its column's range, from ``low`` to ``high``. Others
-    are z-scores of the distances to neighbours in the input, the hidden layer and the logits. Where
-    classes overlap, some of those are noise, and their maximum would be too. So their weighted
-    mean, the consensus, is the main alarm, and each alone counts only beyond a ``handicap``.
+    A row's coordinates are its inputs, and their errors when ``cells`` predicts each from the
+    others. The worst cell is the coordinate that lies furthest outside its range, from ``low`` to
+    ``high``. The whole row's alarm is a weighted mean of z-scores of its distance to neighbours.
+    Where classes overlap, those in the model's layers are noise, and a maximum would be too.
 
     Attributes
     ----------
-    inputs, broad
-        The input's neighbours: a few in units of their own spacing, and more in fixed units.
+    steps
+        The units of the distance outside the range. Those of the errors are longer where ordinary
+        rows' errors often leave it, as they do among many sparse columns.
+    near
+        A few neighbours by all the coordinates, in units of their own spacing.
+    broad, scale
+        More neighbours by the inputs alone, in fixed units, and with long tails at full length.
     weights
-        Those of the z-scores in the consensus, if there is one.
+        Those of ``near``, ``broad``, and whichever there are of ``hidden`` and ``logits``.
     """
 
+    cells: Cells
     low: Tensor
     high: Tensor
-    inputs: Neighborhood
+    steps: Tensor
+    near: Neighborhood
+    broad: Neighborhood
+    scale: PlainScale
     hidden: LayerDistance | None
     logits: LayerDistance | None
-    broad: Neighborhood | None = None
-    weights: Tensor | None = None
-    handicap: float = 0.0
+    weights: Tensor
+    error_unit: float = _ERROR_UNIT
 
     @classmethod
     def of(cls, reference: Reference) -> "Combination":
-        rows, logits = reference.features.inputs, reference.features.logits
-        low, high = rows.amin(0), rows.amax(0)
+        features, space = reference.features, reference.space
+        rows, logits = features.inputs, features.logits
+        common = reference.common[: len(rows)].numpy()
+        cells, errors = fit_cells(
+            rows.numpy(), features.unknown, common, *space.predictable(rows.numpy())
+        )
+        errors /= _ERROR_UNIT
+        points = torch.cat([rows, torch.from_numpy(errors)], 1)
+        steps = rows.new_full(points.shape[1:], _STEP)
+        steps[rows.shape[1] :] = max(_STEP, _usual_excess(errors))
+        low, high = points.amin(0), points.amax(0)
         # A pixel that was always dark may well be lit in an ordinary image.
-        low[reference.pixels], high[reference.pixels] = -math.inf, math.inf
+        pixels = np.flatnonzero(space.pixels)
+        low[pixels], high[pixels] = -math.inf, math.inf
+        scale = PlainScale.of(space, rows.numpy())
         n_classes = 0 if logits is None else logits.shape[1]
         views = (
-            None if reference.features.hidden is None else LayerDistance.of_hidden(reference),
+            None if features.hidden is None else LayerDistance.of_hidden(reference),
             LayerDistance.of_logits(reference, logits)
             if logits is not None and n_classes > 1
             else None,
@@ -178,31 +202,48 @@ class Combination:
         share = (_MODEL_SHARE if n_classes > 2 else _MODEL_SHARE_OF_ONE_OUTPUT) * bool(n_views)
         weights = [(1 - share) / 2] * 2 + [share / n_views for view in views if view is not None]
         return cls(
+            cells,
             low,
             high,
-            reference.neighborhood(rows, local=True),
+            steps,
+            reference.neighborhood(points, local=True),
+            reference.neighborhood(torch.from_numpy(scale(rows.numpy())), local=False, broad=True),
+            scale,
             *views,
-            reference.neighborhood(rows, local=False, broad=True),
-            _CONSENSUS_GAIN * rows.new_tensor(weights),
-            _HANDICAP,
+            rows.new_tensor(weights),
         )
-
-    def alarms(self, features: Features) -> Tensor:
-        """Return a column for each alarm: the range, the z-scores, and their consensus."""
-        x = features.inputs
-        beyond = (x - x.clamp(self.low, self.high)).abs_().amax(1, keepdim=True)
-        pairs = (self.inputs, x), (self.broad, x)
-        more = (self.hidden, features.hidden), (self.logits, features.logits)
-        scores = torch.stack(
-            [view(values) for view, values in (*pairs, *more) if view and values is not None], 1
-        )
-        alarms = [2 * (2 * beyond).log(), scores - self.handicap]
-        if self.weights is not None:
-            alarms.append((scores * self.weights).sum(1, keepdim=True))
-        return torch.cat(alarms, 1)
 
     def __call__(self, features: Features) -> Tensor:
-        return -2 * (self.alarms(features) / 2).logsumexp(1)
+        x = features.inputs
+        errors = self.cells(x.numpy(), features.unknown) / self.error_unit
+        points = torch.cat([x, torch.from_numpy(errors)], 1)
+        beyond = (points - points.clamp(self.low, self.high)).abs_().div_(self.steps).amax(1)
+        scores = [self.near(points), self.broad(torch.from_numpy(self.scale(x.numpy())))]
+        for view, values in (self.hidden, features.hidden), (self.logits, features.logits):
+            if view is not None and values is not None:
+                scores.append(view(values))
+        distance = (torch.stack(scores, 1) * self.weights).sum(1)
+        return -2 * torch.logaddexp(distance / 2, beyond.log())
+
+    def squared_errors(self, features: Features) -> np.ndarray:
+        """Return each input's squared error, in the units of ``near``.
+
+        An input outside its range predicts none that is inside, which would share its blame.
+        """
+        x, targets = features.inputs.numpy(), self.cells.targets
+        outside = x != x.clip(self.low[: x.shape[1]].numpy(), self.high[: x.shape[1]].numpy())
+        by_all, by_sound = (self.cells(x, features.unknown | mask) for mask in (False, outside))
+        squares = np.zeros(x.shape)
+        squares[:, targets] = np.where(outside[:, targets], by_all, by_sound) ** 2
+        return squares / self.error_unit**2
+
+
+def _usual_excess(errors: np.ndarray) -> float:
+    """Return how far one row in twenty has an error outside the range of the other rows'."""
+    if not errors.size:
+        return 0.0
+    low, high = np.partition(errors, [1, -2], axis=0)[[1, -2]]
+    return float(np.quantile(np.abs(errors - errors.clip(low, high)).max(1), 0.95))
 
 
 Method = Combination | Mahalanobis | Neco | NearestNeighbors

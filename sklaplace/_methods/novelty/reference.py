@@ -11,7 +11,7 @@ from torch import Tensor
 from sklaplace._data.rows import slices
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty.features import FeatureReader, Features
-from sklaplace._methods.novelty.inputs import row_keys
+from sklaplace._methods.novelty.inputs import InputSpace, row_keys
 from sklaplace._methods.novelty.models import predicted_classes
 from sklaplace._methods.novelty.neighbors import Neighborhood
 
@@ -76,7 +76,7 @@ class Reference:
     classes: Tensor
     weights: Tensor
     common: Tensor
-    pixels: Tensor
+    space: InputSpace
 
     @classmethod
     def of(cls, reader: FeatureReader, pool: Pool, most: int, model: Any) -> "Reference":
@@ -86,17 +86,18 @@ class Reference:
             labels = predicted_classes(model, pool.X, positions)
         else:
             labels = pool.labels[positions]
-        room, inputs, hidden, logits = rows_that_fit(reader.space.size), [], [], []
+        room, inputs, unknown, hidden, logits = rows_that_fit(reader.space.size), [], [], [], []
         for part in slices(len(positions), reader.space.size):
             for _, features, _ in reader(take_rows(pool.X, positions[part])):
                 inputs.append(features.inputs[:room].clone())
+                unknown.append(features.unknown[:room].copy())
                 room -= len(inputs[-1])
                 hidden += [] if features.hidden is None else [features.hidden]
                 logits += [] if features.logits is None else [features.logits]
         layers = (torch.cat(parts) if parts else None for parts in (hidden, logits))
-        joined = Features(torch.cat(inputs), *layers)
+        joined = Features(torch.cat(inputs), np.concatenate(unknown), *layers)
         codes = torch.from_numpy(np.unique(labels, return_inverse=True)[1].ravel())
-        return cls(joined, codes, *map(torch.from_numpy, (weights, common, reader.space.pixels)))
+        return cls(joined, codes, torch.from_numpy(weights), torch.from_numpy(common), reader.space)
 
     def deepest(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the deepest features, with their class codes and weights."""

@@ -14,7 +14,7 @@ from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty import models
 from sklaplace._methods.novelty.features import FeatureReader, find_hidden_layer
 from sklaplace._methods.novelty.inputs import InputSpace, taking_matrix, width_of
-from sklaplace._methods.novelty.methods import METHODS, Method
+from sklaplace._methods.novelty.methods import METHODS, Combination, Method
 from sklaplace._methods.novelty.neighbors import nearest
 from sklaplace._methods.novelty.reference import Pool, Reference, rows_that_fit
 from sklaplace._saving.tags import saved
@@ -65,7 +65,10 @@ class NoveltyScorer:
         return scores
 
     def explain(self, X: Any) -> np.ndarray:
-        """Return each value's share of the squared distance to the nearest reference rows."""
+        """Return each value's share of the squared distance to the nearest reference rows.
+
+        Where the method predicts each cell from the others, the squared errors count too.
+        """
         space, shape = self.reader.space, (X.shape[0], width_of(X))
         if (needed := 8 * shape[0] * shape[1]) > total_memory() / 2:
             raise TooLargeError(
@@ -76,8 +79,11 @@ class NoveltyScorer:
         for part, features, surprising in FeatureReader(space)(X):
             points = features.inputs
             positions = nearest(points, self.inputs, _N_EXPLAINING)[1]
-            squares = [(self.inputs[p] - points).square() for p in positions.T]
-            parts[part] = space.by_column(torch.stack(squares).mean(0).numpy(), surprising)
+            each = [(self.inputs[p] - points).square() for p in positions.T]
+            squares = torch.stack(each).mean(0).numpy()
+            if isinstance(self.method, Combination):
+                squares += self.method.squared_errors(features)
+            parts[part] = space.by_column(squares, surprising)
         totals = parts.sum(axis=1, keepdims=True)
         return np.divide(parts, totals, out=parts, where=totals > 0)
 

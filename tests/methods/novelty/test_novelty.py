@@ -369,10 +369,12 @@ class TestModels:
 
     def test_the_network_finds_a_class_that_the_input_hides(self):
         rng = np.random.default_rng(0)
-        labels = np.arange(1200) % 4
+        labels = np.arange(1200) % 5
         rows = rng.normal(size=(1200, 30))
-        rows[:, :2] = 0.3 * rows[:, :2] + np.array([[3, 0], [-2, 3], [-2, -3], [0, 0]])[labels]
-        known, y, unseen = rows[labels < 3], labels[labels < 3], rows[labels == 3]
+        # On a cube's corners, so that no sum of two columns' effects predicts the third.
+        corners = np.array([[1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1], [-1, -1, -1]])
+        rows[:, :3] = 0.3 * rows[:, :3] + 3 * corners[labels]
+        known, y, unseen = rows[labels < 4], labels[labels < 4], rows[labels == 4]
         detector = NoveltyDetector(ICLAClassifier(quick_builtin(True))).fit(known[:600], y[:600])
         assert auroc(detector, known[600:], unseen) > 0.95
         assert auroc(NoveltyDetector().fit(known[:600]), known[600:], unseen) < 0.7
