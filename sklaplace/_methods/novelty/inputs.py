@@ -177,13 +177,15 @@ class InputSpace:
             unknown[:, indicators] = False
         return unknown
 
-    def predictable(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def predictable(self, points: np.ndarray, unknown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each coordinate's original column, and whether it is graded.
 
-        The column is −1 for the surprises, for a pixel, and for what does not vary in ``points``.
+        The column is −1 for the surprises, for a pixel, and where the known values do not vary.
         """
         layout = self.encoder._layout
-        varies = ~self.pixels & (np.ptp(points, axis=0) > self.rounding)
+        low = points.min(0, where=~unknown, initial=np.inf)
+        high = points.max(0, where=~unknown, initial=-np.inf)
+        varies = ~self.pixels & (high - low > self.rounding)
         return np.where(varies, layout.origin[:-1], -1), layout.numeric[:-1]
 
     def by_column(self, squares: np.ndarray, surprising: np.ndarray) -> np.ndarray:

@@ -180,7 +180,10 @@ class Combination:
         rows, logits = features.inputs, features.logits
         common = reference.common[: len(rows)].numpy()
         cells, errors = fit_cells(
-            rows.numpy(), features.unknown, common, *space.predictable(rows.numpy())
+            rows.numpy(),
+            features.unknown,
+            common,
+            *space.predictable(rows.numpy(), features.unknown),
         )
         errors /= _ERROR_UNIT
         points = torch.cat([rows, torch.from_numpy(errors)], 1)
