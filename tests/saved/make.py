@@ -580,7 +580,7 @@ FORMAT_1_ONLY = {"results"}
 
 #: Ends the name of a case that format 2 had saved, and that was opened and saved again.
 FROM_FORMAT_2 = "_from_format2"
-SAVED_AGAIN = ("costs_builtin", "costs_ensemble", "student")
+SAVED_AGAIN = ("costs_builtin", "costs_ensemble", "student", "novelty_by_consensus")
 
 
 def main():
