@@ -23,7 +23,6 @@ from sklaplace._methods.rgpr.estimators import RGPRClassifier, RGPRRegressor
 from sklaplace._training.builtin import is_own_net
 from sklaplace._training.frozen import refuse_unwrapped
 from sklaplace._unwrap import applies_threshold, final_step, thaw, unwrap
-from sklaplace.nets import TabularNetClassifier, TabularNetRegressor
 
 
 def task_of(model: Any) -> str | None:
@@ -63,12 +62,11 @@ def splitter_of(estimator: Any) -> Any:
 
 
 def without_posterior(model: Any) -> Any:
-    """Return the default model's network alone, which has the same layers at less cost."""
-    settings = {name: getattr(model, name) for name in ("random_state", "memory")}
+    """Return the default model's plain network, which has the same layers at less cost."""
+    settings = {name: getattr(model, name) for name in ("estimator", "random_state", "memory")}
     if is_classifier(model):
-        return MAPClassifier(TabularNetClassifier(partners=False), **settings)
-    net = TabularNetRegressor(partners=False)
-    return MAPRegressor(net, **settings, noise="constant", distribution="normal")
+        return MAPClassifier(**settings)
+    return MAPRegressor(**settings, noise="constant", distribution="normal")
 
 
 def check_estimator(estimator: Any, task: str) -> None:
