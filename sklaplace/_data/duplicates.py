@@ -46,12 +46,16 @@ class Duplicates:
         For each group, whether no other has the same row.
     discrete
         Whether the table has only a few possible rows, which new rows will be again.
+    unit
+        If the rows are measurements, the first example with each group's row. Equal measurements
+        are then one thing observed again, whatever their targets.
     """
 
     first: np.ndarray
     group: np.ndarray
     alone: np.ndarray
     discrete: bool = False
+    unit: np.ndarray | None = None
 
     @classmethod
     def find(cls, row_keys: np.ndarray, targets: np.ndarray) -> "Duplicates":
@@ -59,8 +63,11 @@ class Duplicates:
         keys = row_keys * np.uint64(3) + row_hashes(targets)
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
         order = first.argsort()
-        _, row, counts = np.unique(row_keys[first[order]], return_inverse=True, return_counts=True)
-        return cls(first[order], order.argsort()[group], counts[row] == 1)
+        first = first[order]
+        _, at, row, counts = np.unique(
+            row_keys[first], return_index=True, return_inverse=True, return_counts=True
+        )
+        return cls(first, order.argsort()[group], counts[row] == 1, unit=first[at][row])
 
     @classmethod
     def among(cls, examples: Examples) -> "Duplicates":
@@ -80,6 +87,10 @@ class Duplicates:
         But where several columns each tell all of them apart, they are measurements, and copied.
         """
         n_groups = len(self.first)
+        if self.unit is not None and (
+            self.alone.all() or not _measured(np.unique(self.unit), read)
+        ):
+            return replace(self, unit=None)._judged(read)
         if n_groups > min(_FEW_GROUPS, len(self.group) / _MANY_REPEATS):
             return self
         ordered = np.sort(read(self.first).reshape(n_groups, -1), axis=0)
@@ -93,6 +104,7 @@ class Duplicates:
         """
         own = np.arange(len(self.group))
         leaders = np.where(self.alone[self.group], self.first[self.group], own)
+        leaders = leaders if self.unit is None else self.unit[self.group]
         return own if self.discrete or np.count_nonzero(leaders == own) < n_folds else leaders
 
     def kept_together(self, holdout: Holdout) -> Holdout:
@@ -104,6 +116,15 @@ class Duplicates:
         """Return each group's weight, and how much of it is left out at a time."""
         total = np.bincount(self.group, weights)
         return total, np.where(self.alone, total, np.minimum(total, 1))
+
+
+def _measured(distinct: np.ndarray, read: Callable[[np.ndarray], np.ndarray]) -> bool:
+    """Tell whether two columns each tell most of many distinct rows apart."""
+    some = distinct[:: len(distinct) // 500 + 1]
+    if len(some) <= _FEW_GROUPS:
+        return False
+    ordered = np.sort(read(some).reshape(len(some), -1), axis=0)
+    return bool(np.sum((ordered[1:] != ordered[:-1]).mean(axis=0) > 0.5) >= 2)
 
 
 def count_independent(examples: Examples, enough: int) -> float:

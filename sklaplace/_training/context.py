@@ -58,7 +58,9 @@ class FitContext:
             numbers = trained.encoding(data.X_val, "X_val")
             validation = _examples(trained, numbers, data.y_val, data.weights_val, "y_val", None)
             warn_if_rescaled(training.rows, validation.rows)
-            validation = replace(validation, holdout=data.validation_holdout())
+            validation = _unrecalled(
+                replace(validation, holdout=data.validation_holdout()), trained
+            )
         elif split is not None and split.held_out is not None:
             validation = _new_rows(examples, split)
         return cls(trained, training, validation)
@@ -101,6 +103,19 @@ class FitContext:
         return examples.average((examples.targets - self.trained.link(outputs)).square()).maximum(
             floor
         )
+
+
+def _unrecalled(validation: Examples, trained: TrainedNetwork) -> Examples | None:
+    """Return the validation rows that a built-in net does not know by heart.
+
+    If they are too few, its own folds serve instead, where it has them.
+    """
+    if trained.partners is None or trained.partners.recall is None:
+        return validation
+    new = np.flatnonzero(trained.partners.recall.find(validation.rows.array()) < 0)
+    if len(new) >= min(len(validation) / 2, _ENOUGH_NEW):
+        return validation.take(new)
+    return validation if trained.folds is None else None
 
 
 def _new_rows(examples: Examples, split: Any) -> Examples | None:

@@ -120,13 +120,16 @@ def output_meaning(net: NeuralNet, network: Network, sample: Tensor, y: np.ndarr
     if trains_by_torchs_loss(net) and isinstance(_criterion(net), _OF_THE_ERROR):
         return "mean"
     truth = _positive_examples(y, len(sample))
-    means = _MULTIPLES[:, None, None] * truth
-    poisson = (means - truth * np.log(means)).sum((1, 2))
 
     def losses_at(outputs: np.ndarray) -> np.ndarray | None:
         with _trying(net, network, sample) as loss, suppress(Exception):
             return np.array([float(loss(each, torch.tensor(truth)).sum()) for each in outputs])
         return None
+
+    if losses_at(truth[None]) is None:  # A distribution of counts refuses any other target.
+        truth = np.ceil(truth)
+    means = _MULTIPLES[:, None, None] * truth
+    poisson = (means - truth * np.log(means)).sum((1, 2))
 
     def is_poisson(losses: np.ndarray | None) -> bool:
         if losses is None or not np.isfinite(losses).all():

@@ -63,9 +63,12 @@ class TrainedNetwork:
         """
         if validation is not None:
             examples = validation.take(subsample(len(validation), self.network.n_outputs))
-            latent = Gaussian.certain(
-                self.with_partners(self.network.outputs(examples.rows), examples.rows)
-            )
+            outputs = self.network.outputs(examples.rows)
+            if self.partners is not None:
+                outputs = replace(self.partners, recall=None).added_to(
+                    outputs, examples.rows.array()
+                )
+            latent = Gaussian.certain(outputs)
             return HeldOut(examples, latent, "validation")
         if self.folds is not None:
             return self.folds.among(training)

@@ -204,3 +204,17 @@ def test_the_cache_tells_two_criteria_on_one_module_apart():
         cached, fresh = (sl.LaplaceRegressor(each, memory=m).fit(X, y) for m in ("auto", None))
         assert_allclose(cached.predict(NEW, True), fresh.predict(NEW, True))
     assert_allclose(cached.predict(NEW), torch.tensor(net.predict(NEW)[:, 0]).exp())
+
+
+class WrittenPoisson(nn.Module):
+    def forward(self, outputs, targets):
+        return -torch.distributions.Poisson(outputs.exp()).log_prob(targets).mean()
+
+
+@pytest.mark.parametrize("rate", [0.05, 60])
+def test_a_loss_that_takes_only_whole_targets_is_read_as_poissons(rate):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(600, 4)), rng.poisson(rate, 600)
+    y = y.clip(max=1) if rate < 1 else y
+    net = make_net("one_target", criterion=WrittenPoisson, max_epochs=30)
+    assert sl.MAPRegressor(net).fit(X, y).predict(X).mean() == pytest.approx(y.mean(), rel=0.3)

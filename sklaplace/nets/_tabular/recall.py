@@ -74,11 +74,13 @@ class Recall:
         kept = np.sort(np.argsort(-counts, kind="stable")[:most])
         return cls(distinct[kept], totals[kept], counts[kept], float(np.exp(best.x)))
 
-    def __call__(self, inputs: np.ndarray, means: np.ndarray) -> np.ndarray:
+    def find(self, inputs: np.ndarray) -> np.ndarray:
+        """Return each encoded row's position among the keys, or −1."""
         keys = keys_of(inputs)
         at = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        seen = (self.keys[at] == keys) & ~inputs[:, COUNTS].any(axis=1)
-        recalled = (self.totals[at] + self.strength * means) / (
-            self.counts[at, None] + self.strength
-        )
-        return np.where(seen[:, None], recalled, means)
+        return np.where((self.keys[at] == keys) & ~inputs[:, COUNTS].any(axis=1), at, -1)
+
+    def __call__(self, inputs: np.ndarray, means: np.ndarray) -> np.ndarray:
+        at = self.find(inputs)
+        mass = self.counts[at, None] + self.strength
+        return np.where(at[:, None] < 0, means, (self.totals[at] + self.strength * means) / mass)

@@ -27,6 +27,8 @@ def earned_shares(loss: Callable[[np.ndarray], float], means: np.ndarray) -> np.
     while len(models) > 1:
         bounds = [(-5, 5)] * len(models)
         found = softmax(minimize(objective, np.zeros(len(models)), bounds=bounds, tol=1e-6).x)
+        if abs(loss(np.tensordot(found, means[models], 1)) - loss(means[0])) < 0.01:
+            break  # They all agree.
         if found[1:].min() >= _LEAST_SHARE:
             shares[models] = found
             return shares

@@ -180,3 +180,26 @@ def test_methods_that_change_the_outputs_have_no_trees():
 def test_partners_must_be_a_boolean():
     with pytest.raises(ValueError, match="partners must be True or False"):
         TabularNetRegressor(partners="trees").fit(*boxes(30))
+
+
+def test_validation_rows_that_training_saw_do_not_size_the_intervals():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1300, 3))
+    y, rows = X[:, 0] + rng.normal(size=1300), rng.integers(300, size=800)
+    for validation in (rows[600:], np.r_[rows[600:], 300:400]):
+        model = sl.LaplaceRegressor()
+        model.fit(X[rows[:600]], y[rows[:600]], X_val=X[validation], y_val=y[validation])
+        assert coverage(model, X[400:], y[400:]) == pytest.approx(0.9, abs=0.05)
+
+
+def test_things_measured_three_times_leave_new_ones_covered():
+    rng = np.random.default_rng(0)
+    X, rows = rng.normal(size=(1200, 5)), np.arange(200).repeat(3)
+    y = X[:, 0] + rng.normal(size=1200)
+    model = sl.RGPRRegressor().fit(X[rows], y[rows] + 0.1 * rng.normal(size=600))
+    assert coverage(model, X[200:], y[200:]) == pytest.approx(0.9, abs=0.05)
+    assert root_mean_squared_error(y[:200], model.predict(X[:200])) < 0.1
+
+
+def test_trees_that_change_nothing_are_not_kept():
+    assert TabularNetRegressor().fit(boxes(200)[0], np.full(200, 3.0)).partners_ is None
