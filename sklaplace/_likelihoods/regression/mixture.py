@@ -219,8 +219,10 @@ def centred(mixture: Components, mean: np.ndarray, support: Support, most: float
         low, high = np.where(excess < 0, tilt, low), np.where(excess > 0, tilt, high)
         with np.errstate(all="ignore"):
             guess = (tilt - excess / slope).clip(-most, most)
+        # After an overshoot the secant is so steep that it would stall far from the root.
+        stalled = (abs(guess - tilt) < 1e-3) & (abs(excess) > 1e-2 * unit[rows])
         guess = np.where(
-            (low < guess) & (guess < high), guess, ((low + high) / 2).clip(-most, most)
+            (low < guess) & (guess < high) & ~stalled, guess, ((low + high) / 2).clip(-most, most)
         )
         going = (abs(guess - tilt) > 1e-5) & (excess != 0)
         tilts[rows] = np.where(excess != 0, guess, tilt)

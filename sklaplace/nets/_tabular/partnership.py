@@ -20,6 +20,9 @@ _LEAST_ROWS, _MOST_OUTPUTS = 50, 50
 #: They learn from at most so many rows, and cells.
 _MOST_ROWS, _MOST_CELLS = 30_000, 10_000_000
 
+#: A regressor's partner must gain so many nats, since a rough mean blurs the noise's shape.
+_LEAST_GAIN = 2.0
+
 #: Gives the loss, in nats, of the held-out rows' means of some targets.
 Loss = Callable[[np.ndarray, Any], float]
 
@@ -59,7 +62,10 @@ class Partnership:
         k = means.shape[2]
         if self._link is None:
             return np.tile(earned_shares(lambda it: loss(it, slice(None)), means)[:, None], k)
-        each = [earned_shares(lambda it, j=j: loss(it, [j]), means[..., [j]]) for j in range(k)]  # type: ignore[misc]
+        each = [
+            earned_shares(lambda it, j=j: loss(it, [j]), means[..., [j]], _LEAST_GAIN)
+            for j in range(k)
+        ]  # type: ignore[misc]
         return np.column_stack(each)
 
     def partners(self, shares: np.ndarray) -> Partners:
