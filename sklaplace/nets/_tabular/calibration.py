@@ -37,7 +37,7 @@ def sharpen(trained: TrainedMembers, *, trees: bool) -> tuple[OutOfFold | None, 
     weights, truth = trained.weights[rows], (np.arange(len(rows)), trained.targets[rows])
     weights = weights / weights.mean()
 
-    def loss(probabilities: np.ndarray, _: Any = None) -> float:
+    def loss(probabilities: np.ndarray, which: Any = None) -> float:
         return -float(weights @ np.log(probabilities[truth].clip(1e-300)))
 
     def best_factor(logits: np.ndarray) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,8 @@ _MOST_ROWS, _MOST_CELLS = 30_000, 10_000_000
 #: A regressor's partner must gain so many nats, since a rough mean blurs the noise's shape.
 _LEAST_GAIN = 2.0
 
-#: Gives the loss, in nats, of the held-out rows' means of some targets.
-Loss = Callable[[np.ndarray, Any], float]
+#: Gives the loss, in nats, of the held-out rows' means; ``which`` says of what targets.
+Loss = Callable[..., float]
 
 
 class Partnership:
@@ -61,11 +62,10 @@ class Partnership:
         means = np.concatenate([possible(np.array(others), self._link), self.held_out])
         k = means.shape[2]
         if self._link is None:
-            return np.tile(earned_shares(lambda it: loss(it, slice(None)), means)[:, None], k)
-        each = [
-            earned_shares(lambda it, j=j: loss(it, [j]), means[..., [j]], _LEAST_GAIN)
-            for j in range(k)
-        ]  # type: ignore[misc]
+            shares = earned_shares(partial(loss, which=slice(None)), means)
+            return np.tile(shares[:, None], k)
+        losses = [partial(loss, which=[j]) for j in range(k)]
+        each = [earned_shares(it, means[..., [j]], _LEAST_GAIN) for j, it in enumerate(losses)]
         return np.column_stack(each)
 
     def partners(self, shares: np.ndarray) -> Partners:
