@@ -80,6 +80,7 @@ def hurried(model):
 
 
 @pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:Column .* 'inf' in row")  # The ridge then refuses it.
 @parametrize_with_checks(
     [
         *(hurried(model) for name, model in RAW.items() if name != "residual regressor"),
