@@ -37,7 +37,8 @@ class Partnership:
         self._rows, targets = rows, trained.targets
         self._targets = targets if link is not None else (targets[:, None] == np.arange(k)) * 1.0
         self._recalls = trees and trained.at_random
-        if trees and len(rows) >= _LEAST_ROWS and k <= _MOST_OUTPUTS:
+        # Tested forward, flat trees would hide a drift of the network's that the forecast keeps.
+        if trees and not trained.tested_forward and len(rows) >= _LEAST_ROWS and k <= _MOST_OUTPUTS:
             rng = np.random.RandomState(int(torch.randint(2**31, (), device="cpu")))
             sample, folds = self._sample(rng)
             with config_context(skip_parameter_validation=True):

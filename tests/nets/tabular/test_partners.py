@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import log_loss, root_mean_squared_error
-from sklearn.model_selection import TimeSeriesSplit
+from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import sklaplace as sl
 from sklaplace._likelihoods.regression.link import SoftplusLink
@@ -119,7 +119,7 @@ def test_validation_rows_are_scored_with_the_partners():
     assert model.noise_ == pytest.approx(root_mean_squared_error(y[600:], model.predict(X[600:])))
 
 
-@pytest.mark.parametrize("how", ["groups", "time", "copies"])
+@pytest.mark.parametrize("how", ["groups", "cv", "copies"])
 def test_no_tree_is_tested_on_the_kin_of_its_training_rows(how, monkeypatch):
     rng, seen = np.random.default_rng(0), []
     unit = np.arange(300) // 5
@@ -131,15 +131,13 @@ def test_no_tree_is_tested_on_the_kin_of_its_training_rows(how, monkeypatch):
             super().__init__(sample, folds, rng)
 
     monkeypatch.setattr(partnership, "ExtraTrees", Watched)
-    net = quick_builtin(False, partners=True).set_params(
-        cv=TimeSeriesSplit() if how == "time" else None
-    )
+    net = quick_builtin(False, partners=True).set_params(cv=KFold(4) if how == "cv" else None)
     sl.MAPRegressor(net, memory=None).fit(
         X, rng.normal(size=60)[unit], groups=unit if how == "groups" else None
     )
     assert seen
     for train, test in seen:
-        assert train.max() < test.min() if how == "time" else not np.isin(test, train).any()
+        assert not np.isin(test, train).any()
 
 
 def test_weights_reach_the_trees():
@@ -175,6 +173,10 @@ def test_methods_that_change_the_outputs_have_no_trees():
     X, y = boxes(200)
     model = sl.SWAGRegressor(quick_builtin(False, partners=True), n_iterates=3).fit(X, y)
     assert model.net_.partners_ is None
+
+
+def test_a_forecast_has_no_trees():
+    assert TabularNetRegressor(cv=TimeSeriesSplit()).fit(*boxes(600)).partners_ is None
 
 
 def test_partners_must_be_a_boolean():
