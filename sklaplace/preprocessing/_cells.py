@@ -68,7 +68,8 @@ def side_of_limit(key: Key) -> int:
 
 def parse(key: Key, date_format: str | None = None) -> Cell:
     """Read one value. Text that is no number and no time is of the kind ``CATEGORY``."""
-    if is_gap(key):
+    text = tidy(key).lower() if isinstance(key, str) else None
+    if text in _GAPS:
         return Cell(EMPTY)
     if date_format is not None and not isinstance(key, tuple):
         try:
@@ -78,10 +79,12 @@ def parse(key: Key, date_format: str | None = None) -> Cell:
     if not isinstance(key, str):
         amount = float(key[1] if isinstance(key, tuple) else key)
         return Cell(kind_of(key), None, amount, amount)
-    text = tidy(key).lower().lstrip("=").strip("'\"")  # Spreadsheets guard digits with these.
+    text = (text or "").lstrip("=").strip("'\"")  # Spreadsheets guard digits with these.
     if len(text) > _LONGEST:
         return Cell(CATEGORY)
-    number = parse_number(text) or parse_number(_LIMIT.sub("", text, count=1))
+    number = parse_number(text)
+    if number is None and (text[:1] in "<>≤≥" or "+" in text):
+        number = parse_number(_LIMIT.sub("", text, count=1))
     if number is not None and not (math.isnan(number[1]) and math.isnan(number[2])):
         return Cell(NUMBER, *number, is_code(text))
     time = parse_time(text)

@@ -124,8 +124,9 @@ def _clock(time: re.Match[str]) -> float:
 
 def _fields(text: str) -> list[_Fields] | None:
     """Return a date's one reading, or that with the month first and that with the day first."""
-    text = _ORDINAL.sub("", _FILLER.sub("", text)).strip(" ,")
-    if found := _THREE.fullmatch(text):
+    if not (found := _THREE.fullmatch(text)):
+        text = _ORDINAL.sub("", _FILLER.sub("", text)).strip(" ,")
+    if found := found or _THREE.fullmatch(text):
         a, _, b, c = found.groups()
         return [(a, b, c)] if len(a) == 4 else [(c, a, b), (c, b, a)]
     if found := _YEAR_AND_MONTH.fullmatch(text):

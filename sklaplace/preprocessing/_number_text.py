@@ -15,6 +15,7 @@ _NUMBER = re.compile(
 #: Thousands come in threes; with commas, also in India's twos.
 _WITH_POINT = re.compile(r"(\d*|[1-9]\d{0,2}([,' ])\d{3}(\2\d{3})*|[1-9]\d?(,\d\d)+,\d{3})(\.\d+)?")
 _WITH_COMMA = re.compile(r"(\d*|[1-9]\d{0,2}([.' ])\d{3}(\2\d{3})*)(,\d+)?")
+_SEPARATORS = str.maketrans("", "", ".,' ")
 _SIGNS = {"": 1, "+": 1, "-": -1, "()": -1}
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _NO_CENTS = re.compile(r"(?<=\d)[.,]--?(?= |$)")
@@ -47,7 +48,7 @@ def parse_number(text: str) -> tuple[str, float, float] | None:
         if not pattern.fullmatch(digits):
             return math.nan
         whole, _, fraction = digits.partition(decimal)
-        number = sign * float(f"{re.sub('[^0-9]', '', whole)}.{fraction}{exponent}")
+        number = sign * float(f"{whole.translate(_SEPARATORS)}.{fraction}{exponent}")
         return number if math.isfinite(number) else math.nan
 
     return unit or currency, value(_WITH_POINT, "."), value(_WITH_COMMA, ",")
