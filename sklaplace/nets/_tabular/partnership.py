@@ -82,7 +82,7 @@ class Partnership:
     def with_recall(self, partners: Partners, outputs: np.ndarray, loss: Loss) -> Partners | None:
         """Add recall if it helps the held-out ``outputs``. Return ``None`` for no partners."""
         trained = self._trained
-        if self._recalls and recurring(keys_of(trained.inputs)).any():
+        if self._recalls and recurring(keys_of(trained.inputs)):
             recall = Recall.of(
                 keys_of(trained.as_new()),
                 self._targets,

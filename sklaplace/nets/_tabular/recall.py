@@ -21,11 +21,10 @@ def keys_of(inputs: np.ndarray) -> np.ndarray:
         return row_hashes(inputs[:, WITHOUT_COUNTS].astype(np.float32))
 
 
-def recurring(keys: np.ndarray) -> np.ndarray:
-    """Mark the rows that have a twin, unless too few do."""
-    _, row, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    marks = counts[row] > 1
-    return marks & (marks.sum() >= _LEAST_ROWS)
+def recurring(keys: np.ndarray) -> bool:
+    """Tell whether enough rows have a twin for recall to be learnt."""
+    _, counts = np.unique(keys, return_counts=True)
+    return bool(counts[counts > 1].sum() >= _LEAST_ROWS)
 
 
 @saved("tabular.recall")
