@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from sklearn.utils import check_random_state
 
+from sklaplace._data.records import Records, are_records
+
 #: What runs a lazy frame of polars, Spark or narwhals; Arrow's data set or reader; DuckDB's query.
 _RUNNERS = ("collect", "to_table", "read_all", "fetchdf")
 
@@ -127,11 +129,13 @@ def check_fraction(name: str, value: Any, *, zero: bool = False, one: bool = Fal
 def on_host(value: Any) -> Any:
     """Return a tensor from any device, or each in a list, as an array; and unwrap other data.
 
-    That is a narwhals frame, an Arrow ``RecordBatch`` and skorch's ``SliceDataset``. Anything else
-    is passed on, but for a query that has yet to run.
+    That is a narwhals frame, an Arrow ``RecordBatch`` and skorch's ``SliceDataset``. A list of
+    dicts becomes ``Records``. Anything else is passed on, but for a query that has yet to run.
     """
-    if type(value) is np.ndarray:
+    if type(value) in (np.ndarray, Records):
         return value
+    if are_records(value):
+        return Records(value)
     if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
         return [np.asarray(on_host(item))[()] for item in value]
     if isinstance(value, torch.Tensor):

@@ -125,6 +125,10 @@ class Forecast:
         name = next(name for name in LOG_SCORES if hasattr(self.distribution, name))
         return self._at(name, self._checked(y))
 
+    def cdf(self, values: np.ndarray) -> np.ndarray:
+        """Return P(Y ≤ value), for values that end in ``(n, k)``."""
+        return self._at("cdf", values)
+
     def cdf_and_mass(self, y: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return P(Y ≤ y) and P(Y = y)."""
         truth = self._checked(y)

@@ -1,6 +1,6 @@
-"""Look inside a fitted estimator: how far apart its classes lie, and how curved its loss is.
+"""Check a fitted estimator: its calibration, drift in its rows, its embeddings and its curvature.
 
-Both functions reach through whatever :func:`sklaplace.unwrap` does, and take rows as the whole
+These functions reach through whatever :func:`sklaplace.unwrap` does, and take rows as the whole
 model does.
 """
 
@@ -28,9 +28,16 @@ from sklaplace._methods.laplace.subsets import check_subset
 from sklaplace._network.layers import last_layers
 from sklaplace._network.output_curvature import CurvatureKind
 from sklaplace._network.recording import INPUT_SUFFIX
+from sklaplace._reports.calibration import calibration_report
+from sklaplace._reports.drift import drift_report
 from sklaplace._unwrap import final_step, thaw, unwrap
 
-__all__ = ["curvature_spectrum", "mean_class_cosine_similarity"]
+__all__ = [
+    "calibration_report",
+    "curvature_spectrum",
+    "drift_report",
+    "mean_class_cosine_similarity",
+]
 
 
 def mean_class_cosine_similarity(model: Any, X: Any, y: Any) -> float:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import joblib
 import numpy as np
@@ -19,6 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from scipy.special import entr
 from sklearn import config_context
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
@@ -31,6 +33,7 @@ from torch import nn
 import sklaplace
 from sklaplace import scorers, unwrap
 from sklaplace._data import memory
+from sklaplace._likelihoods.recalibration.tracker import Tracker
 from sklaplace._network.network import Network
 from tests.support import (
     MLP,
@@ -113,6 +116,61 @@ def test_copies_predict_the_same(name, builtin):
         served = pickle.loads(pickle.dumps(model))
     for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model), served):
         assert_array_equal(answers(twin), expected(name, builtin))
+
+
+@pytest.mark.parametrize(("name", "builtin"), [it for it in CASES if it[0] != "DUQClassifier"])
+def test_totals_add_the_rows_up_and_intervals_hold_the_predictions(name, builtin):
+    model = fitted(name, builtin)
+    rows = model.predict_proba(NEW) if is_classifier(model) else model.predict(NEW)
+    found = model.predict_total(NEW, by=np.arange(8) // 4)
+    assert_allclose(found.total, [rows[:4].sum(0), rows[4:].sum(0)])
+    assert ((found.low < found.total + 0.5) & (found.total - 0.5 < found.high)).all()
+    if is_classifier(model):
+        low, high = np.moveaxis(model.predict_proba_interval(NEW), -1, 0)
+        assert ((low <= rows) & (rows <= high) & (low < high)).all()
+
+
+def later_rows(name):
+    """Return rows on which the level, or the first class's rate, has risen a lot."""
+    rows, y = make_data(task_of(name), 200, seed=2)
+    return rows, y + 5 if task_of(name) == "one_target" else y * (np.arange(200) % 5 == 0)
+
+
+@every_case
+def test_recalibration_reaches_every_prediction_and_is_saved(name, builtin):
+    earlier, (rows, y) = fitted(name, builtin), later_rows(name)
+    before, model = expected(name, builtin), copy.copy(earlier)
+    with torch.inference_mode():
+        assert model.recalibrate(rows, y) is model
+    found = model.predict_proba(rows) if is_classifier(model) else model.predict(rows)
+    if is_classifier(model):
+        assert_allclose(found[:, 0].mean(), np.mean(y == 0), atol=0.05)
+        assert_array_equal(model.predict(rows), found.argmax(1))
+    else:
+        low, high = model.predict_interval(rows).T
+        assert_allclose([found.mean(), np.mean((low < y) & (y < high))], [y.mean(), 0.9], 0.06)
+    if hasattr(model, "predict_latent"):
+        assert_allclose(model.predict_total(rows).total[0], found.sum(0))
+        total = (
+            entr(found).sum(1) if is_classifier(model) else model.predict_distribution(rows).var()
+        )
+        assert_allclose(model.predict_uncertainty(rows).total, total, 1e-6)
+    assert scorers.neg_nll(model, rows, y) > scorers.neg_nll(earlier, rows, y)
+    assert np.isfinite(answers(model, 1e30 * NEW)).all()
+    assert_array_equal(answers(pickle.loads(pickle.dumps(model))), answers(model))
+    assert_array_equal(answers(earlier), before)
+
+
+@every_kind
+def test_recalibration_is_atomic_and_fit_clears_it(name, monkeypatch):
+    model = copy.copy(fitted(name, False)).recalibrate(*later_rows(name))
+    before = answers(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(Tracker, "estimate", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            model.recalibrate(X, target_of(name))
+    assert_array_equal(answers(model), before)
+    assert_allclose(answers(fit(model)), expected(name))
 
 
 LOADER = """

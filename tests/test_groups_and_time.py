@@ -256,8 +256,37 @@ def test_a_frozen_net_needs_X_val(kind):
     assert 0.84 < coverage(model, NEW[200:], NEW_Y[200:]) < 0.96
 
 
-def test_so_does_rgpr_over_a_frozen_base():
-    base = FrozenEstimator(quick().fit(X, Y, groups=GROUPS))
+@pytest.mark.parametrize("classes", [False, True])
+@pytest.mark.parametrize("by_date", [False, True])
+def test_a_built_in_net_that_is_frozen_keeps_what_its_splits_taught_it(by_date, classes):
+    kind, y = (sl.LaplaceClassifier, Y > 0) if classes else (sl.LaplaceRegressor, Y)
+    weights, order = np.arange(len(y)) != 3, np.random.default_rng(0).permutation(len(y))
+    net = quick_builtin(classes).set_params(max_epochs=5)
+    model = kind(net, hessian_structure="kron", cv=TimeSeriesSplit(3) if by_date else None)
+    model.fit(X, y, weights, groups=None if by_date else GROUPS)
+    again = kind(FrozenEstimator(pickle.loads(pickle.dumps(model.net_))), hessian_structure="kron")
+    expected = every.answers(model, NEW[:20])
+    assert_allclose(every.answers(again.fit(X, y, weights), NEW[:20]), expected, 1e-5)
+    again.fit(X[order], y[order], weights[order], groups=GROUPS[order])
+    assert_allclose(every.answers(again, NEW[:20]), expected, 0.1, 0.01)
+    with pytest.warns(UserWarning, match="not the rows that it was fitted on"):
+        again.fit(X[:100], y[:100])
+
+
+@pytest.mark.parametrize("kind", [sl.LaplaceRegressor, sl.MAPRegressor, sl.LaplaceClassifier])
+@pytest.mark.parametrize("by_date", [False, True])
+def test_so_does_rgpr_over_a_frozen_base(by_date, kind):
+    classes = kind is sl.LaplaceClassifier
+    rgpr, y = (sl.RGPRClassifier, Y > 0) if classes else (sl.RGPRRegressor, Y)
+    net, groups = quick_builtin(classes).set_params(max_epochs=5), None if by_date else GROUPS
+    model = rgpr(kind(net, cv=TimeSeriesSplit(3) if by_date else None)).fit(X, y, groups=groups)
+    again = rgpr(FrozenEstimator(model.estimator_)).fit(X, y, groups=groups)
+    assert_allclose(every.answers(again, NEW[:20]), every.answers(model, NEW[:20]), 1e-5)
+    assert_allclose(again.predict_total(NEW[:10]).high, model.predict_total(NEW[:10]).high, 1e-5)
+
+
+def test_rgpr_cannot_hold_groups_out_of_any_other_frozen_base():
+    base = FrozenEstimator(quick().fit(X, Y))
     with pytest.warns(UserWarning, match="groups cannot hold any of it out"):
         sl.RGPRRegressor(base).fit(X, Y, groups=GROUPS)
 

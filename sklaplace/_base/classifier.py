@@ -1,14 +1,20 @@
 """What a Gaussian over logits gives a user."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from sklaplace._base.base_rates import keeping_base_rates
+from sklaplace._base.class_intervals import ClassIntervalsMixin
 from sklaplace._base.estimator import GaussianEstimator, Latent, Uncertainty
 from sklaplace._base.latent import LatentMixin
+from sklaplace._base.model import Model
+from sklaplace._base.recalibration import RecalibratesClasses
 from sklaplace._base.wrapper import prediction
-from sklaplace._checks import check_count, check_option
+from sklaplace._checks import check_count, check_option, is_auto
+from sklaplace._data.fit_data import FitData
 from sklaplace._data.partitions import by_partition
 from sklaplace._likelihoods.base import LikelihoodEstimate
 from sklaplace._likelihoods.categorical import Categorical, ClassDistribution, Link
@@ -19,9 +25,12 @@ from sklaplace.nets import TabularNetClassifier
 
 _LINKS = ("auto", "probit", "centered_probit", "mc")
 SCORES = ("confidence", "entropy", "mutual_information", "variance")
+_SIZES_OF_DOUBT = ("prior_precision", "covariance_scale")
 
 
-class GaussianClassifier(ClassifierMixin, LatentMixin, GaussianEstimator):
+class GaussianClassifier(
+    ClassifierMixin, RecalibratesClasses, ClassIntervalsMixin, LatentMixin, GaussianEstimator
+):
     """The likelihood and the predictions that all Gaussian classifiers share."""
 
     link: Any
@@ -45,14 +54,27 @@ class GaussianClassifier(ClassifierMixin, LatentMixin, GaussianEstimator):
         )
         return LikelihoodEstimate(Categorical(link, draws))
 
+    def _keeps_rates(self) -> bool:
+        """Tell whether the link has intercepts. A named link or setting asks for the textbook's."""
+        tuned = any(is_auto(getattr(self, name, None)) for name in _SIZES_OF_DOUBT)
+        return tuned and self.link == "auto"
+
+    def _finish(self, model: Model, context: FitContext, data: FitData) -> Model:
+        return keeping_base_rates(model, context) if self._keeps_rates() else model
+
+    def _finish_more(self, model: Model, context: FitContext, data: FitData) -> Model:
+        if self._keeps_rates() and context.validation is None:
+            return replace(model, likelihood=self._model.likelihood)
+        return self._finish(model, context, data)
+
     def _score_name(self) -> str:
         return self.ood_score
 
     @prediction
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Return the logarithms of ``predict_proba``, which stay finite where it underflows."""
-        model = self._model
-        return model.gather(X, model.likelihood.view, lambda each: [each.log_probabilities()])[0]
+        view = self._model.likelihood.view
+        return self._predictor.gather(X, view, lambda each: [each.log_probabilities()])[0]
 
     @by_partition
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -69,7 +91,7 @@ class GaussianClassifier(ClassifierMixin, LatentMixin, GaussianEstimator):
     @prediction
     def predict_latent(self, X: Any) -> Latent:
         """Return the ``mean`` and ``variance`` of the logits, each ``(n_samples, n_logits)``."""
-        return Latent(*self._model.latent(X))
+        return Latent(*self._predictor.latent(X))
 
     @prediction
     def predict_uncertainty(self, X: Any) -> Uncertainty:
@@ -78,7 +100,7 @@ class GaussianClassifier(ClassifierMixin, LatentMixin, GaussianEstimator):
         ``total`` is the entropy of ``predict_proba``. Samples of the logits decide which share of
         it is ``epistemic`` (the mutual information) and which ``aleatoric`` (the expected entropy).
         """
-        return Uncertainty(*self._model.gather(X, "joint", lambda each: each.uncertainty()[1:]))
+        return Uncertainty(*self._predictor.gather(X, "joint", lambda each: each.uncertainty()[1:]))
 
     @prediction
     def score_samples(self, X: Any) -> np.ndarray:
@@ -87,7 +109,7 @@ class GaussianClassifier(ClassifierMixin, LatentMixin, GaussianEstimator):
         By ``ood_score``, that is the top probability, or minus one of: the entropy, the mutual
         information, and the logits' mean variance.
         """
-        model, name = self._model, self._score_name()
+        model, name = self._predictor, self._score_name()
         check_option("ood_score", name, SCORES)
         if name == "mutual_information":
             return -self.predict_uncertainty(X).epistemic
@@ -98,4 +120,4 @@ class GaussianClassifier(ClassifierMixin, LatentMixin, GaussianEstimator):
             logs = each.log_probabilities()
             return [-entropy(logs) if name == "entropy" else logs.amax(1).exp()]
 
-        return model.gather(X, model.likelihood.view, score)[0]
+        return model.gather(X, self._model.likelihood.view, score)[0]

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import numpy as np
+from sklearn.utils import Bunch
 from sklearn.utils.validation import check_is_fitted
 
 from sklaplace._base.bounds import (
@@ -13,6 +14,9 @@ from sklaplace._base.durable import RequestsWhenFrozen
 from sklaplace._base.estimator import Latent, Uncertainty
 from sklaplace._base.latent import LatentMixin
 from sklaplace._base.predictive import PredictiveDistribution
+from sklaplace._base.recalibration import RecalibratesTargets
+from sklaplace._base.segments import Segments
+from sklaplace._base.totals import target_totals
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import (
     check_fraction,
@@ -27,10 +31,17 @@ from sklaplace._data.time_units import fitted_unit
 from sklaplace._scoring import RegressorMixin
 
 #: The first of these that any model has is the one reported.
-_DISTRIBUTIONS = ("negative binomial", "poisson", "flexible", "student", "normal")
+_DISTRIBUTIONS = (
+    "compound poisson",
+    "negative binomial",
+    "poisson",
+    "flexible",
+    "student",
+    "normal",
+)
 
 
-class DistributionRegressor(RegressorMixin, LatentMixin):
+class DistributionRegressor(RegressorMixin, RecalibratesTargets, LatentMixin):
     """The predictions of every regressor, from one model or from a mixture of several.
 
     With one target, flat or as a column, they are ``(n_samples,)``; with several,
@@ -49,6 +60,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         """``"flexible"`` if any target's noise is a mixture; else ``"student"`` or ``"normal"``.
 
         Under a Poisson likelihood it is ``"poisson"``, or ``"negative binomial"`` if overdispersed.
+        Amounts under an exposure are ``"compound poisson"``.
         """
         check_is_fitted(self)
         names = {getattr(model.likelihood, "name", model.noise.name) for model in self._models()}
@@ -76,7 +88,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         return self._models()[0].trained.targets
 
     def _sample_latent(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self._model.sample_latent(X, count, rng)
+        return self._predictor.sample_latent(X, count, rng)
 
     def predict(self, X: Any, return_std: bool = False, *, return_cov: bool = False) -> Any:
         """Return the mean and, if asked, the target's standard deviation or its covariance.
@@ -104,8 +116,8 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
     @prediction
     def _predict(self, X: Any, return_std: bool) -> Any:
         if not return_std:
-            return _shaped(self._model.predict(X))
-        mean, aleatoric, epistemic = self._model.predict_variances(X)
+            return _shaped(self._predictor.predict(X))
+        mean, aleatoric, epistemic = self._predictor.predict_variances(X)
         return _shaped(mean), _shaped(np.sqrt(aleatoric + epistemic))
 
     @prediction
@@ -117,8 +129,8 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         require_memory(4 * 8 * n * n * network.n_outputs, available, what, remedy)
 
         (point, aleatoric, epistemic), covariance = (
-            self._model.predict_variances(X),
-            self._model.latent_covariance(X),
+            self._predictor.predict_variances(X),
+            self._predictor.latent_covariance(X),
         )
         for own, variance in zip(covariance, (aleatoric + epistemic).T, strict=True):
             own[:] = (own + own.T) / 2
@@ -132,7 +144,9 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         The result is ``(n_samples, 2)``, or ``(n_samples, n_targets, 2)``: lower ends, then upper.
         """
         check_fraction("coverage", coverage)
-        return _shaped(np.stack(self._model.predict_distribution(X).interval(coverage), axis=-1))
+        return _shaped(
+            np.stack(self._predictor.predict_distribution(X).interval(coverage), axis=-1)
+        )
 
     @prediction
     def predict_quantiles(self, X: Any, quantiles: Any) -> np.ndarray:
@@ -147,7 +161,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
                 "quantiles must be a list of levels strictly between 0 and 1, such as "
                 f"[0.1, 0.5, 0.9]; got {quantiles!r}."
             )
-        found = self._model.predict_distribution(X).ppf(levels.astype(float)[:, None, None])
+        found = self._predictor.predict_distribution(X).ppf(levels.astype(float)[:, None, None])
         return _shaped(np.moveaxis(found, 0, -1))
 
     def predict_distribution(self, X: Any) -> PredictiveDistribution:
@@ -158,9 +172,51 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         """
         check_is_fitted(self)
         with self._working():
-            found = self._model.predict_distribution(computed(X))
-        k, atoms = len(self._targets().scale), self._models()[0].atoms
-        return PredictiveDistribution(found, k, atoms, fitted_unit(self))
+            found = self._predictor.predict_distribution(computed(X))
+        k, first = len(self._targets().scale), self._models()[0]
+        correlation = first.shared_error.rank_correlation if first.shared_error else None
+        return PredictiveDistribution(found, k, first.atoms, fitted_unit(self), correlation)
+
+    def predict_total(
+        self,
+        X: Any,
+        by: Any = None,
+        coverage: float = 0.9,
+        *,
+        groups: Any = None,
+        target_weights: Any = None,
+    ) -> Bunch:
+        """Return the sum of the rows' targets, overall or by segment, with an interval for it.
+
+        The interval holds the actual sum with probability ``coverage``. It allows for each row's
+        noise, skewed or not, and for the error that similar rows share, which does not average
+        out. Time and memory are linear in the rows, and nothing is drawn at random.
+
+        Parameters
+        ----------
+        X : rows, as for ``predict``
+        by : column name or position, array-like of shape (n_samples,), or None, default=None
+            Each row's segment. With ``None``, all the rows make one, called ``"all"``.
+        coverage : float, default=0.9
+        groups : as for ``by``, default=None
+            For a model that was fitted with ``groups``: each row's new group, whose rows share an
+            effect. With ``None``, each segment is taken to be one group.
+        target_weights : array-like of shape (n_targets,), default=None
+            Add the targets up too, each times its weight: ``[1, 1]`` for a sum, ``[1, -1]`` for a
+            difference. The interval allows for the correlation of their errors.
+
+        Returns
+        -------
+        Bunch
+            ``group`` has the segments' labels, sorted. ``total``, which is the sum of ``predict``,
+            ``low`` and ``high`` are ``(n_segments,)``, or ``(n_segments, n_targets)`` for several
+            targets without ``target_weights``.
+        """
+        check_fraction("coverage", coverage)
+        segments, members = Segments.checked(self, X, by, groups), self._models()
+        with self._working():
+            found = target_totals(self._predictor, members, segments, coverage, target_weights)
+        return segments.table(found)
 
     @prediction
     def predict_latent(self, X: Any) -> Latent:
@@ -168,12 +224,12 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
 
         They are ``predict``, and the epistemic part of ``predict_uncertainty``.
         """
-        return Latent(*self._model.predict_latent(X))
+        return Latent(*self._predictor.predict_latent(X))
 
     @prediction
     def predict_uncertainty(self, X: Any) -> Uncertainty:
         """Split the predictive variance into noise (``aleatoric``) and the rest (``epistemic``)."""
-        _, aleatoric, epistemic = map(_shaped, self._model.predict_variances(X))
+        _, aleatoric, epistemic = map(_shaped, self._predictor.predict_variances(X))
         return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 
     @prediction
@@ -184,7 +240,7 @@ class DistributionRegressor(RegressorMixin, LatentMixin):
         training, averaged over the targets. Under the built-in network's log link it is measured
         on that scale, or any row with a small enough mean would look typical.
         """
-        return -np.sqrt(self._model.standardized_latent(X)[1]).mean(axis=1)
+        return -np.sqrt(self._predictor.standardized_latent(X)[1]).mean(axis=1)
 
 
 def _shaped(values: np.ndarray) -> np.ndarray:

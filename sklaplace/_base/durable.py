@@ -50,7 +50,8 @@ class DurableEstimator(Saved, BaseEstimator):
 
     def _unfitted(self) -> Self:
         twin = self._copy()
-        twin.__dict__ = {k: v for k, v in vars(self).items() if k[-1] != "_" and k != "_model"}
+        fitted = ("_model", "_correction")
+        twin.__dict__ = {k: v for k, v in vars(self).items() if k[-1] != "_" and k not in fitted}
         return twin
 
     def set_params(self, **params: Any) -> Self:

@@ -11,6 +11,7 @@ from skorch import NeuralNet
 from sklaplace._base.model import Model
 from sklaplace._base.posterior import Posterior
 from sklaplace._base.reference_row import ReferenceRow
+from sklaplace._base.shared_error import StandIn, fit_shared_error
 from sklaplace._base.wrapper import Wrapper
 from sklaplace._checks import resolve_seed
 from sklaplace._data.fit_data import FitData
@@ -23,6 +24,7 @@ from sklaplace._training.class_weights import refuse_reweighting, weigh_classes
 from sklaplace._training.context import FitContext
 from sklaplace._training.fitting import Request, train
 from sklaplace._training.frozen import refuse_unwrapped, without_splits
+from sklaplace._training.known_splits import KnownSplits
 from sklaplace._unwrap import thaw
 
 
@@ -113,7 +115,7 @@ class GaussianEstimator(Wrapper):
     def _split(self, data: FitData, seed: int, cv: Any) -> FitData:
         """Decide which rows are held out. Without a ``cv``, a built-in net's counts."""
         if isinstance(self.estimator, FrozenEstimator):
-            return without_splits(data, cv)
+            return without_splits(data, cv, builtin_setting(thaw(self.estimator), "_splits"))
         return data.split_by(builtin_setting(self.estimator, "cv") if cv is None else cv, seed)
 
     def _train(self, data: FitData, request: Request) -> FitContext:
@@ -147,9 +149,22 @@ class GaussianEstimator(Wrapper):
         return Model(trained, posterior, likelihood, typical=self._reference_row(context))
 
     def _store(self, context: FitContext, model: Model) -> None:
-        """Keep the model, and show its attributes."""
-        self._model = model
+        """Measure the error that the model's rows share, keep it, and show its attributes."""
+        earlier = self._model.shared_error if self.__sklearn_is_fitted__() else None
+        shared = fit_shared_error(model, context, earlier, self._stand_in())
+        self._model = replace(model, shared_error=shared)
         self._show(model.attributes())
+
+    def _stand_in(self) -> StandIn:
+        """Say what the shared error is measured on, if no rows are held out. It follows tuning.
+
+        A method with none of these parameters, such as a Gaussian process, always leaves rows out.
+        """
+        names = ("prior_precision", "covariance_scale", "kernel_variance")
+        sizes = {str(getattr(self, name)) for name in names if hasattr(self, name)}
+        tuned = not sizes or sizes & {"auto", "nll", "ood"}
+        learns_noise = isinstance(getattr(self, "noise", None), str)
+        return "leave-one-out" if tuned or learns_noise else "training rows"
 
     def _reference_row(self, context: FitContext) -> ReferenceRow | None:
         """Describe the ordinary rows, those of an earlier ``partial_fit`` among them."""
@@ -166,11 +181,22 @@ class GaussianEstimator(Wrapper):
         """Do the same after rows have been added. The estimator still has the earlier model."""
         return model
 
-    def _context_for(self, data: FitData) -> FitContext:
-        """Encode rows for the fitted model, taking them to be its training rows."""
+    def _context_for(self, data: FitData, splits: KnownSplits | None = None) -> FitContext:
+        """Encode rows for the fitted model, taking them to be its training rows.
+
+        Given its ``_known_splits``, they are held out as they were in ``fit``.
+        """
         trained, data = self._model.trained, data.loaded(lazily=self._sums_rows())
         data = data.weighted_by(trained.targets.factors) if data.classifier else data
-        return FitContext.of(trained, data.with_rows(trained.encoding.of_training(data.X)))
+        data = data.with_rows(trained.encoding.of_training(data.X))
+        if splits is not None:
+            data, folds = splits.restored(data, self.net_._out_of_fold)
+            trained = replace(trained, folds=folds)
+        return FitContext.of(trained, data)
+
+    def _known_splits(self) -> KnownSplits | None:
+        """Return those of a built-in net, if the fitted model still has that net's outputs."""
+        return builtin_setting(self.net_, "_splits") if self._takes_trees else None
 
     def _sums_rows(self) -> bool:
         """Tell whether fitting only sums over the rows, which then need not come all at once."""
@@ -189,6 +215,8 @@ class GaussianEstimator(Wrapper):
                 "put preprocessing before this estimator in a Pipeline."
             )
         self._require_same_task(net)
+        if isinstance(net, BuiltinNet) and not self._takes_trees:
+            net._refuse_to_move(type(self).__name__)
         return net
 
     def __sklearn_tags__(self) -> Tags:

@@ -48,8 +48,9 @@ class IncrementalEstimator(GaussianEstimator):
 
         The result is that of one ``fit`` on all the rows so far, at the same prior and noise. What
         the evidence chooses is chosen anew. What is tuned out of sample keeps its value from the
-        first call, unless ``X_val`` is given. ``class_weight`` must be ``None``: the rows get the
-        class weights that the net was trained with.
+        first call, unless ``X_val`` is given, but an estimated noise grows to cover the later rows'
+        errors. ``class_weight`` must be ``None``: the rows get the class weights that the net was
+        trained with.
 
         Parameters
         ----------

@@ -20,6 +20,7 @@ class LatentMixin:
     """Joint samples and explanations. An ensemble overrides the private methods."""
 
     _model: Model
+    _predictor: Any
     _working: Any
 
     def _has_latent(self) -> bool:
@@ -31,8 +32,8 @@ class LatentMixin:
 
     def _sample_latent(self, X: Any, count: int, rng: np.random.Generator) -> np.ndarray:
         """Return the draws of ``sample_latent``."""
-        draws = self._model.deviations(X, count, rng)
-        draws += self._model.means(X)
+        draws = self._predictor.deviations(X, count, rng)
+        draws += self._predictor.means(X)
         return draws
 
     @available_if(lambda self: self._has_latent())

@@ -14,6 +14,7 @@ from sklaplace._base.reference_row import ReferenceRow
 from sklaplace._likelihoods.base import Likelihood, LikelihoodModel
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
 from sklaplace._likelihoods.held_out import HeldOut
+from sklaplace._likelihoods.shared_error import SharedError
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
 from sklaplace._training.trained import TrainedNetwork
@@ -31,6 +32,8 @@ class Model:
         rows the first call tuned on, if it had no validation rows.
     typical
         What explanations compare a row with.
+    shared_error
+        How the errors of rows, and of a row's targets, go together.
     """
 
     trained: TrainedNetwork
@@ -39,6 +42,7 @@ class Model:
     settings: dict[str, str] = field(default_factory=dict)
     n_tuned: int | None = None
     typical: ReferenceRow | None = None
+    shared_error: SharedError | None = None
 
     def attributes(self) -> dict[str, Any]:
         """Return the fitted attributes that an estimator shows of it."""
@@ -85,7 +89,7 @@ class Model:
         """Return each of those outputs' covariance between the rows, ``(k, n, n)``."""
         rows = self.trained.encode(X)
         result = self.posterior.covariance(rows).cpu().numpy()
-        if (root := self._surprise_root(X, len(rows))).nnz:
+        if (root := self.surprise_root(X, len(rows))).nnz:
             result += (root @ root.T).toarray()
         return result
 
@@ -99,12 +103,12 @@ class Model:
         draws = self.posterior.deviations(rows, Normals(rng, count, rows.device))
         rows.require_finite(draws[0].square(), slice(None))
         result = draws.cpu().numpy()
-        if (root := self._surprise_root(X, len(rows))).nnz:
+        if (root := self.surprise_root(X, len(rows))).nnz:
             for draw in result:
                 draw += root @ rng.standard_normal((root.shape[1], draw.shape[1]))
         return result
 
-    def _surprise_root(self, X: Any, n_rows: int) -> Any:
+    def surprise_root(self, X: Any, n_rows: int) -> Any:
         """Return a sparse R, where RRᵀ is the covariance that unseen values and gaps add.
 
         Rows with the same unseen value, such as a new region's, share one error.

@@ -7,6 +7,7 @@ import numpy as np
 
 from sklaplace._checks import as_array, check_count, check_fraction, make_rng, on_host
 from sklaplace._data.time_units import in_ticks
+from sklaplace._likelihoods.regression.copula import sample_together
 from sklaplace._likelihoods.regression.distributions import Distribution
 from sklaplace._likelihoods.regression.support import Support
 
@@ -22,10 +23,15 @@ class PredictiveDistribution:
     """
 
     def __init__(
-        self, inner: Distribution, n_targets: int, atoms: Support | None, unit: str | None
+        self,
+        inner: Distribution,
+        n_targets: int,
+        atoms: Support | None,
+        unit: str | None,
+        correlation: np.ndarray | None,
     ) -> None:
         self._inner, self._flat, self._atoms = inner, n_targets == 1, atoms
-        self._unit = unit
+        self._unit, self._correlation = unit, correlation
 
     def mean(self) -> np.ndarray:
         """Return the means."""
@@ -72,11 +78,16 @@ class PredictiveDistribution:
     def rvs(self, size: int | None = None, random_state: Any = None) -> np.ndarray:
         """Draw one target for each row, or ``size`` of them along a new first axis.
 
-        Rows are drawn independently, although their errors are not independent.
+        A row's targets are drawn together, and correlate as their held-out errors did. Rows are
+        drawn independently, although they share some error: for a sum, use ``predict_total``.
         """
         if size is not None:
             check_count("size", size)
-        draws = self._out(self._inner.sample(size or 1, make_rng(random_state)))
+        count, rng = size or 1, make_rng(random_state)
+        if self._flat or self._correlation is None:
+            draws = self._out(self._inner.sample(count, rng))
+        else:
+            draws = sample_together(self._inner, self._correlation, count, rng)
         return draws[0] if size is None else draws
 
     @property

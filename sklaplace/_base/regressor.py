@@ -17,6 +17,7 @@ from sklaplace._base.bounds import (
 from sklaplace._base.counts import count_model, more_counts
 from sklaplace._base.distribution_regressor import DistributionRegressor
 from sklaplace._base.estimator import GaussianEstimator
+from sklaplace._base.later_errors import covering_errors
 from sklaplace._base.model import Model
 from sklaplace._base.noise import (
     choose_mixtures,
@@ -27,6 +28,13 @@ from sklaplace._base.noise import (
     students_t,
     training_likelihood,
     with_piles,
+)
+from sklaplace._base.rates import (
+    RateModel,
+    estimate_rates,
+    more_rates,
+    rate_model,
+    refuse_noise_settings,
 )
 from sklaplace._base.regression_model import RegressionModel
 from sklaplace._checks import check_numbers_or, is_auto
@@ -63,12 +71,16 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
             )
 
     def _check_targets(self, data: FitData) -> None:
+        if data.exposure is not None:
+            refuse_noise_settings(self.noise, self.distribution, self.target_bounds)
         if (pairs := parse_bounds(self.target_bounds)) is not None:
             given_support(pairs, data.y if data.kept is None else data.y[data.kept])
             if data.y_val is not None and data.y_val.shape[1] == data.y.shape[1]:
                 given_support(pairs, data.y_val)
 
     def _estimate_likelihood(self, context: FitContext) -> LikelihoodEstimate:
+        if context.trained.exposure:
+            return LikelihoodEstimate(estimate_rates(context, self.noise, self.distribution))
         if self._takes_counts(context):
             return LikelihoodEstimate(poisson(context).dispersed(context.held_out))
         return estimate_noise(context, self.noise)
@@ -82,11 +94,18 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         return unbounded and not any(part.targets.frac().any() for part in parts if part)
 
     def _training_likelihood(self, context: FitContext) -> Likelihood:
+        if context.trained.exposure:
+            return estimate_rates(context, "auto", "auto").at(
+                context.network, context.training.rows
+            )
         return training_likelihood(context)
 
     def _finish(self, model: Model, context: FitContext, data: FitData) -> RegressionModel:
         """Choose the noise model: a mixture if it is better, else Student's t or the Gaussian."""
         y, weights = _all_targets(data)
+        if context.trained.exposure:
+            rates = estimate_rates(context, self.noise, self.distribution)
+            return rate_model(model, context, rates, Support.of_atoms(y, weights))
         if isinstance(model.likelihood, Poisson):
             return count_model(model, context, Support.of_atoms(y, weights))
         atoms, given, noise = Support.of_atoms(y, weights), self._given_bounds(y), None
@@ -99,9 +118,17 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
         return self._with_noise(model, context, noise or NoiseDistribution.gaussian(given), atoms)
 
     def _finish_more(self, model: Model, context: FitContext, data: FitData) -> RegressionModel:
+        n_earlier = float(self._model.trained.targets.moments.count)
+        return covering_errors(self._with_earlier_noise(model, context, data), context, n_earlier)
+
+    def _with_earlier_noise(
+        self, model: Model, context: FitContext, data: FitData
+    ) -> RegressionModel:
         """Drop the bounds that new targets break, and choose the noise again if it was retuned."""
         earlier, y = self._model, _all_targets(data)[0]
         atoms = earlier.atoms and earlier.atoms.loosened(y)
+        if isinstance(earlier, RateModel):
+            return more_rates(earlier, model, context, atoms, y)
         if isinstance(earlier.likelihood, Poisson):
             return more_counts(earlier, model, context, atoms, y)
         kept, noise = earlier.noise.loosened(y), None

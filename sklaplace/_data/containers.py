@@ -53,7 +53,7 @@ def require_training_rows(owner: str, X: Any, y: Any) -> None:
 def _shape(item: Any) -> tuple[int, ...]:
     """Return an item's shape without converting it. A dict of inputs counts as a table."""
     if is_named(item):
-        return (count_rows(item), len(item)) if count_rows(item) else ()
+        return (count_rows(item), len(item)) if item and all(map(count_rows, item.values())) else ()
     if isinstance(item, tuple | list):
         return (len(item), *(_shape(item[0]) if item else ()))
     return tuple(getattr(item, "shape", ()))

@@ -64,14 +64,16 @@ def _share_between_others(X: Any, rows: np.ndarray) -> float:
         return 0.0
     columns = Table(take_rows(X, rows), "fit").columns()
     points = np.column_stack([columns[j].values for j in graded[:_MOST_COLUMNS]]).astype(float)
-    points = np.unique(points[(abs(points) < 1e100).all(axis=1)], axis=0)
+    points = points[(abs(points) < 1e100).all(axis=1)]
+    as_bytes = np.ascontiguousarray(points).view(f"V{points.itemsize * points.shape[1]}")
+    points = points[np.sort(np.unique(as_bytes, return_index=True)[1])]
     if len(points) <= _N_NEIGHBOURS:
         return np.nan
-    points -= np.median(points, axis=0)
+    points -= np.median(points[:_N_TRIED], axis=0)
     tried = points[:: len(points) // _N_TRIED + 1]
     search = NearestNeighbors(n_neighbors=_N_NEIGHBOURS + 1, algorithm="brute").fit(points)
     steps = points[search.kneighbors(tried, return_distance=False)[:, 1:]] - tried[:, None]
-    steps /= np.quantile(abs(points), 0.9, axis=0).clip(1e-100)  # A wild cell sets no scale.
+    steps /= np.quantile(abs(tried), 0.9, axis=0).clip(1e-100)  # A wild cell sets no scale.
     lengths = np.linalg.norm(steps, axis=2, keepdims=True).clip(1e-100)
     directions = steps / lengths * (np.count_nonzero(steps, axis=2) > 1)[..., None]
     opposite = directions @ directions.mT < 1e-9 - 1

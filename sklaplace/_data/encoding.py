@@ -66,6 +66,10 @@ class Encoding(ABC):
         """Return the user's value behind each of an encoded row's ``width`` numbers, or −1."""
         return np.arange(width)
 
+    def unbounded(self, width: int) -> np.ndarray:
+        """Mark the encoded numbers that can leave their training range with nothing to count it."""
+        return np.ones(width, bool)
+
     def surprises(self, X: Any) -> Surprises:
         """Return the cells that the two counts are made of."""
         none = np.empty(0, int)

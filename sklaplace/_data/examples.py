@@ -18,13 +18,15 @@ T = TypeVar("T")
 class Examples:
     """Rows with float64 weights, and targets: class codes ``(n,)``, or values ``(n, k)``.
 
-    Whatever splits them must follow their ``holdout``, if they have one.
+    Whatever splits them must follow their ``holdout``, if they have one. Those with an
+    ``exposure`` have rates for targets, and that exposure in their weights.
     """
 
     rows: Rows
     targets: Tensor
     weights: Tensor
     holdout: Holdout | None = None
+    exposure: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -38,7 +40,8 @@ class Examples:
         """Return some of the examples."""
         index = torch.tensor(positions, device=self.weights.device)
         rows, holdout = self.rows.take(positions), self.holdout and self.holdout.take(positions)
-        return Examples(rows, self.targets[index], self.weights[index], holdout)
+        exposure = None if self.exposure is None else self.exposure[index]
+        return Examples(rows, self.targets[index], self.weights[index], holdout, exposure)
 
     def reduce(self, function: Callable[["Examples"], T], combine: Callable[[T, T], T]) -> T:
         """Return ``function(self)``, which ``combine`` could join from consecutive parts.
@@ -51,3 +54,10 @@ class Examples:
     def average(self, values: Tensor) -> Tensor:
         """Return the weighted mean over the examples, which are the first axis."""
         return torch.tensordot(self.weights, values, 1) / self.weights.sum()
+
+
+def as_rates(
+    y: np.ndarray, weights: np.ndarray, exposure: np.ndarray, usual: float = 1.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return ``(n, k)`` targets for a unit of exposure, and weights that count ``usual`` ones."""
+    return y / np.where(exposure > 0, exposure, np.inf)[:, None], weights * exposure / usual

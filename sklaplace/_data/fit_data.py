@@ -16,6 +16,8 @@ from sklaplace._data.class_weights import ClassFactors, row_factors
 from sklaplace._data.containers import require_complete, require_rows, require_training_rows
 from sklaplace._data.cv import check_groups, find_holdout, group_codes
 from sklaplace._data.doubtful_classes import warn_of_doubtful_classes
+from sklaplace._data.examples import as_rates
+from sklaplace._data.exposures import exposure_reader
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.moments import Moments
 from sklaplace._data.pairing import paired
@@ -47,6 +49,8 @@ class FitData:
         The dtype whose ticks the targets count, if they were durations or dates.
     drops_wild
         Whether wild targets are left out.
+    exposure, exposure_val
+        Each row's, if the network has one. A row with none has weight zero, or is left out.
     """
 
     X: Any
@@ -61,6 +65,8 @@ class FitData:
     factors: ClassFactors | None = None
     unit: str | None = None
     drops_wild: bool = False
+    exposure: np.ndarray | None = None
+    exposure_val: np.ndarray | None = None
 
     @classmethod
     def checked(
@@ -114,19 +120,31 @@ class FitData:
                 "weights are only relative, divide them by their mean.",
                 stacklevel=3,
             )
+        exposure = exposure_val = None
+        if read := exposure_reader(estimator):
+            exposure = read(X := computed(X), y, weights, name="y")[1]
+            weights = weights * (exposure > 0)
+            if y_val is not None:
+                exposure_val = read(X_val, y_val, np.ones(len(y_val)), name="y_val")[1]
         drops_wild = not classifier and drops_wild_targets(estimator)
         if classifier:
             warn_of_doubtful_classes(X, y)
         elif drops_wild:
-            weights = tame_weights(X, y, weights)
-            if y_val is not None and y_val.shape[1] == y.shape[1]:
-                rest = tame_validation(X_val, y_val, y[weights > 0])
-                if len(rest) < len(y_val):
-                    X_val, y_val = take_rows(X_val, rest), y_val[rest]
-                    groups_val = None if groups_val is None else groups_val[rest]
+            weights = tame_weights(X, y, weights, exposure)
+        if y_val is not None:
+            rest = np.arange(len(y_val))
+            if drops_wild and y_val.shape[1] == y.shape[1]:
+                lengths = None if exposure is None else np.r_[exposure_val, exposure[weights > 0]]
+                rest = tame_validation(X_val, y_val, y[weights > 0], lengths)
+            if exposure_val is not None:
+                exposure_val = exposure_val[rest := rest[exposure_val[rest] > 0]]
+            if len(rest) < len(y_val):
+                X_val, y_val = take_rows(X_val, rest), y_val[rest]
+                groups_val = None if groups_val is None else groups_val[rest]
         classes = None if classes is None else check(on_host(classes), "classes")
         uneven = None if (weights == 1).all() else weights
         handling: dict[str, Any] = {"unit": unit, "drops_wild": drops_wild}
+        handling |= {"exposure": exposure, "exposure_val": exposure_val}
         return cls(X, y, uneven, X_val, y_val, classes, groups, groups_val, **handling)
 
     @property
@@ -185,6 +203,7 @@ class FitData:
             weights=weights if (weights != 1).any() else None,
             groups=None if self.groups is None else self.groups[self.kept],
             holdout=self.holdout and self.holdout.take(self.kept),
+            exposure=None if self.exposure is None else self.exposure[self.kept],
         )
 
     def split_by(self, cv: Any, seed: int) -> "FitData":
@@ -205,7 +224,10 @@ class FitData:
             classes = np.unique(self.y[kept] if self.classes is None else self.classes)
             return Labels(classes, self.factors)
         weights, k = None if self.weights is None else self.weights[kept], self.y.shape[1]
-        return Values(np.zeros(k), np.ones(k), Moments.of_arrays(self.y[kept], weights))
+        y = self.y[kept]
+        if self.exposure is not None:
+            y, weights = as_rates(y, self.row_weights[kept], self.exposure[kept])
+        return Values(np.zeros(k), np.ones(k), Moments.of_arrays(y, weights))
 
 
 def check_labels(y: Any, name: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Read and rewrite the columns of frames, arrays and sparse matrices.
+"""Read and rewrite the columns of frames, records, arrays and sparse matrices.
 
 Polars and Arrow go through narwhals. pandas is handled directly, because its labels may repeat,
 its object and extension columns have no narwhals dtype, and a wrapper for each column is slow.
@@ -22,9 +22,12 @@ from narwhals.stable.v2.dependencies import (
 )
 from scipy import sparse
 from sklearn.utils import check_array
+from sklearn.utils.validation import validate_data
 
 from sklaplace._checks import on_host
 from sklaplace._data.memory import TooLargeError, total_memory
+from sklaplace._data.records import Records
+from sklaplace._data.rows import callers_rows
 
 _MAX_DENSE_CELLS = 20_000_000
 _MOST_SPARSE_BYTES = 10e9
@@ -32,10 +35,20 @@ _BYTES_PER_CELL = 48
 
 
 def column_labels(X: Any) -> list[Any] | None:
-    """Return the column labels of a pandas, polars or Arrow frame, and None for anything else."""
+    """Return the column labels of a pandas, polars or Arrow frame or of records; else None."""
+    if isinstance(X, Records):
+        return X.columns
     if is_pyarrow_table(X):
         return list(X.column_names)
     return list(X.columns) if is_pandas_dataframe(X) or is_polars_dataframe(X) else None
+
+
+def learn_columns(estimator: Any, X: Any) -> None:
+    """Set scikit-learn's ``n_features_in_`` and any ``feature_names_in_``, from records too."""
+    records = isinstance(X, Records)
+    validate_data(estimator, np.empty((0, X.shape[1])) if records else X, skip_check_array=True)
+    if records and all(isinstance(key, str) for key in X.columns):
+        estimator.feature_names_in_ = np.array(X.columns, object)
 
 
 def check_column_order(labels: Sequence[str], fitted: Sequence[str], name: str = "X") -> None:
@@ -67,8 +80,8 @@ class Column(NamedTuple):
 class Table:
     """A non-empty frame, array, sparse matrix or list of rows, which no method changes.
 
-    ``data`` is the frame itself, or else a dense array of two axes. ``reader`` is the name of the
-    estimator or function, for error messages.
+    ``data`` is the frame or the records, or else a dense array of two axes. ``reader`` is
+    the name of the estimator or function, for error messages.
     """
 
     def __init__(self, X: Any, reader: str) -> None:
@@ -77,6 +90,8 @@ class Table:
         self.n_rows, self.n_columns = self.data.shape
         if not (self.n_rows and self.n_columns):
             _as_array(np.empty(self.data.shape), reader)  # raises the usual error
+        if isinstance(X, Records):
+            X.require_same_keys(callers_rows(np.arange(len(X))))
         self._restore: Callable[[np.ndarray], Any] = np.asarray
 
     @classmethod
@@ -125,6 +140,8 @@ class Table:
         """Return the columns, in order."""
         if not self.labels:
             return [Column(position, values) for position, values in enumerate(self.data.T)]
+        if isinstance(self.data, Records):
+            return [Column(name, self.data.values_of(name)) for name in self.labels]
         if is_pandas_dataframe(self.data):
             return [_from_pandas(name, series) for name, series in self.data.items()]
         return list(map(_from_narwhals, self.labels, self._frame.iter_columns()))
@@ -170,6 +187,9 @@ class Table:
         """Return rows of the same kind, whose cell (i, j) is this table's cell (rows[i, j], j)."""
         if not self.labels:
             return self._restore(np.take_along_axis(self.data, rows, axis=0))
+        if isinstance(self.data, Records):
+            pairs = zip(self.columns(), rows.T, strict=True)
+            return Records.of_columns(self.labels, (column.values[at] for column, at in pairs))
         if is_pandas_dataframe(self.data):
             new = [self.data.iloc[at, j].reset_index(drop=True) for j, at in enumerate(rows.T)]
         else:
@@ -183,6 +203,10 @@ class Table:
             result = self.data[rows].astype(dtype, copy=False)
             result[:, positions] = values
             return self._restore(result)
+        if isinstance(self.data, Records):
+            given = dict(zip(positions, values.T, strict=True))
+            every = (given.get(j, column.values[rows]) for j, column in enumerate(self.columns()))
+            return Records.of_columns(self.labels, every)
         if is_pandas_dataframe(self.data):
             old, convert = list(self.data.dtypes), _to_pandas
         else:

@@ -8,6 +8,8 @@ import numpy as np
 from scipy.stats import rankdata
 from scipy.stats import t as student
 
+from sklaplace._saving.tags import saved
+
 Folds = list[tuple[np.ndarray, np.ndarray]]
 
 _MOST_BLOCKS = 10
@@ -15,6 +17,7 @@ _MOST_BLOCKS = 10
 _LEFT_OUT = 0.2
 
 
+@saved("holdout")
 @dataclass(frozen=True)
 class Holdout:
     """The splits that govern everything that one ``fit`` holds out.
@@ -100,7 +103,7 @@ class Holdout:
 
     def confirms(self, gains: np.ndarray) -> bool:
         """Tell whether the rows' gains are clearly positive in sum, at the 5% level."""
-        units = self._units()
+        units = self.units()
         error, freedom = _variance_of_sum(gains, units) ** 0.5, units.max()
         return bool(freedom and gains.sum() > student.ppf(0.95, freedom) * error)
 
@@ -111,7 +114,7 @@ class Holdout:
         and that which errors of one sign imply. The second is steadier where units are few. Errors
         that correlate by ρ have squares that correlate by ρ².
         """
-        ranks, n_rows, units = rankdata(abs(errors)), len(errors), self._units()
+        ranks, n_rows, units = rankdata(abs(errors)), len(errors), self.units()
         of_sizes = _variance_of_sum(ranks, units) / (n_rows * ranks.var()) if ranks.var() else 1.0
         signed, sizes = np.copysign(ranks, errors), np.bincount(units)
         products = (np.bincount(units, signed) ** 2).sum() - ranks @ ranks
@@ -120,7 +123,7 @@ class Holdout:
         of_signs = 1 + correlation**2 * n_pairs / n_rows
         return max(n_rows / max(of_sizes, of_signs), len(sizes))
 
-    def _units(self) -> np.ndarray:
+    def units(self) -> np.ndarray:
         """Number, from zero, the sets of rows that are taken to be independent of each other."""
         units = self.blocks(_MOST_BLOCKS) if self.groups is None else self.groups
         return np.unique(units, return_inverse=True)[1]

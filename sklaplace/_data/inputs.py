@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache, partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,16 @@ from sklearn.utils.validation import validate_data
 from sklaplace._checks import arrow_nulls, on_host
 from sklaplace._data.containers import require_rows
 from sklaplace._data.encoding import Encoding, Surprises
-from sklaplace._data.frames import check_column_order, column_labels, require_room
+from sklaplace._data.frames import (
+    Table,
+    check_column_order,
+    column_labels,
+    learn_columns,
+    require_room,
+)
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
 from sklaplace._data.partitions import Partitioned, applied, is_dask
+from sklaplace._data.records import Records
 from sklaplace._data.rows import slices
 from sklaplace._data.tables import is_blank_row, is_named
 from sklaplace._saving.tags import saved
@@ -43,6 +51,11 @@ class TableEncoding(Encoding):
 
     def origin(self, width: int) -> np.ndarray:
         return np.concatenate([np.full(self.n_leading, -1), self.encoder._layout.origin])
+
+    def unbounded(self, width: int) -> np.ndarray:
+        layout = self.encoder._layout
+        counted = np.isin(layout.quantities, list(layout.drifts))
+        return np.isin(np.arange(width), self.n_leading + np.flatnonzero(~counted))
 
     def surprises(self, X: Any) -> Surprises:
         return self.encoder._layout.surprises(self.encoder._table(X))
@@ -101,6 +114,8 @@ class NumericEncoding(Encoding):
             _require_finite(X, [], name)  # scikit-learn's checks take longer than a prediction.
             return X
         checker, X = _checker(self.owner)(), on_host(X)
+        if isinstance(X, Records):
+            return _of_records(X.in_order_of(self.labels), self.owner, name)
         vars(checker).update(self.columns())
         rows = _numbers(checker, X, name, reset=False)
         check_column_order(_labels(X), self.labels, name)
@@ -119,6 +134,10 @@ def encode_for_own_net(owner: str, X: Any) -> tuple[Encoding, Any]:
         encoding = encode_for_own_net(owner, X.head)[0]
     elif is_named(X):
         encoding = NamedEncoding.of(X)
+    elif isinstance(X, Records):
+        learn_columns(checker := _checker(owner)(), X)
+        names = getattr(checker, "feature_names_in_", None)
+        encoding = NumericEncoding(owner, X.shape[1:], _labels(X), names)
     else:
         rows = _numbers(checker := _checker(owner)(), X, "X", reset=True)
         names = getattr(checker, "feature_names_in_", None)
@@ -164,6 +183,20 @@ def _numbers(checker: BaseEstimator, X: Any, name: str, *, reset: bool) -> Any:
         raise ValueError(f"{name} must hold numbers; got dtype {rows.dtype}.")
     if rows.dtype.kind == "f":
         _require_finite(rows, columns, name)
+    return rows
+
+
+def _of_records(X: Records, owner: str, name: str) -> np.ndarray:
+    """Return the finite numbers that records hold."""
+    columns = Table(X, owner).columns()
+    for column in columns:
+        if column.values.dtype == object and not all(
+            isinstance(v, Real | None) for v in column.values
+        ):
+            raise _not_numeric(name, column.name)
+    rows = np.column_stack([column.values for column in columns])
+    rows = rows.astype(np.float64) if rows.dtype == object else rows
+    _require_finite(rows, X.columns, name)
     return rows
 
 

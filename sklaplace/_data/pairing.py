@@ -10,7 +10,9 @@ import numpy as np
 from scipy import sparse
 
 from sklaplace._checks import on_host
+from sklaplace._data.frames import column_labels
 from sklaplace._data.partitions import blocks_of, is_dask
+from sklaplace._data.records import Records
 from sklaplace._data.tables import count_rows, is_named
 
 #: What Dask calls the tasks that move a frame's rows between partitions.
@@ -21,8 +23,12 @@ def paired(*values: Any, validation: Sequence[Any] = ()) -> list[Any]:
     """Return rows and what goes with them, and then ``validation``, each safe to compute alone.
 
     If their order can change, they are computed once, together, and kept where they were made.
+    Validation rows that are dicts get the other rows' order of columns.
     """
     every, tables = list(map(on_host, [*values, *validation])), [values, validation]
+    if validation and isinstance(rows := every[len(values)], Records):
+        labels = column_labels(every[0])
+        every[len(values)] = rows.in_order_of(list(map(str, labels))) if labels else rows
     tables = [[part for value in table for part in _parts(value)] for table in tables]
     if not (lazy := [part for table in tables for part in table if is_dask(part)]):
         return every

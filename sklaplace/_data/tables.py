@@ -47,6 +47,6 @@ def take_rows(X: Any, positions: np.ndarray) -> Any:
         return X.iloc[positions]
     if is_pyarrow_table(X):
         return X.take(positions)
-    if isinstance(X, list | tuple):
+    if isinstance(X, list | tuple) and not hasattr(X, "columns"):
         return [X[position] for position in positions]
     return X[positions] if hasattr(X, "shape") else np.asarray(X)[positions]

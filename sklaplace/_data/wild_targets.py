@@ -30,29 +30,45 @@ def drops_wild_targets(estimator: Any) -> bool:
     return bool(setting) and (not hasattr(inner, "__dict__") or drops_wild_targets(inner))
 
 
-def tame_weights(X: Any, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def tame_weights(X: Any, y: np.ndarray, weights: np.ndarray, exposure: Any = None) -> np.ndarray:
     """Return ``weights``, with a warning and a zero wherever one of ``(n, k)`` targets is wild."""
     kept = np.flatnonzero(weights)
     verdicts = np.full(y.shape, _ORDINARY)
-    verdicts[kept] = _judge(y[kept])
+    verdicts[kept] = _judge(y[kept], None if exposure is None else exposure[kept])
     return np.where(_reported(X, y, verdicts, kept, "y"), 0.0, weights)
 
 
-def tame_validation(X_val: Any, y_val: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Find the validation rows to keep: those not wild among them and the targets ``y``."""
-    verdicts, every = _judge(np.vstack([y_val, y]))[: len(y_val)], np.arange(len(y_val))
+def tame_validation(
+    X_val: Any, y_val: np.ndarray, y: np.ndarray, exposure: Any = None
+) -> np.ndarray:
+    """Find the validation rows to keep: those not wild among them and the targets ``y``.
+
+    Any ``exposure`` is that of both, in that order.
+    """
+    verdicts, every = _judge(np.vstack([y_val, y]), exposure)[: len(y_val)], np.arange(len(y_val))
     if verdicts.any(axis=1).all():  # They are in other units, which dropping them would hide.
         return every
     return np.flatnonzero(~_reported(X_val, y_val, verdicts, every, "y_val"))
 
 
-def _judge(y: np.ndarray) -> np.ndarray:
-    """Give each cell of ``(n, k)`` targets its verdict. The other rows have no more mistakes."""
+def _judge(y: np.ndarray, exposure: np.ndarray | None) -> np.ndarray:
+    """Give each cell of ``(n, k)`` targets its verdict. The other rows have no more mistakes.
+
+    A long ``exposure`` accounts for a large target, but a short one does not make an event wild.
+    """
+    sizes = (
+        y
+        if exposure is None
+        else y / (exposure / np.median(exposure[exposure > 0])).clip(1)[:, None]
+    )
     verdicts, rest = np.full(y.shape, _ORDINARY), np.arange(len(y))
     while len(rest):
         found = _PLACEHOLDER * np.column_stack([placeholders(column) for column in y[rest].T])
         if not found.any():
             lone, doubtful = np.stack([far_values(it, _EVIDENCE) for it in y[rest].T], axis=2)
+            if exposure is not None and (lone | doubtful).any():
+                far = np.stack([np.any(far_values(it, _EVIDENCE), 0) for it in sizes[rest].T], 1)
+                lone, doubtful = lone & far, doubtful & far
             found = _LONE * lone + _DOUBTFUL * doubtful
         verdicts[rest] = found
         if not (wild := (found >= _LONE).any(axis=1)).any():

@@ -26,10 +26,15 @@ _LEAST_CURVATURE = 0.01
 @saved("likelihood.categorical")
 @dataclass(frozen=True)
 class Categorical(Likelihood, LikelihoodModel):
-    """Classes, drawn from the softmax of the logits, or the sigmoid of a single one."""
+    """Classes, drawn from the softmax of the logits, or the sigmoid of a single one.
+
+    Any ``intercepts``, one for each class, join the logits in a prediction. Doubt shrinks them with
+    the logits, so they keep the classes' rates near the data and vanish far from it.
+    """
 
     link: Link
     draws: Tensor  # (samples, logits) standard normal points.
+    intercepts: Tensor | None = None
     affects_curvature = False
 
     @property
@@ -56,6 +61,10 @@ class Categorical(Likelihood, LikelihoodModel):
         return {"classes_": targets.classes, "link_": self.link}
 
     def predictive(self, latent: Gaussian) -> "ClassDistribution":
+        if (b := self.intercepts) is not None:
+            latent = replace(
+                latent, mean=latent.mean + (b if latent.mean.shape[1] > 1 else b.diff())
+            )
         return ClassDistribution(self, latent)
 
     def loss(self, latent: Gaussian, targets: Tensor) -> Tensor:

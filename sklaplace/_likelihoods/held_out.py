@@ -46,7 +46,7 @@ class HeldOut:
 
     def finished_outputs(self) -> Tensor:
         """Return outputs whose errors have the finished network's size. There must be no link."""
-        if self.examples.classifier:
+        if self.examples.classifier or self.examples.exposure is not None:  # An event would show.
             return self.outputs
         errors = self.outputs - self.examples.targets
         return self.outputs + errors * (errors.new_tensor(self.shrinkage) - 1)

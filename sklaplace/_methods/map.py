@@ -11,6 +11,7 @@ from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import GaussianEstimator, Inference
 from sklaplace._base.posterior import Posterior
 from sklaplace._base.regressor import GaussianRegressor
+from sklaplace._base.shared_error import StandIn
 from sklaplace._base.unseen_values import UnseenValueVariance
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
@@ -58,6 +59,9 @@ class _MAP(GaussianEstimator):
             misfit = cross_validated.misfit(outputs, examples.targets)
             likelihood = likelihood.scaled(examples.average(misfit).clamp_min(1))
         return Inference(context, PointMass(context.network), likelihood)
+
+    def _stand_in(self) -> StandIn:
+        return "leave-one-out" if isinstance(getattr(self, "noise", 0), str) else "training rows"
 
     def _expect_surprises(self, X: Any, weights: np.ndarray) -> None:
         """From now on, add variance for values that the encoder has not seen, given a few rows.

@@ -102,6 +102,7 @@ class Mixtures:
     columns: Columns | None
     noise_ratio: LogLinear | None
     piles = None
+    models = ()  # It has no ``NoiseModel`` for partial_fit to widen.
 
     @property
     def limits(self) -> Support:

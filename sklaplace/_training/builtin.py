@@ -10,6 +10,7 @@ from torch import nn
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.holdout import Holdout
 from sklaplace._training.held_out import OutOfFold
+from sklaplace._training.known_splits import KnownSplits
 
 
 class BuiltinNet:
@@ -28,6 +29,8 @@ class BuiltinNet:
     _out_of_fold : OutOfFold or None
         Outputs for some of the rows given to ``fit``, from members that did not train on them. A
         regressor's are those before ``module_.link``.
+    _splits : KnownSplits or None
+        Which rows each member left out, if ``cv`` or groups decided that.
     noise_module_ : torch.nn.Module or None
         Regressors only: from encoded rows to bounded log noise variances, in the same units.
         Its ``of_features`` gives the same from ``module_``'s activations at its ``layer_name``.
@@ -40,6 +43,7 @@ class BuiltinNet:
     target_offset_: np.ndarray
     target_scale_: np.ndarray
     _out_of_fold: OutOfFold | None
+    _splits: KnownSplits | None = None
     noise_module_: nn.Module | None = None
     partners_: Any = None
 
@@ -48,12 +52,18 @@ class BuiltinNet:
 
     cv: Any
     class_weight: Any = None  # The regressor has no such parameter.
+    monotonic_cst: Any = None
+
+    exposure: Any = None  # The classifier has no such parameter.
 
     # What ``_fit_and_encode`` passes to ``fit``, and sets only while that runs.
     _holdout: Holdout | None = None
     _counts: np.ndarray | None = None
     _with_trees = True
     _on_encoded: Callable[[Any, np.ndarray], None] | None = None
+
+    def _refuse_to_move(self, method: str) -> None:
+        """Raise if the outputs keep a constraint, which a method that changes them would lose."""
 
     def _fit_and_encode(self, data: FitData, *, trees: bool) -> np.ndarray | None:
         """Call ``fit``, and return the rows as it encoded them, unless a subclass changed them.

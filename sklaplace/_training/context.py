@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sklaplace._data.duplicates import Duplicates
-from sklaplace._data.examples import Examples
+from sklaplace._data.examples import Examples, as_rates
 from sklaplace._data.validation_scale import warn_if_rescaled
 from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace._network.layout import Subset, WeightLayout
@@ -45,7 +45,7 @@ class FitContext:
     @classmethod
     def of(cls, trained: TrainedNetwork, data: Any, split: Any = None) -> "FitContext":
         """Take ``FitData`` whose ``X`` is already encoded, and the ``Split`` that training made."""
-        examples = _examples(trained, data.X, data.y, data.weights, "y", data.kept)
+        examples = _examples(trained, data.X, data.y, data.weights, "y", data.kept, data.exposure)
         if (holdout := data.holdout) is not None:
             kept = holdout if data.kept is None else holdout.take(data.kept)
             if trained.folds is not None:  # As the built-in net has done.
@@ -56,7 +56,9 @@ class FitContext:
             training = examples.take(split.train)
         if data.X_val is not None:
             numbers = trained.encoding(data.X_val, "X_val")
-            validation = _examples(trained, numbers, data.y_val, data.weights_val, "y_val", None)
+            validation = _examples(
+                trained, numbers, data.y_val, data.weights_val, "y_val", None, data.exposure_val
+            )
             warn_if_rescaled(training.rows, validation.rows)
             validation = _unrecalled(
                 replace(validation, holdout=data.validation_holdout()), trained
@@ -129,12 +131,23 @@ def _new_rows(examples: Examples, split: Any) -> Examples | None:
 
 
 def _examples(
-    trained: TrainedNetwork, numbers: Any, y: np.ndarray, weights: Any, name: str, kept: Any
+    trained: TrainedNetwork,
+    numbers: Any,
+    y: np.ndarray,
+    weights: Any,
+    name: str,
+    kept: Any,
+    exposure: np.ndarray | None,
 ) -> Examples:
     """Return the examples at ``kept``, or all. The rows keep their positions, for messages."""
     rows, weights = trained.network.rows(numbers), np.ones(len(y)) if weights is None else weights
+    if exposure is not None:
+        y, weights = as_rates(y, weights, exposure, trained.exposure.usual)
     if kept is not None:
         rows, y, weights = rows.take(kept), y[kept], weights[kept]
     arrays = map(np.ascontiguousarray, (trained.targets.encode(y, name), weights))
     targets, weights = (torch.tensor(array, device=rows.device) for array in arrays)
-    return Examples(rows, targets, weights)
+    if exposure is None:
+        return Examples(rows, targets, weights)
+    lengths = weights.new_tensor(exposure if kept is None else exposure[kept])
+    return Examples(rows, targets, weights, exposure=lengths)

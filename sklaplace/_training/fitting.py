@@ -97,6 +97,7 @@ def train(
         return result.net, context
     scope: list[Any] = [identity, data.kept, context.training.targets, trained.network.device]
     scope += [request.last_layer_name, data.holdout, data.X_val is not None and context.validation]
+    scope += [data.exposure]
     if is_own_net(net):  # Its criterion, and the method, decide these.
         scope += [trained.link, trained.poisson, trained.network.link]
     return result.net, replace(context, memo=Memo(request.cache, scope))
@@ -153,6 +154,8 @@ def _prepare_builtin(
     data = data.with_rows(encoding.of_training(data.X) if encoded is None else encoded)
     trained = _trained_network(fitted, encoding, data, request, frozen)
     folds = None if frozen else fitted._out_of_fold  # A frozen net's rows may not be these.
+    if frozen and fitted._splits is not None:
+        data, folds = fitted._splits.restored(data, fitted._out_of_fold)
     if not data.classifier:
         units = {"offset": fitted.target_offset_.copy(), "scale": fitted.target_scale_.copy()}
         trained = replace(trained, targets=replace(trained.targets, **units))
@@ -168,7 +171,7 @@ def _prepare_builtin(
         trained = replace(
             trained, partners=replace(partners, network=copy.deepcopy(partners.network))
         )
-    trained = replace(trained, folds=folds)
+    trained = replace(trained, folds=folds, exposure=fitted.encoder_._layout.exposure)
     return result, trained, data
 
 

@@ -15,6 +15,7 @@ from sklaplace._data.fit_data import FitData
 from sklaplace._data.holdout import Holdout
 from sklaplace._saving.plain import Saved
 from sklaplace._saving.tags import saved
+from sklaplace._training.known_splits import KnownSplits
 from sklaplace._unwrap import thaw
 
 
@@ -88,9 +89,14 @@ def refuse_unwrapped(estimator: Any) -> None:
         )
 
 
-def without_splits(data: FitData, cv: Any) -> FitData:
-    """Return the data for a frozen model, which has trained on every row that might be held out."""
+def without_splits(data: FitData, cv: Any, known: KnownSplits | None = None) -> FitData:
+    """Return the data for a frozen model, which has trained on every row that might be held out.
+
+    One whose own splits are ``known`` has no need of the groups.
+    """
     check_splitter(cv)
+    if known and data.X_val is None:
+        data = replace(data, groups=None)
     if cv is None and data.groups is None:
         return data
     if data.X_val is None:

@@ -33,6 +33,8 @@ class TrainedNetwork:
         Whether those means are rates, which Poisson's loss has trained.
     partners
         A built-in net's offset for the outputs, which no weight of ``network`` affects.
+    exposure
+        If the means are rates, what reads the column that they are multiplied by.
     folds, noise_features
         What training found out about the network's errors, if anything. Only ``fit`` has these.
     """
@@ -45,6 +47,7 @@ class TrainedNetwork:
     noise_features: NoiseFeatures | None = None
     poisson: bool = False
     partners: Any = None
+    exposure: Any = None
 
     def encode(self, X: Any, name: str = "X") -> Rows:
         """Check rows against those of ``fit``, and return them as the network takes them."""

@@ -1,8 +1,8 @@
 """A parameter grid on the scale of what ``fit`` found."""
 
-import inspect
 from typing import Any
 
+from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
@@ -10,26 +10,30 @@ from sklaplace._unwrap import thaw, walk
 
 #: Ordinary rows ask for less variance than unfamiliar ones, so the grid reaches further that way.
 _PRIOR_FACTORS, _KERNEL_FACTORS = (0.01, 0.1, 10), (0.1, 3, 10, 30)
+#: The evidence, or a guess, can be too loose by several orders of magnitude.
+_UNTUNED_PRIOR_FACTORS = (0.1, 10, 100, 1000, 10_000)
+#: A number replaces a regressor's variances at the columns' ends, so it must be large to be of use.
+_REGRESSORS_KERNEL_FACTORS = (10, 30, 100, 300)
 
 
 def search_grid(fitted: Any) -> dict[str, list[Any]]:
     """Return a ``param_grid`` around the prior precision and kernel variance that ``fit`` found.
 
     Good values differ by orders of magnitude between tables, so no fixed grid serves. Each list
-    starts with the estimator's default, so that a search can always keep that.
+    starts with ``"auto"``, the default, so that a search can always keep that.
 
     Parameters
     ----------
     fitted : estimator
-        A fitted Laplace, ICLA or RGPR estimator, or a pipeline, search or threshold classifier
-        that ends in one.
+        A fitted Laplace, ICLA, RGPR or SWAG estimator, or a pipeline, search or threshold
+        classifier that ends in one.
 
     Returns
     -------
     dict
         Candidates for ``prior_precision`` and, under RGPR, ``kernel_variance``, with the prefixes
         of pipelines and threshold classifiers. A kernel variance is a list: the input's, and then
-        each layer's.
+        each layer's. For SWAG they are for ``covariance_scale``.
 
     Examples
     --------
@@ -43,32 +47,35 @@ def search_grid(fitted: Any) -> dict[str, list[Any]]:
     """
     prefix, model = list(walk(fitted))[-1]
     params = model.get_params(deep=False) if hasattr(model, "get_params") else {}
-    if "prior_precision" not in params:
+    if not params.keys() & {"prior_precision", "covariance_scale"}:
         raise ValueError(
-            "search_grid needs a Laplace, ICLA or RGPR estimator, or a pipeline that ends in one; "
-            f"{type(model).__name__} has no prior precision or kernel variance."
+            "search_grid needs a Laplace, ICLA, RGPR or SWAG estimator, or a pipeline that ends in "
+            f"one; {type(model).__name__} has no prior precision or kernel variance."
         )
     check_is_fitted(model, msg="search_grid starts from what fit found. Fit the %(name)s first.")
     grid: dict[str, list[Any]] = {}
-    if (default := _default_prior(model)) is not None:
-        values = [_rounded(factor * model.prior_precision_) for factor in _PRIOR_FACTORS]
-        grid[f"{prefix}prior_precision"] = [default, *values]
+    if "covariance_scale" in params:
+        grid["covariance_scale"] = [_rounded(model.covariance_scale_ / f) for f in _PRIOR_FACTORS]
+    if (base := _owner_of_prior(model)) is not None:
+        tuned = base.prior_precision in ("auto", "nll")
+        factors = _PRIOR_FACTORS if tuned else _UNTUNED_PRIOR_FACTORS
+        grid["prior_precision"] = [_rounded(f * base.prior_precision_) for f in factors]
     if "kernel_variance" in params:
-        lists = [list(map(_rounded, factor * model.kernel_variance_)) for factor in _KERNEL_FACTORS]
-        grid[f"{prefix}kernel_variance"] = ["auto", *lists]
-    return grid
+        ends = not is_classifier(model) and model._objective() == "auto"
+        grid["kernel_variance"] = [
+            list(map(_rounded, f * model.kernel_variance_))
+            for f in (_REGRESSORS_KERNEL_FACTORS if ends else _KERNEL_FACTORS)
+        ]
+    return {f"{prefix}{name}": ["auto", *values] for name, values in grid.items()}
 
 
-def _default_prior(model: Any) -> str | None:
-    """Return the default of the estimator that has the prior, if there is one that can be refit."""
+def _owner_of_prior(model: Any) -> Any:
+    """Return the estimator that has the prior, if there is one that can be refit."""
     while hasattr(model, "kernel_variance_"):
         if isinstance(model.estimator_, FrozenEstimator):
             return None
         model = thaw(model.estimator_)
-    if not hasattr(model, "prior_precision_"):
-        return None
-    parameter = inspect.signature(type(model)).parameters.get("prior_precision")
-    return parameter and parameter.default  # type: ignore[return-value]
+    return model if hasattr(model, "prior_precision_") else None
 
 
 def _rounded(value: float) -> float:

@@ -1,6 +1,6 @@
 """Pictures of uncertainty, as scikit-learn style displays. Drawing them needs matplotlib.
 
-Each display is made by ``from_estimator`` or ``from_predictions``, which compute and draw. It keeps
+Each display is made by ``from_estimator``, or by ``from_predictions`` or ``from_report``. It keeps
 its numbers as attributes, and ``plot`` draws them again. To compare models, pass the first
 display's ``ax_`` as the next one's ``ax``.
 """
@@ -13,12 +13,15 @@ from ._pit import PITDisplay
 from ._ray import RayDisplay
 from ._rejection import RejectionDisplay
 from ._reliability import ReliabilityDisplay
+from ._reports import CalibrationReportDisplay, DriftReportDisplay
 from ._search import SearchDisplay
 
 __all__ = [
     "BandDisplay",
+    "CalibrationReportDisplay",
     "CoverageDisplay",
     "DetectionDisplay",
+    "DriftReportDisplay",
     "EmbeddingDisplay",
     "PITDisplay",
     "RayDisplay",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import compress
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def learn_vocabulary(
     common = sorted((keys[i] for i in ranked[:size]), key=_order)
     if routine or len(ranked) - size > MAX_REMEMBERED:
         return common, None
-    return common, np.sort(_fingerprints(keys[i] for i in ranked[size:]))
+    return common, np.sort(fingerprints(keys[i] for i in ranked[size:]))
 
 
 def learn_ranks(
@@ -94,16 +95,23 @@ def are_prose(codes: np.ndarray, keys: list[Key]) -> bool:
     return bool(words >= 4 or (words >= 1.5 and len(keys) > 0.3 * np.count_nonzero(codes >= 0)))
 
 
-def look_up(keys: list[Key], common: list[Key], rare: np.ndarray | None) -> np.ndarray:
-    """Return each key's position in ``common``, else ``len(common)`` if rare, else ``UNSEEN``."""
-    position = {key: i for i, key in enumerate(common)}
-    default = len(common) if rare is None else UNSEEN
-    slots = np.array([position.get(key, default) for key in keys], dtype=np.intp)
-    if rare is not None and len(rare):
-        others = np.flatnonzero(slots == UNSEEN)
-        found = _fingerprints(keys[i] for i in others)
-        slots[others[np.isin(found, rare, kind="sort")]] = len(common)
-    return slots
+class Slots:
+    """Gives a key's position in ``common``, else ``len(common)`` if rare, else ``UNSEEN``."""
+
+    def __init__(self, common: list[Key], rare: np.ndarray | None) -> None:
+        self._position = {key: i for i, key in enumerate(common)}
+        self._default = len(common) if rare is None else UNSEEN
+        self._rare = None if rare is None or not len(rare) else np.sort(rare)
+
+    def __call__(self, keys: list[Key]) -> list[int]:
+        slots = [self._position.get(key, self._default) for key in keys]
+        if self._rare is not None and UNSEEN in slots:
+            others = [i for i, slot in enumerate(slots) if slot == UNSEEN]
+            found = fingerprints(keys[i] for i in others)
+            is_rare = self._rare.take(self._rare.searchsorted(found), mode="clip") == found
+            for i in compress(others, is_rare.tolist()):
+                slots[i] = len(self._position)
+        return slots
 
 
 def look_like_measurements(keys: list[Key]) -> bool:
@@ -118,6 +126,6 @@ def _order(key: Key) -> tuple[str, Key]:
     return kind_of(key), key
 
 
-def _fingerprints(keys: Iterable[Key]) -> np.ndarray:
+def fingerprints(keys: Iterable[Key]) -> np.ndarray:
     """Return a 64-bit hash of each key, which is the same in every process."""
     return hashes(ascii(key).encode() for key in keys)

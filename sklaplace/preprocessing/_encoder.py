@@ -10,15 +10,17 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin, 
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from sklaplace._checks import check_count, check_weights
+from sklaplace._checks import check_count, check_weights, on_host
 from sklaplace._data.containers import require_complete
-from sklaplace._data.frames import Table, check_column_order, require_room
+from sklaplace._data.frames import Table, check_column_order, learn_columns, require_room
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import computed
-from sklaplace._data.tables import is_blank_row
+from sklaplace._data.records import Records
+from sklaplace._data.tables import is_blank_row, is_named
 from sklaplace._saving.plain import Saved
 from sklaplace.preprocessing._drift import Drift
+from sklaplace.preprocessing._exposure import Exposure
 from sklaplace.preprocessing._layout import Layout
 from sklaplace.preprocessing._learning import EncoderOptions, Learner
 from sklaplace.preprocessing._spelling import DATE_STYLES, NUMBER_STYLES
@@ -145,7 +147,8 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         Parameters
         ----------
         X : frame, array-like or sparse matrix of shape (n_samples, n_features)
-            Raw rows, with the training columns in the training order.
+            Raw rows, with the training columns in the training order; or a list of dicts, with
+            their names as keys, in any order.
 
         Returns
         -------
@@ -198,25 +201,33 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         holdout: Holdout | None = None,
         *,
         classes: bool | None,
+        monotone: tuple[int, ...] = (),
+        exposure: Exposure | None = None,
     ) -> Self:
         table = Table(X, type(self).__name__)
         require_room(table.data.shape, type(self).__name__)
-        options, weights = self._options(table), check_weights(sample_weight, table.n_rows)
+        options, weights = (
+            self._options(table, monotone),
+            check_weights(sample_weight, table.n_rows),
+        )
         targets = None
         if y is not None and (
             self.parse_text or self.robust or self.target_encoding or self.read_as
         ):
             targets = target_columns(y, weights > 0, classes=classes)
+        if exposure is not None:
+            options = replace(options, read_as=options.read_as | {exposure.position: "drop"})
         layout = Learner(table, targets, weights, options, holdout).layout()
+        layout = replace(layout, exposure=exposure)
         require_room((table.n_rows, len(layout.origin)), type(self).__name__)
 
         # Nothing is stored until nothing else can fail.
-        validate_data(self, table.data, skip_check_array=True)
+        learn_columns(self, table.data)
         self._layout = layout
         self._labels = table.labels and [repr(label) for label in table.labels]
         return self
 
-    def _options(self, table: Table) -> EncoderOptions:
+    def _options(self, table: Table, monotone: tuple[int, ...]) -> EncoderOptions:
         check_count("max_categories", self.max_categories)
         switches = {name: getattr(self, name) for name in _SWITCHES}
         for name, value in switches.items():
@@ -235,7 +246,7 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
                 )
             read_as |= dict.fromkeys(table.positions([column], "read_as"), reading)
         on = {name: bool(value) for name, value in switches.items()}
-        return EncoderOptions(self.max_categories, **on, read_as=read_as)
+        return EncoderOptions(self.max_categories, **on, read_as=read_as, monotone=monotone)
 
     def _encode(self, X: Any, *, training: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Return what ``Layout.encode`` does: arrays, whatever ``set_output`` says."""
@@ -244,13 +255,21 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
 
     def _table(self, X: Any) -> Table:
         """Check rows against the columns of ``fit``."""
-        check_is_fitted(self)
+        if "_layout" not in vars(self):  # scikit-learn's checks take longer than encoding a row.
+            check_is_fitted(self)
+        if isinstance(X := on_host(X), Records):
+            names = list(getattr(self, "feature_names_in_", self._labels or ()))
+            return Table(X.in_order_of(names), type(self).__name__)
+        if is_named(X):
+            raise TypeError("X is a dict, but must be a table. For one record, pass [record].")
         if is_blank_row(X, self.n_features_in_):  # Zero is no date, so there it is a gap.
             blank = np.where(np.isin(self._layout.kinds, TIMES), np.nan, X)
             return Table(blank, type(self).__name__)
         table = Table(X, type(self).__name__)
         if table.labels and self._labels:
             labels = [repr(label) for label in table.labels]
+            if labels == self._labels:
+                return table
             # Where scikit-learn knows the names, it lists the new and the missing ones.
             if not hasattr(self, "feature_names_in_") or sorted(labels) == sorted(self._labels):
                 check_column_order(labels, self._labels)
@@ -276,8 +295,13 @@ def fit_for_model(
     holdout: Holdout | None = None,
     *,
     classes: bool = False,
+    monotone: tuple[int, ...] = (),
+    exposure: Exposure | None = None,
 ) -> TabularEncoder:
-    """Fit a clone of a model's ``encoder``, or the default one, with its open switches on."""
+    """Fit a clone of a model's ``encoder``, or the default one, with its open switches on.
+
+    Each of the ``monotone`` columns gets one output that rises with it, and any mark for its gaps.
+    """
     if not isinstance(template, TabularEncoder | None):
         raise ValueError(
             f"encoder must be a TabularEncoder or None; got {type(template).__name__}. Put other "
@@ -285,7 +309,7 @@ def fit_for_model(
         )
     encoder: TabularEncoder = TabularEncoder() if template is None else clone(template)
     encoder.set_params(**{name: True for name in _SWITCHES if getattr(encoder, name) is None})
-    encoder._fit(X, y, weights, holdout, classes=classes)
+    encoder._fit(X, y, weights, holdout, classes=classes, exposure=exposure, monotone=monotone)
     if holdout is not None:
         warn_if_unsorted(encoder._layout, X, holdout)
     return encoder

@@ -10,11 +10,13 @@ import numpy as np
 from sklaplace._data.encoding import Surprises
 from sklaplace._data.frames import Column, Table
 from sklaplace._saving.tags import saved
-from sklaplace.preprocessing import _categories, _values
+from sklaplace.preprocessing import _values
 from sklaplace.preprocessing._calendar import calendar
+from sklaplace.preprocessing._categories import UNSEEN, Slots
 from sklaplace.preprocessing._cells import is_gap, side_of_limit
 from sklaplace.preprocessing._drift import Drift
 from sklaplace.preprocessing._effects import Effects, hashed
+from sklaplace.preprocessing._exposure import Exposure
 from sklaplace.preprocessing._folding import folded_levels
 from sklaplace.preprocessing._spelling import Spelling, percent_error, warn_of_gaps
 from sklaplace.preprocessing._tails import Compression
@@ -23,6 +25,7 @@ from sklaplace.preprocessing._zones import Zone, local_time
 
 #: The share that a column keeps however little it mattered, as a part of an even one.
 _LEAST_SHARE = 0.02
+_GAP = UNSEEN - 1
 
 
 @saved("encoder.layout")
@@ -60,6 +63,11 @@ class Layout:
         What a value beyond the training range counts for, where a network has shown that.
     rare_gaps
         How much a gap still counts under a network, where training had too few to show their cost.
+    monotone
+        The input columns whose order a model must keep. Their wild values are gaps in training
+        alone.
+    exposure
+        Reads the column that a network's rates are multiplied by, which has no output.
     """
 
     kinds: list[str]
@@ -84,6 +92,8 @@ class Layout:
     ranks: dict[int, tuple[list[Key], np.ndarray]] = field(default_factory=dict)
     drifts: dict[int, Drift] = field(default_factory=dict)
     rare_gaps: dict[int, float] = field(default_factory=dict)
+    monotone: tuple[int, ...] = ()
+    exposure: Exposure | None = None
 
     @cached_property
     def outputs(self) -> list[tuple[int, str]]:
@@ -125,6 +135,8 @@ class Layout:
 
     def describe(self, j: int) -> str:
         """Say in words how an input column is read."""
+        if self.exposure and j == self.exposure.position:
+            return "exposure"
         if j in self.row_numbers:
             return "identifiers, left out"
         said = [str(self.spellings.get(j, self.kinds[j]))]
@@ -139,7 +151,8 @@ class Layout:
         said += ["with the calendar"] * (j in self.calendars)
         said += ["with limits"] * (j in self.limited)
         said += ["long tail compressed"] * (j in self.compressions)
-        said += ["wild values read as gaps"] * (j in self.wild)
+        if j in self.wild:
+            said.append("wild values read as gaps" + " in training" * (j in self.monotone))
         return ", ".join(said)
 
     def levels(self, j: int, column: Column) -> tuple[np.ndarray, list[Key]]:
@@ -188,13 +201,23 @@ class Layout:
     def _lesser_surprises(self, encoded: np.ndarray) -> Iterator[tuple[int, np.ndarray, bool]]:
         """Yield a column, what it adds to a count of each row, and whether to that of gaps."""
         for j, drift in self.drifts.items():
-            yield j, drift(encoded[:, np.searchsorted(self.quantities, j)]), False
+            yield j, drift(encoded[:, self.quantities.searchsorted(j)]), False
         for j, share in self.rare_gaps.items() if self.shares is not None else ():
             yield j, share * self.importance[j] * encoded[:, self._indicators[j]], True
 
     @cached_property
     def _indicators(self) -> dict[int, int]:
         return {j: at for at, (j, suffix) in enumerate(self.outputs) if suffix == ":missing"}
+
+    @cached_property
+    def _one_hot(self) -> dict[int, tuple[Slots, int | None]]:
+        """For each column of categories: their slots, and any output that the first one has."""
+        found = {}
+        for j in (j for j, kind in enumerate(self.kinds) if kind in (CATEGORY, EMPTY)):
+            common, rare = self.vocabularies.get(j, ([], np.empty(0)))
+            first = int(np.argmax(self.origin == j)) if common or j not in self.unusual else None
+            found[j] = Slots(common, rare), first
+        return found
 
     @cached_property
     def _unusual(self) -> np.ndarray:
@@ -204,6 +227,7 @@ class Layout:
         """Return the encoding, and masks of the unseen values and of the unexpected gaps."""
         encoded = np.zeros((table.n_rows, len(self.origin)))
         unseen = np.zeros((table.n_rows, table.n_columns), dtype=bool)
+        gaps = np.zeros(unseen.shape, dtype=bool)
         cells: dict[int, Any] = {}
         plain = self.kinds.count(NUMBER) == table.n_columns and not self.spellings
         matrix = table.matrix() if plain else None
@@ -211,18 +235,19 @@ class Layout:
             matrix = np.zeros(unseen.shape, order="F")
             for j, column in enumerate(table.columns()):
                 if self.kinds[j] in (CATEGORY, EMPTY):
-                    matrix[:, j] = self._mark_categories(j, column, encoded, unseen[:, j], cells)
+                    gaps[:, j] = self._mark_categories(j, column, encoded, unseen[:, j], cells)
                 elif self.kinds[j] != DROPPED:
                     matrix[:, j] = self.read_quantities(j, column)
         elif self.wild or self.compressions:
             matrix = matrix.copy()
 
-        expected = ~np.isnan(matrix) if training and self.wild else False
+        expected = ~(gaps | np.isnan(matrix)) if training and self.wild else False
         for j, values in self.wild.items():
-            matrix[np.isin(matrix[:, j], values), j] = np.nan
+            if training or j not in self.monotone:
+                matrix[np.isin(matrix[:, j], values), j] = np.nan
         for j, compress in self.compressions.items():
             matrix[:, j] = compress(matrix[:, j])
-        gaps = np.isnan(matrix)
+        gaps |= np.isnan(matrix)
         self._standardize(matrix, gaps, table, out=encoded[:, : len(self.quantities)])
 
         rest = np.column_stack([gaps[:, self.indicated], *self._derived(table, matrix)])
@@ -259,26 +284,27 @@ class Layout:
     def _mark_categories(
         self, j: int, column: Column, encoded: np.ndarray, unseen: np.ndarray, cells: dict[int, Any]
     ) -> np.ndarray:
-        """Fill in a column's one-hot outputs, ``unseen`` and ``cells``. Return NaN in its gaps."""
+        """Fill in a column's one-hot outputs, ``unseen`` and ``cells``. Return its gaps."""
         codes, keys = self.levels(j, column)
-        common, rare = self.vocabularies.get(j, ([], np.empty(0)))
-        slots = _categories.look_up(keys, common, rare)
-        gaps = np.zeros(len(keys) + 1, dtype=bool)
-        gaps[-1] = True
-        for i in np.flatnonzero(slots == _categories.UNSEEN) if self.parses_text else ():
-            gaps[i] = is_gap(keys[i])
-        rows = np.flatnonzero(~gaps[codes])
-        slots = slots[codes[rows]]
-        known = slots != _categories.UNSEEN
-        unseen[rows[~known]] = True
-        if common or j not in self.unusual:
-            encoded[rows[known], np.argmax(self.origin == j) + slots[known]] = 1
+        slots_of, first = self._one_hot[j]
+        slots = slots_of(keys)
+        if self.parses_text and UNSEEN in slots:
+            pairs = zip(slots, keys, strict=True)
+            slots = [_GAP if slot == UNSEEN and is_gap(key) else slot for slot, key in pairs]
+        of_rows = np.array([*slots, _GAP])[codes]
+        if UNSEEN in slots:
+            unseen[:] = of_rows == UNSEEN
+        if first is not None:
+            (rows,) = (of_rows >= 0).nonzero()
+            encoded[rows, first + of_rows[rows]] = 1
         if self.effects and j in self.effects.columns:
             cells[j] = hashed(codes, keys, words=self.effects.columns[j].words)
-        return np.where(gaps[codes], np.nan, 0)
+        return of_rows == _GAP
 
     def read_quantities(self, j: int, column: Column) -> np.ndarray:
         """Return a column's quantities, provided that they are of the kind seen in training."""
+        if self.kinds[j] == NUMBER and j not in self.spellings and _are_finite(column.values):
+            return column.values.astype(np.float64)
         spelling = self.spellings.get(j) or Spelling(self.kinds[j])
         floats = self.parses_text and column.values.dtype.kind == "f"
         if floats and 0 < (infinite := np.isinf(column.values)).sum() < max(len(column.values), 3):
@@ -324,3 +350,9 @@ class Layout:
             f"Column {name!r} holds {matrix[row, position]:g} in row {row}, which is too large "
             "for float64 once it is standardised."
         )
+
+
+def _are_finite(values: np.ndarray) -> bool:
+    """Tell whether values are plain numbers, with no gap or infinity to look into."""
+    kind = values.dtype.kind
+    return kind in "biu" or (kind == "f" and np.count_nonzero(np.isfinite(values)) == len(values))

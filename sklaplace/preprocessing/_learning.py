@@ -42,7 +42,10 @@ _ENOUGH_GAPS = 30
 
 @dataclass(frozen=True)
 class EncoderOptions:
-    """The encoder's parameters, checked, with ``read_as`` by position."""
+    """The encoder's parameters, checked, with ``read_as`` by position.
+
+    A model must keep the order of the ``monotone`` columns, so nothing else is derived from them.
+    """
 
     max_categories: int
     parse_text: bool
@@ -50,6 +53,7 @@ class EncoderOptions:
     robust: bool
     target_encoding: bool
     read_as: dict[int, str]
+    monotone: tuple[int, ...]
 
 
 class Learner:
@@ -92,10 +96,13 @@ class Learner:
         center, scale = center_and_scale(numbers, self._weights)
         zones, calendars = {}, {}
         for j, seconds in zip(quantities.tolist(), numbers.T, strict=True):
+            if j in options.monotone:
+                continue
             if options.calendar and kinds[j] == INSTANT:
                 zones[j] = find_zone(self._columns[j], seconds)
             if options.calendar and kinds[j] in (DATE, INSTANT):
                 calendars[j] = useful_parts(local_time(seconds, zones.get(j, 0.0)))
+        limited = [j for j in spellings if j in quantities and readings[j].has_limits]
         layout = Layout(
             *(kinds, had_gaps, quantities, center, scale),
             vocabularies={},
@@ -107,7 +114,8 @@ class Learner:
             compressions=compressions,
             calendars={j: parts for j, parts in calendars.items() if parts},
             zones=zones,
-            limited=tuple(j for j in spellings if j in quantities and readings[j].has_limits),
+            limited=tuple(j for j in limited if j not in options.monotone),
+            monotone=options.monotone,
         )
         return layout, numbers
 
@@ -173,7 +181,9 @@ class Learner:
         for j, reading in sorted(readings.items(), key=lambda item: item[0] in open_):
             cells, as_quantities = reading.cells, reading.likely
             values = cells.by_row(reading.values)
-            if j in open_ and (judge := contest()):
+            if j in self._options.monotone:
+                as_quantities = reading.readable
+            elif j in open_ and (judge := contest()):
                 as_quantities = judge.favours_quantities(
                     values, cells.codes, cells.keys, default=as_quantities
                 )
@@ -201,7 +211,8 @@ class Learner:
         found = [
             j
             for j, name in names.items()
-            if j not in self._options.read_as and _row_numbers.could_be_one(matrix[:, j], name)
+            if j not in self._options.read_as and j not in self._options.monotone
+            if _row_numbers.could_be_one(matrix[:, j], name)
         ]
         if not found or len(found) == len(kinds):
             return ()
@@ -238,16 +249,21 @@ class Learner:
 
         for j in (j for j, kind in enumerate(layout.kinds) if kind == CATEGORY):
             column, asked = self._columns[j], options.read_as.get(j)
-            if options.parse_text:
+            if options.parse_text and j not in options.monotone:
                 apart[j] = told_apart(column, unexplained)
                 codes, keys = folded_levels(column, apart[j])
             else:
                 codes, keys = _values.read_levels(column)
-                if not (column.categorical or asked):
+                if not (column.categorical or asked or j in options.monotone):
                     self._warn_if_measurements(column, keys)
             n_gaps[j], limit, least = np.count_nonzero(codes < 0), options.max_categories, 0.0
             had_gaps[j] = n_gaps[j] > 0
-            if options.target_encoding or asked == "text":
+            if j in options.monotone:
+                unusual[j], least = 1.0, np.inf
+                levels = self._ordered_levels(column, asked)
+                if len(keys) > 1:
+                    ranks[j] = _categories.learn_ranks(codes, keys, levels)[1]
+            elif options.target_encoding or asked == "text":
                 unusual[j], by_order = _categories.how_unusual(codes), False
                 if column.order is not None and asked is None and len(keys) > 2:
                     order = Column(column.name, column.order)
@@ -282,6 +298,15 @@ class Learner:
             },
         )
         return layout, candidates
+
+    def _ordered_levels(self, column: Column, asked: str | None) -> list[Key]:
+        if column.order is None or asked == "text":
+            raise ValueError(
+                f"monotonic_cst constrains column {column.name!r}, which is read as categories "
+                "with no order. Give it an ordered dtype, such as pandas.CategoricalDtype(levels, "
+                "ordered=True) or polars.Enum(levels), write it as numbers, or leave it free."
+            )
+        return _values.read_levels(Column(column.name, column.order))[1]
 
     def _candidate(
         self, codes: np.ndarray, keys: list[Key], asked: str | None, *, routine: bool
@@ -335,9 +360,15 @@ class Learner:
         shown: Any = f"{first:.12g}" if kind == NUMBER else _values.describe((kind, first))
         name = self._table.name(j)
         remedy = f"read_as={{{name!r}: 'number'}}" if kind == NUMBER else "robust=False"
+        reading = f"It is read as a gap in {name_rows(rows)}."
+        if j in self._options.monotone:
+            reading = (
+                f"Training reads it as a gap in {name_rows(rows)}, but predictions must keep to "
+                "monotonic_cst, and take it for a value beyond the column's range."
+            )
         warnings.warn(
             f"Column {name!r} has {shown} in row {rows[0]}, counting from 0, which "
-            f"is far beyond its other values. It is read as a gap in {name_rows(rows)}. Mend such "
+            f"is far beyond its other values. {reading} Mend such "
             f"cells or, if they are right, pass TabularEncoder({remedy}).",
             stacklevel=6,
         )

@@ -41,8 +41,9 @@ class Reading:
     ----------
     values
         Each key's quantity, or NaN.
-    likely
-        Whether, by the text alone, they are quantities: nearly all can be read, and are no codes.
+    readable, likely
+        Whether nearly all can be read; and whether they are no codes either, and so quantities by
+        the text alone.
     """
 
     def __init__(self, cells: Cells, asked: str | None) -> None:
@@ -65,7 +66,8 @@ class Reading:
                 f"Column {cells.name!r} cannot be read as {asked!r}: it holds {some_keys(strays)}."
             )
         self._coded = asked is None and cells.seem_codes()
-        self.likely = bool(read.any() and (mostly or not strays) and not self._coded)
+        self.readable = bool(read.any() and (mostly or not strays))
+        self.likely = self.readable and not self._coded
 
     @classmethod
     def of(cls, column: Column, asked: str | None) -> "Reading | None":

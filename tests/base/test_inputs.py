@@ -146,7 +146,7 @@ def test_over_a_frozen_net_weights_count_rows(task, model):
         (LaplaceClassifier, "estimator", [MLP(), Ridge(), make_net("one_target")]),
         (LaplaceClassifier, "estimator", [FrozenEstimator(make_net())]),
         (LaplaceRegressor, "noise", [0, -1, np.nan, "loud", None, [], [1, 2], [[1]]]),
-        (ICLAClassifier, "prior_precision", ["auto", 0]),
+        (ICLAClassifier, "prior_precision", ["evidence", 0]),
         (ICLAClassifier, "tuning_curvature", ["ggn"]),
         (RGPRClassifier, "kernel_variance", [-1, np.nan, "big", None, [1, -1, 1], [1, 1]]),
         (RGPRClassifier, "layers", ["act1", None, [1], ["act1", "act1"], ["nowhere"]]),

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn.frozen import FrozenEstimator
@@ -14,6 +15,8 @@ from sklearn.model_selection import train_test_split
 
 import sklaplace as sl
 from sklaplace import scorers
+from sklaplace._likelihoods.gaussian import Gaussian
+from sklaplace._likelihoods.regression.link import SoftplusLink
 from sklaplace._methods.laplace.posterior import LinearizedPosterior
 from sklaplace.nets import TabularNetRegressor
 from tests.support import frozen_net, quick_builtin
@@ -256,3 +259,13 @@ def test_the_deviances_power_follows_the_noise_where_means_differ_widely(power, 
     y = rng.gamma(shape, mean / shape)
     found = quick_builtin(False).fit(X, y).noise_module_.power
     assert found.item() == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.parametrize(("mean", "deviation"), [(-100.0, 34.0), (-1e4, 5e3), (-30.0, 15.0)])
+def test_the_variance_far_below_the_knee_matches_quadrature(mean, deviation):
+    link = SoftplusLink(np.array([True]), *np.array([[2.0], [0.5], [1.5]]))
+    z = np.linspace(-10, 10, 200_001)
+    means = 2 * np.logaddexp(0, 0.5 + 1.5 * (mean + deviation * z))
+    expected = np.trapezoid(stats.norm.pdf(z) * (means - means[len(z) // 2]) ** 2, z)
+    latent = Gaussian(*torch.tensor([[[mean]], [[deviation**2]]], dtype=torch.float64))
+    assert link.variance(latent).item() == pytest.approx(expected, rel=0.05)

@@ -1,5 +1,6 @@
 """Rows added in parts give the posterior of one fit on all of them."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -59,10 +60,12 @@ def test_laplace(task, curvature, prior, structure, subset):
 @pytest.mark.parametrize(
     "make",
     [
-        ICLAClassifier,
-        lambda net: ICLAClassifier(net, tuning_curvature="identity"),
+        lambda net: ICLAClassifier(net, prior_precision="marglik"),
+        lambda net: ICLAClassifier(net, prior_precision="marglik", tuning_curvature="identity"),
         lambda net: RGPRClassifier(net, prior_precision=1.0, kernel_variance=0.1),
-        lambda net: RGPRClassifier(ICLAClassifier(net), kernel_variance=0.1),
+        lambda net: RGPRClassifier(
+            ICLAClassifier(net), prior_precision="marglik", kernel_variance=0.1
+        ),
         lambda net: LaplaceClassifier(net, hessian_structure="kron", prior_precision=1.0),
     ],
 )
@@ -90,14 +93,75 @@ def test_tuned_settings_stay_until_validation_rows_come():
     (X, y), (X_val, y_val) = make_data("one_target", 80), make_data("one_target", 50, seed=2)
     base = LaplaceRegressor(frozen_net("one_target", X, y), noise="constant")
     model = RGPRRegressor(base).partial_fit(X[:30], y[:30])
-    first = model.prior_precision_, *model.noise_, *model.kernel_variance_
+    first = model.prior_precision_, *model.kernel_variance_
     with pytest.warns(UserWarning, match="tuned on the first 30 rows"):
         model.partial_fit(X[30:60], y[30:60])
-    assert_allclose((model.prior_precision_, *model.noise_, *model.kernel_variance_), first)
+    assert_allclose((model.prior_precision_, *model.kernel_variance_), first)
+    assert_allclose(model.noise_**2, np.mean((y - model.predict(X))[:60] ** 2))  # It was less.
     model.partial_fit(X[60:], y[60:], X_val=X_val, y_val=y_val)
     whole = clone(model).fit(X, y, X_val=X_val, y_val=y_val)
     ours, theirs = (each.predict(NEW, return_std=True)[1] for each in (model, whole))
     assert_allclose(ours, theirs, rtol=0.01)
+
+
+def skewed(n, seed):
+    X = make_data(n=n, seed=seed)[0]
+    return X, X[:, 0] + np.random.default_rng(seed).lognormal(0, 0.7, n)
+
+
+def counts(n, seed):
+    X = make_data(n=n, seed=seed)[0]
+    X[:, 3] = 0.5 + (X[:, 3] > 0)
+    return X, np.random.default_rng(seed).poisson(X[:, 3] * np.exp(X[:, 0] / 3)) * 1.0
+
+
+NOISES = {
+    "normal": (lambda n, seed: make_data("one_target", n, seed), {"distribution": "normal"}),
+    "targets": (lambda n, seed: make_data("targets", n, seed), {"distribution": "normal"}),
+    "student": (lambda n, seed: make_data("one_target", n, seed), {}),
+    "flexible": (skewed, {"distribution": "flexible", "target_bounds": None}),
+    "poisson": (counts, {}),
+    "exposure": (counts, {}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:partial_fit keeps")
+@pytest.mark.parametrize("noise", NOISES)
+def test_later_errors_count_towards_the_noise(noise):
+    (draw, options), n = NOISES[noise], 30 if noise == "student" else 300
+    X, y = draw(n, 0)
+    if noise == "exposure":
+        net = FrozenEstimator(quick_builtin(False).set_params(exposure=3).fit(X, y))
+    else:
+        loss = {"criterion": nn.PoissonNLLLoss} if noise == "poisson" else {}
+        net = frozen_net("targets" if y.ndim > 1 else "one_target", X, y, **loss)
+    first = RGPRRegressor(LaplaceRegressor(net, **options)).fit(X, y)
+    shift = [10, 0] if y.ndim > 1 else 10
+    (X, y), (X_test, y_test) = draw(n, 1), draw(500, 2)
+
+    like, wrong = copy.copy(first).partial_fit(X, y), copy.copy(first)
+    for part in np.array_split(np.arange(n), 2):
+        wrong.partial_fit(X[part], y[part] + shift)
+    before, same, after = (it.predict(X_test, True)[1].mean(0) for it in (first, like, wrong))
+    assert_allclose(same, before, rtol=0.3)
+    assert np.ravel(after > 1.5 * before).tolist() == np.ravel(np.greater(shift, 0)).tolist()
+    assert np.ravel(wrong.noise_ > 1.5 * first.noise_)[0]
+    if noise not in ("poisson", "exposure"):  # No count with a mean near 1 is often above 10.
+        low, high = np.moveaxis(wrong.predict_interval(X_test), -1, 0)
+        assert np.mean((low < y_test + shift) & (y_test + shift < high)) > 0.8
+
+
+def test_a_mixture_next_to_a_bound_covers_later_rows_that_are_far_from_its_mean():
+    def draw(n, seed):
+        X = make_data(n=n, seed=seed)[0]
+        return X, np.random.default_rng(seed).lognormal(X[:, 0] / 2, 0.25)
+
+    first, (X, y), (X_test, y_test) = draw(300, 0), draw(900, 1), draw(500, 2)
+    net = LaplaceRegressor(quick_builtin(False)).fit(*first).net_
+    model = LaplaceRegressor(FrozenEstimator(net), distribution="flexible").partial_fit(*first)
+    assert model.target_bounds_ == (0, None)
+    low, high = model.partial_fit(X, y + 10).predict_interval(X_test).T
+    assert np.mean((low < y_test + 10) & (y_test + 10 < high)) > 0.8
 
 
 def test_classes_name_the_labels_that_the_first_rows_lack():

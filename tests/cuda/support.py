@@ -24,6 +24,7 @@ from tests.test_every_estimator import CASES, make
 #: The last one, since a tensor that is put on plain "cuda" then lands on the wrong one.
 DEVICE = f"cuda:{max(torch.cuda.device_count() - 1, 0)}"
 NEW = 2 * make_data(n=6, seed=1)[0]
+NEW[:, 3] = abs(NEW[:, 3])  # Some models take it for an exposure.
 
 
 def builtin(classifier, **params):
@@ -62,11 +63,14 @@ VARIANTS = {
     "varying noise": sl.LaplaceRegressor(own("one_target"), noise="heteroscedastic"),
     "flexible noise": sl.LaplaceRegressor(builtin(False), distribution="flexible"),
     "student": sl.LaplaceRegressor(builtin(False), noise="heteroscedastic", distribution="auto"),
+    "monotone": sl.RGPRRegressor(builtin(False, monotonic_cst={0: 1, 1: -1}, partners=True)),
     "scored epochs": sl.MAPClassifier(builtin(True, callbacks=[EpochScoring("accuracy")])),
     "deep kernel with cv": sl.DeepKernelRegressor(builtin(False), cv=KFold(3), **FEW),
     "bounds": sl.MAPRegressor(own("one_target"), target_bounds=(-9, 9)),
     "costs": sl.RGPRRegressor(builtin(False), target_bounds=(0, None)),
     "costs under swag": sl.SWAGRegressor(builtin(False), target_bounds=(0, None), n_iterates=3),
+    "exposure": sl.RGPRRegressor(builtin(False, exposure=3)),
+    "exposure under swag": sl.SWAGRegressor(builtin(False, exposure=3), n_iterates=3),
     "counts": sl.RGPRRegressor(own("one_target", criterion=nn.PoissonNLLLoss), outliers=far_away),
     "counts under swag": sl.SWAGRegressor(
         own("one_target", criterion=nn.PoissonNLLLoss), n_iterates=3
@@ -101,6 +105,8 @@ def data_for(model, n=60):
     X, y = make_data("multiclass" if classes else "one_target", n)
     if model.get_params().get("estimator__criterion") is nn.PoissonNLLLoss:
         return X, np.exp(y).round()
+    if model.get_params().get("estimator__exposure") is not None:
+        return np.c_[X[:, :3], np.exp(X[:, 3])], np.exp(y) * (y > -1)
     costs = getattr(model, "target_bounds", None) == (0, None)  # These take the mean link.
     return X, np.exp(y) if costs else y
 
@@ -140,6 +146,11 @@ def results(model, rows=NEW):
     if hasattr(model, "sample_latent"):
         found["draws"] = model.sample_latent(rows, 2, 0)
         found["explanation"] = model.explain_uncertainty(rows[:2])
+    if hasattr(model, "predict_total") and model._models()[0].shared_error:
+        totals = model.predict_total(rows)
+        found["totals"] = np.r_[totals.total, totals.low, totals.high]
+        if hasattr(model, "predict_proba"):
+            found["probability"] = model.predict_proba_interval(rows)
     if hasattr(model, "predict_interval"):
         found["covariance"] = model.predict(rows, return_cov=True)[1]
         found["interval"] = model.predict_interval(rows)
@@ -153,6 +164,9 @@ def later_results(model):
     found, (X, y) = {}, data_for(model)
     if hasattr(model, "partial_fit"):
         found["updated"] = everything(copy.deepcopy(model).partial_fit(X + 1, y), NEW)
+    if hasattr(model, "recalibrate"):
+        changed = y[np.arange(len(y)) % 2 * np.arange(len(y))]  # Half of them become the first.
+        found["recalibrated"] = everything(copy.copy(model).recalibrate(X, changed), NEW)
     if isinstance(model, sl.LaplaceClassifier):
         found["similarity"] = diagnostics.mean_class_cosine_similarity(model, X, y)
         found["spectrum"] = diagnostics.curvature_spectrum(model)

@@ -40,6 +40,7 @@ def on_gpu(values):
 
 
 @every_kind
+@pytest.mark.filterwarnings("ignore:The model was fitted with groups of at most")
 def test_tensors_are_the_same_as_arrays(name):
     X, y = data_for(placed(name, DEVICE), 80)
     more = {"sample_weight": np.arange(60) % 3, "groups": np.arange(60) // 2}

@@ -9,7 +9,14 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from sklaplace import ICLAClassifier, LaplaceClassifier, MAPClassifier, RGPRClassifier, scorers
+from sklaplace import (
+    ICLAClassifier,
+    LaplaceClassifier,
+    MAPClassifier,
+    RGPRClassifier,
+    SWAGClassifier,
+    scorers,
+)
 from sklaplace.model_selection import search_grid
 from tests.support import make_data, make_net
 
@@ -38,11 +45,12 @@ def test_it_brackets_what_fit_found_and_holds_the_default(trainings):
     ("build", "firsts"),
     [
         (lambda net: LaplaceClassifier(net, prior_precision=3), {"prior_precision": "auto"}),
-        (ICLAClassifier, {"prior_precision": "marglik"}),
+        (ICLAClassifier, {"prior_precision": "auto"}),
         (
             lambda net: RGPRClassifier(ICLAClassifier(net)),
-            {"prior_precision": "marglik", "kernel_variance": "auto"},
+            {"prior_precision": "auto", "kernel_variance": "auto"},
         ),
+        (lambda net: SWAGClassifier(net, steps_per_iterate=1), {"covariance_scale": "auto"}),
         (lambda net: RGPRClassifier(MAPClassifier(net)), {"kernel_variance": "auto"}),
         (
             lambda net: RGPRClassifier(FrozenEstimator(LaplaceClassifier(net).fit(X, Y))),

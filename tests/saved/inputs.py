@@ -45,6 +45,10 @@ def raw(X):
     return frame.assign(b=np.where(X[:, 1] > 1, np.nan, X[:, 1]), d=np.where(X[:, 3] > 0, "u", "v"))
 
 
+def exposed(X):
+    return raw(X).assign(years=np.exp(X[:, 2] / 2))
+
+
 def typed(X):
     """Return text that the encoder reads in each of its ways, and a long tail."""
     days = pd.Timestamp("2020-06-15") + pd.to_timedelta(np.round(300 * X[:, 2]), unit="D")

@@ -42,6 +42,7 @@ from tests.saved.inputs import (
     dated,
     declared,
     examples,
+    exposed,
     images,
     named,
     numbers,
@@ -79,8 +80,19 @@ def fit_with_validation(model, case):
     return model.fit(*case.examples(), X_val=X_val, y_val=y_val)
 
 
+def fit_with_groups(model, case):
+    return model.fit(*case.examples(), groups=np.arange(case.n_rows) // 4)
+
+
 def fit_with_weights(model, case):
     return model.fit(*case.examples(), sample_weight=np.arange(case.n_rows) % 3)
+
+
+def fit_and_recalibrate(model, case):
+    """Fit with groups, so that the net remembers its splits, and then follow changed targets."""
+    X, y = examples(case.form, case.task, 200, seed=4)
+    y = y * (np.arange(200) % 3 == 0) * (1 if is_classifier(model) else 9)
+    return fit_with_groups(model, case).recalibrate(X, y)
 
 
 def leave(model, case):
@@ -101,6 +113,12 @@ def with_explanation(model, X):
 def with_distribution(model, X):
     covariance, mean = model.predict(X, return_cov=True)[1], model.predict_distribution(X).mean()
     return np.c_[everything(model, X), model.predict_interval(X), mean, covariance]
+
+
+def with_totals(model, X):
+    found = model.predict_total(X, [0, 0, 1, 1])
+    more = model.predict_proba_interval(X) if is_classifier(model) else model.predict(X)
+    return np.r_[found.low.ravel(), found.high.ravel(), more.ravel()]
 
 
 def with_requests(model, X):
@@ -132,6 +150,10 @@ def fields(results, X):
 
 
 # How it carries on, once loaded. Each returns numbers by name.
+
+
+def recalibrate(model, case):
+    return {"predictions": case.answer(model.recalibrate(*case.examples(seed=5)))}
 
 
 def _partial_fits(model, case, **validation):
@@ -219,6 +241,11 @@ def over_all_weights(module, structure):
 
 def detector(estimator=None, **options):
     return sl.NoveltyDetector(estimator, false_alarm_rate=0.2, **options)
+
+
+def drift(model, X):
+    report = sl.diagnostics.drift_report(model, X)
+    return np.column_stack([report.shift, report.training, report.column_p_value])
 
 
 def search():
@@ -362,7 +389,8 @@ CASES = {
     ),
     "frozen_icla": Case(lambda: sl.ICLAClassifier(frozen()), then=ADDING),
     "frozen_icla_identity": Case(
-        lambda: sl.ICLAClassifier(frozen(), tuning_curvature="identity"), then=ADDING + BASE
+        lambda: sl.ICLAClassifier(frozen(), prior_precision="marglik", tuning_curvature="identity"),
+        then=ADDING + BASE,
     ),
     "frozen_rgpr_classifier": Case(
         lambda: sl.RGPRClassifier(small(frozen()), outliers=datasets.uniform_noise),
@@ -438,6 +466,23 @@ CASES = {
         ask=with_distribution,
         then=(rgpr_over_it,),
     ),
+    "costs_over_an_exposure": Case(
+        lambda: sl.MAPRegressor(small_builtin(False, exposure="years")),
+        exposed,
+        "costs",
+        ask=with_distribution,
+        n_rows=100,
+    ),
+    "costs_recalibrated": Case(
+        lambda: sl.MAPRegressor(small_builtin(False), target_bounds=(0, None)),
+        task="costs",
+        fit=fit_and_recalibrate,
+        ask=with_distribution,
+        then=(recalibrate,),
+    ),
+    "classes_recalibrated": Case(
+        lambda: small(small_builtin()), fit=fit_and_recalibrate, then=(recalibrate,)
+    ),
     "counts_under_a_gp": Case(
         lambda: sl.ResidualGPRegressor(
             make_net("one_target", criterion=nn.PoissonNLLLoss), n_inducing=8
@@ -469,6 +514,21 @@ CASES = {
         "costs",
         n_rows=120,
     ),
+    "monotone": Case(
+        lambda: sl.MAPRegressor(
+            small_builtin(False, partners=True, monotonic_cst={"level": 1, "grade": 1}),
+            distribution="normal",
+        ),
+        declared,
+        "capped",
+        n_rows=120,
+    ),
+    "totals_of_groups": Targets(
+        lambda: sl.MAPRegressor(small_builtin(False)), fit=fit_with_groups, ask=with_totals
+    ),
+    "rgpr_edges": Targets(lambda: sl.RGPRRegressor(small_builtin(False))),
+    "base_rates": Case(lambda: sl.RGPRClassifier(small_builtin())),
+    "counts_of_classes": Case(lambda: sl.MAPClassifier(small_builtin()), ask=with_totals),
     "low_rank_builtin": Targets(
         lambda: sl.LaplaceRegressor(small_builtin(False), hessian_structure="lowrank"), n_rows=30
     ),
@@ -541,6 +601,7 @@ CASES = {
     "novelty_named_inputs": Case(lambda: detector(small(make_net(module=Named))), named),
     "novelty_images": Case(lambda: detector(small(make_net(module=convolutions))), images),
     "novelty_no_model": Case(detector, dated, fit=fit_without_y),
+    "novelty_with_a_census": Case(detector, raw, fit=fit_without_y, ask=drift),
     "novelty_over_a_pipeline": Case(lambda: detector(make_pipeline(StandardScaler(), small()))),
     "novelty_over_duq": Case(
         lambda: detector(sl.DUQClassifier(TabularNetClassifier(max_epochs=5, width=4))), raw

@@ -79,7 +79,8 @@ def test_a_saved_model_has_the_same_attributes_and_parameters(name):
 )
 def test_a_saved_model_carries_on(name, step):
     results, recorded = step(load(name), case_of(name)), record(name)[step.__name__]
-    if step in (make.rgpr_over_it, make.partial_fit_with_validation):
+    sizes_noise = step is make.partial_fit and hasattr(load(name), "noise_")
+    if sizes_noise or step in (make.rgpr_over_it, make.partial_fit_with_validation):
         # These tune anew, which a release may do otherwise.
         for key, value in recorded.items():
             assert np.shape(results[key]) == np.shape(value), key

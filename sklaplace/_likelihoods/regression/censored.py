@@ -54,12 +54,18 @@ class CensoredMixture(Distribution):
         return self._share(-self._standardized(self.support.upto(y)))
 
     def ppf(self, q: Any) -> np.ndarray:
-        y = self._quantile(ndtri(q))
-        return self._exact(y, lambda k: self.cdf(k) >= q) if self.support.whole.any() else y
+        return self._exact(self._quantile(ndtri(q)), lambda k: self.cdf(k) >= q)
 
     def isf(self, q: Any) -> np.ndarray:
-        y = self._quantile(-ndtri(q))
-        return self._exact(y, lambda k: self.sf(k) <= q) if self.support.whole.any() else y
+        return self._exact(self._quantile(-ndtri(q)), lambda k: self.sf(k) <= q)
+
+    def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
+        """Find both ends in one search, which for a few rows takes no longer than one end."""
+        q = (1 - confidence) / 2
+        low, high = self._quantile(ndtri(q) * np.reshape([1, -1], (2, 1, 1)))
+        return self._exact(low, lambda k: self.cdf(k) >= q), self._exact(
+            high, lambda k: self.sf(k) <= q
+        )
 
     def log_mass(self, y: Any) -> np.ndarray:
         below, above = self.support.cell(y)
@@ -100,18 +106,19 @@ class CensoredMixture(Distribution):
     def _quantile(self, z: Any) -> np.ndarray:
         """Return the quantile at the level Φ(z)."""
         n, k, n_components = self.loc.shape
-        z, cells = np.broadcast_arrays(z, np.arange(n * k).reshape(n, k))
+        z = z + np.zeros((n, k))
         parts = [part.reshape(-1, n_components) for part in (self.weights, self.loc, self.scale)]
-        roots, wanted = z.astype(float).ravel(), np.flatnonzero(np.isfinite(z))
+        roots, wanted = z.flatten(), np.flatnonzero(np.isfinite(z))
         for start in range(0, len(wanted), _ROOTS_AT_ONCE):
             some = wanted[start : start + _ROOTS_AT_ONCE]
-            rows = cells.flat[some]
+            rows = some % (n * k)
             roots[some] = _mixture_quantile(roots[some], *(part[rows] for part in parts))
         return self.support.snap(roots.reshape(z.shape))
 
     def _exact(self, y: np.ndarray, reached: Any) -> np.ndarray:
         """Move whole numbers by one where rounding error put the root across a step."""
-        support = self.support
+        if not (support := self.support).whole.any():
+            return y
         moved = np.where(reached(y - 1), y - 1, np.where(reached(y), y, y + 1))
         return np.where(support.whole, moved.clip(support.low, support.high), y)
 
@@ -174,7 +181,7 @@ def censored_moments(
     if support.whole.any():  # Sheppard's correction, with Euler-Maclaurin's terms for the ends.
         first += support.whole * (at_high - at_low) / (24 * scale)
         second += support.whole * (inside + (high * at_high - low * at_low) / scale) / 12
-        narrow = support.whole & (scale < _NARROW)
+    if (narrow := support.whole & (scale < _NARROW)).any():
         ends = (np.broadcast_to(end - centre, loc.shape) for end in (support.low, support.high))
         parts = (part[narrow] for part in (shift, scale, *ends))
         first[narrow], second[narrow] = _summed_moments(*parts)

@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import log_ndtr, logsumexp, ndtr, ndtri
 
-_N_HALVINGS = 64
+#: So many values of a distribution function cost about as much as one.
+_POINTS_AT_ONCE = 128
 
 
 def normal_log_density(z: np.ndarray) -> np.ndarray:
@@ -205,7 +206,7 @@ class Mixture(Distribution):
         """Return the weights, with the axes of the members' stacked results."""
         if self.weights is None:
             return np.full((len(each), *[1] * (each.ndim - 1)), 1 / len(each))
-        return np.expand_dims(self.weights, tuple(range(1, each.ndim - 2)))
+        return self.weights[:, *[None] * (each.ndim - 3)]
 
     def _average(self, each: np.ndarray) -> np.ndarray:
         return each.mean(0) if self.weights is None else (self._shares(each) * each).sum(0)
@@ -258,18 +259,22 @@ class Mixture(Distribution):
 def _bisect(too_low: Callable[[np.ndarray], np.ndarray], own: np.ndarray) -> np.ndarray:
     """Find a mixture's quantile, which lies among the members' ``own``.
 
-    It halves the floats' ranks rather than their values, and so lands exactly on an atom.
+    It cuts the floats' ranks rather than their values, and so lands exactly on an atom. For a few
+    rows it tries many cuts at once, which takes fewer rounds.
     """
     low, high = _ranks(own.min(0).view(np.int64)) - 1, _ranks(own.max(0).view(np.int64))
-    for _ in range(_N_HALVINGS):
-        if (low + 1 >= high).all():
-            break
-        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
-        below = too_low(_ranks(middle).view(np.float64))
-        low, high = np.where(below, middle, low), np.where(below, high, middle)
+    n_parts = max(_POINTS_AT_ONCE // max(low.size, 1), 2)
+    places = np.arange(1, n_parts, dtype=np.uint64).reshape(-1, *[1] * low.ndim)
+    while (low + 1 < high).any():
+        width = (high - low).view(np.uint64)  # It overflows a signed integer.
+        steps = np.minimum(places * ((width - 1) // n_parts + 1), width)
+        cuts = low + steps.view(np.int64)
+        below = too_low(_ranks(cuts).view(np.float64)) & (cuts < high)
+        high = np.where(below, high, cuts).min(0)
+        low = np.where(cuts < high, cuts, low).max(0)
     return _ranks(high).view(np.float64)
 
 
 def _ranks(bits: np.ndarray) -> np.ndarray:
     """Turn floats' bits into integers of the same order, or back."""
-    return np.where(bits < 0, np.iinfo(np.int64).min - bits, bits)
+    return np.where(bits < 0, -(2**63) - bits, bits)

@@ -14,6 +14,8 @@ from sklaplace._likelihoods.gaussian import Gaussian
 from sklaplace._saving.tags import saved
 
 _SHARP_KNEE = 1e-3
+#: A rate is on a log link up to at most this many times its mean.
+_HIGHEST_KNEE = 10
 
 
 @saved("link.identity")
@@ -115,6 +117,24 @@ class SoftplusLink(CurvedLink):
         mean, square, above = (np.average(v, axis=0, weights=weights) for v in (y, y**2, y > 0))
         knee = np.where(additive, _SHARP_KNEE * mean, above * square / mean)
         spread = np.where(additive, 1, mean * np.sqrt(np.log(square / mean**2).clip(0)))
+        return cls._through(positive, mean, knee, spread)
+
+    @classmethod
+    def of_rates(
+        cls, targets: np.ndarray, weights: np.ndarray, positive: np.ndarray, additive: np.ndarray
+    ) -> "SoftplusLink":
+        """Do the same for rates, whose spread may be nearly all noise, and so is capped."""
+        y = np.where(positive, targets.clip(0), 1.0)
+        mean, square = (np.average(v, axis=0, weights=weights) for v in (y, y**2))
+        knee = mean * np.where(additive, _SHARP_KNEE, (square / mean**2).clip(max=_HIGHEST_KNEE))
+        spread = np.where(additive, 1, mean * np.sqrt(np.log(square / mean**2).clip(0, 1)))
+        return cls._through(positive, mean, knee, spread)
+
+    @classmethod
+    def _through(
+        cls, positive: np.ndarray, mean: np.ndarray, knee: np.ndarray, spread: np.ndarray
+    ) -> "SoftplusLink":
+        """Return the link that has the value ``mean`` and the slope ``spread`` at zero."""
         slope = -np.expm1(-mean / knee)  # That of log(1 + exp(x)) where the link gives the mean.
         return cls(positive, knee, mean / knee + np.log(slope), spread / (knee * slope))
 
@@ -132,6 +152,18 @@ class SoftplusLink(CurvedLink):
         positive, knee, shift, gain = self._tensors(outputs)
         slopes = knee * gain * torch.addcmul(shift, gain, outputs).sigmoid()
         return slopes if self.positive.all() else slopes.where(positive, 1.0)
+
+    def variance(self, latent: Gaussian) -> Tensor:
+        """Take at least what the ramp under the softplus gives, which is exact for a Gaussian.
+
+        The three points all miss the ramp once the output lies two deviations below the knee.
+        """
+        positive, knee, shift, gain = self._tensors(latent.mean)
+        deviation = (gain * latent.variance.sqrt()).clamp_min(1e-150)
+        z = (F.logsigmoid(torch.addcmul(shift, gain, latent.mean)) / deviation).clamp_min(-40)
+        density = (-0.5 * z * z).exp() / math.sqrt(2 * math.pi)
+        moment = (z * z + 1) * torch.special.erfc(-z / math.sqrt(2)) / 2 + z * density
+        return super().variance(latent).maximum(positive * moment * (knee * deviation).square())
 
     def equivalent_variance(self, outputs: Tensor, noise: Tensor) -> Tensor:
         """Divide the noise by the squared slope, counting at most the mean's square as noise.

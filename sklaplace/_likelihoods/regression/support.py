@@ -12,6 +12,8 @@ from sklaplace._saving.tags import saved
 _PILE_ROWS, _PILE_SHARE = 10, 0.01
 #: A pile of this share is a bound even if a few rows, at most the second share, lie beyond it.
 _GREAT_PILE, _STRAYS = 0.1, 0.005
+#: In a stream, that share is of about this many of the latest rows.
+_RECENT_ROWS = 1000
 #: Whole numbers that start at 0 or 1, and go no further than this, may be a rating scale.
 _TOP_RATING = 10
 
@@ -66,6 +68,18 @@ class Support:
             np.where((y > self.high).mean(0) > _STRAYS, np.inf, self.high),
             self.whole & (y == y.round()).all(0),
         )
+
+    def straying(
+        self, y: np.ndarray, weights: np.ndarray, earlier: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Count a stream's recent targets beyond each end, ``(2, k)``, given the ``earlier`` count.
+
+        Also return ``y``, clipped to the ends that too few have passed for them to be given up.
+        """
+        n_rows, beyond = weights.sum(), np.array([y < self.low, y > self.high])
+        strays = earlier * np.exp(-n_rows / _RECENT_ROWS) + weights @ beyond
+        holds = strays <= _STRAYS * max(n_rows, _RECENT_ROWS)
+        return strays, y.clip(*np.where(holds, [self.low, self.high], [[-np.inf], [np.inf]]))
 
     def __getitem__(self, targets: Any) -> "Support":
         return Support(self.low[targets], self.high[targets], self.whole[targets])

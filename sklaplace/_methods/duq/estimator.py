@@ -13,6 +13,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 
+from sklaplace._base.recalibration import RecalibratesClasses
 from sklaplace._base.wrapper import Wrapper, prediction
 from sklaplace._checks import (
     check_count,
@@ -60,7 +61,7 @@ def _tune_temperature(context: FitContext) -> float:
     return best_factor(loss, *_TEMPERATURES)
 
 
-class DUQClassifier(ClassifierMixin, Wrapper):
+class DUQClassifier(ClassifierMixin, RecalibratesClasses, Wrapper):
     """A classifier that measures how near a row's features are to each class's centroid.
 
     Class c has the kernel value K_c = exp(−mean((W_c f(x) − e_c)²) / 2σ²), where f is a network
@@ -201,6 +202,8 @@ class DUQClassifier(ClassifierMixin, Wrapper):
             float(self.gradient_penalty),
         )
         given = MAPClassifier(self.estimator)._net()
+        if isinstance(given, TabularNet):
+            given._refuse_to_move(type(self).__name__)
         n_rows = len(data.y if data.kept is None else data.kept)
         if isinstance(self.estimator, FrozenEstimator):
             encoder = given.encoder_ if isinstance(given, TabularNet) else None
@@ -238,7 +241,8 @@ class DUQClassifier(ClassifierMixin, Wrapper):
     @prediction
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Return the logarithms of ``predict_proba``."""
-        return _log_probabilities(self._logits(X), self.temperature_)
+        logs = _log_probabilities(self._logits(X), self.temperature_)
+        return logs if self._correction is None else self._correction(logs)
 
     @prediction
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -247,8 +251,9 @@ class DUQClassifier(ClassifierMixin, Wrapper):
 
     @prediction
     def predict(self, X: Any) -> np.ndarray:
-        """Return the class of each row's nearest centroid, which is its most probable."""
-        best = self._logits(X).argmax(axis=1)
+        """Return each row's most probable class: until ``recalibrate``, its nearest centroid's."""
+        scores = self._logits(X) if self._correction is None else self.predict_log_proba(X)
+        best = scores.argmax(axis=1)
         return self.classes_[best]
 
     @prediction

@@ -108,7 +108,8 @@ def make_table_net(
 ) -> NeuralNet:
     """Return a net for encoded rows, with the width, epochs and device that ``net`` asks for."""
     defaults = type(net)().get_params()
-    used = ("width", "max_epochs", "class_weight", "device", "verbose", "partners")
+    used = ["width", "max_epochs", "class_weight", "device", "verbose", "partners"]
+    used += ["monotonic_cst"]  # Any that constrains a column has been refused.
     if unused := [k for k, v in net.get_params().items() if k not in used and v != defaults[k]]:
         raise ValueError(
             f"DUQ trains a network of its own, and takes only width, max_epochs, class_weight and "

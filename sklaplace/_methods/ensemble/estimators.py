@@ -11,14 +11,15 @@ from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.metaestimators import available_if
 
+from sklaplace._base.class_intervals import ClassIntervalsMixin
 from sklaplace._base.classifier import SCORES
 from sklaplace._base.distribution_regressor import DistributionRegressor
 from sklaplace._base.estimator import Latent, Uncertainty
-from sklaplace._base.regression_model import EnsembleModel
+from sklaplace._base.recalibration import RecalibratesClasses
+from sklaplace._base.regression_model import EnsembleModel, RegressionModel
 from sklaplace._base.wrapper import prediction
 from sklaplace._checks import check_option
 from sklaplace._data.fit_data import FitData
-from sklaplace._likelihoods.categorical import ClassDistribution
 from sklaplace._methods.duq.estimator import DUQClassifier
 from sklaplace._methods.ensemble.base import DeepEnsemble
 from sklaplace._methods.map import MAPClassifier, MAPRegressor
@@ -27,7 +28,9 @@ from sklaplace._scoring import ClassifierMixin
 _SCORES = (*SCORES, "members")
 
 
-class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
+class DeepEnsembleClassifier(
+    ClassifierMixin, RecalibratesClasses, ClassIntervalsMixin, DeepEnsemble
+):
     """The mean prediction of several classifiers, each trained from its own random start.
 
     Parameters
@@ -147,8 +150,8 @@ class DeepEnsembleClassifier(ClassifierMixin, DeepEnsemble):
             if isinstance(member, DUQClassifier):
                 entropy = entr(np.exp(logs := member.predict_log_proba(X))).sum(1)
             else:
-                logs, _, entropy, _ = member._model.gather(
-                    X, "joint", ClassDistribution.uncertainty
+                logs, _, entropy, _ = member._predictor.gather(
+                    X, "joint", lambda each: each.uncertainty()
                 )
             probabilities, own = probabilities + np.exp(logs), own + entropy
         total = entr(np.minimum(probabilities / len(self.estimators_), 1)).sum(1)
@@ -245,9 +248,14 @@ class DeepEnsembleRegressor(DistributionRegressor, DeepEnsemble):
     def _fit(self, data: FitData) -> None:
         """Fit the members. If one rounds a target, all must, or masses would mix with densities."""
         super()._fit(data)
-        supports = [model.noise.support for model in self._models()]
-        if (whole := np.any([each.whole for each in supports], axis=0)).any():
-            for member in self.estimators_:
-                noise = replace(member._model.noise, support=replace(supports[0], whole=whole))
-                member._model = replace(member._model, noise=noise)
-        self._model = EnsembleModel(tuple(self._models()))
+        models = self._models()
+        if (whole := np.any([model.noise.support.whole for model in models], axis=0)).any():
+            support = replace(models[0].noise.support, whole=whole)
+            models = [replace(it, noise=replace(it.noise, support=support)) for it in models]
+        self._replace_models(models)
+
+    def _replace_models(self, models: list[RegressionModel]) -> None:
+        self.estimators_ = [member._copy() for member in self.estimators_]
+        for member, model in zip(self.estimators_, models, strict=True):
+            member._model = model
+        self._model = EnsembleModel(tuple(models))

@@ -18,6 +18,7 @@ from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._checks import check_count, check_count_or, is_integer
 from sklaplace._data.cv import N_FOLDS, check_splitter
+from sklaplace._data.exposures import has_exposure
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.holdout import Folds
 from sklaplace._data.rows import working_on
@@ -139,6 +140,12 @@ class ResidualGPRegressor(ResidualGP, GaussianRegressor):
             raise ValueError(
                 "estimator must be a scikit-learn regressor, a skorch net, a FrozenEstimator of "
                 f"either, or None; got {type(model).__name__}."
+            )
+        if _is_non_net(model) and has_exposure(model):
+            raise ValueError(
+                f"The {type(model).__name__} holds a net with an exposure, which the Gaussian "
+                "process would take for an ordinary column. Pass the TabularNetRegressor itself "
+                "as estimator, and put any preprocessing before this estimator."
             )
         if _is_non_net(model) and get_tags(model).input_tags.pairwise:
             raise ValueError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from sklearn.frozen import FrozenEstimator
 
@@ -67,7 +67,16 @@ class _Laplace(IncrementalEstimator):
         given = fixed_prior(self.prior_precision)
         self._warn_if_tuned_on_few("the noise" if given else "the prior precision")
         at = replace(posterior.at, prior=given or posterior.at.prior)
-        return self._conclude(context, posterior, at)
+        if not posterior.fit_noise:
+            return self._conclude(context, posterior, at)
+        # No target's noise is less than its mean squared error on all the rows so far.
+        curvature, model = posterior.curvature, cast(Any, self._model)
+        misfit = posterior.likelihood.level.new_tensor(curvature.misfit)
+        levels = (misfit / curvature.count).clamp_min(at.noise)
+        if model.noise.name != "flexible":  # A mixture has a size of its own.
+            at = replace(at, noise=float(levels.min()))
+        found = self._conclude(context, posterior, at)
+        return found._replace(likelihood=posterior.likelihood.scaled(levels))
 
     def _retune(self, context: FitContext, posterior: Any, scorer: Scorer) -> Inference | None:
         if not isinstance(self.prior_precision, str) or self._uses_evidence(posterior):
@@ -128,7 +137,7 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         names submodules, as ``named_modules()`` does, and takes every weight in them, with or
         without ``requires_grad``. A built-in net has ``"first"``, ``"second"`` and ``"last"``.
     hessian_structure : {"auto", "full", "lowrank", "kron", "diag"}, default="auto"
-        The whole curvature, all of it within 256 directions for each output, a Kronecker product
+        The whole curvature, all of it within some hundreds of directions, a Kronecker product
         for each layer, or the diagonal. ``"auto"`` takes the first of these that is compact and
         suits the task, and keeps no training rows.
     curvature : {"ggn", "ef"}, default="ggn"
@@ -139,7 +148,8 @@ class LaplaceClassifier(_Laplace, GaussianClassifier):
         log-likelihood. ``"auto"`` is ``"nll"``, leaning to the evidence where the rows cannot tell.
     link : {"auto", "probit", "centered_probit", "mc"}, default="auto"
         How the logits' Gaussian becomes probabilities. ``"auto"`` is ``"centered_probit"``, which
-        ignores variance that moves all logits together, as the softmax does.
+        ignores variance that moves all logits together, as the softmax does. Under
+        ``prior_precision="auto"`` it also has intercepts, so that doubt keeps the classes' rates.
     n_mc_samples : int, default=512
         Samples for ``link="mc"`` and for the mutual information.
     ood_score : {"confidence", "entropy", "mutual_information", "variance"}, default="confidence"

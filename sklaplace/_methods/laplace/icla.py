@@ -6,6 +6,7 @@ from typing import Any
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import Inference
 from sklaplace._base.incremental import IncrementalEstimator
+from sklaplace._base.shared_error import StandIn
 from sklaplace._checks import check_option, check_positive_or
 from sklaplace._likelihoods.categorical import Link
 from sklaplace._methods.laplace.curvature import Curvature
@@ -26,21 +27,23 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
     """A last-layer Laplace approximation that keeps the prior's covariance, I/λ.
 
     Every logit has variance (‖φ(x)‖² + 1)/λ, where φ is what the last layer receives. It is the
-    cheapest posterior, and gives up calibration for the detection of outliers.
+    cheapest posterior. At the paper's λ it gives up calibration for the detection of outliers.
 
     Parameters
     ----------
     estimator : skorch net, FrozenEstimator or None, default=None
         A net to clone and train, a frozen one to use as it is, or ``None`` for
         :class:`~sklaplace.nets.TabularNetClassifier`.
-    prior_precision : float or {"marglik", "nll"}, default="marglik"
-        λ; or the maximiser of the evidence; or the minimiser of the out-of-sample negative
-        log-likelihood.
+    prior_precision : float or {"auto", "marglik", "nll"}, default="auto"
+        λ. ``"nll"`` minimises the out-of-sample negative log-likelihood, and ``"auto"`` does so
+        while leaning to the evidence where the rows cannot tell. ``"marglik"`` is the paper's: it
+        maximises the evidence, needs no held-out rows, and can leave probabilities far too flat.
     tuning_curvature : {"ef", "identity"}, default="ef"
         What stands for the curvature in the evidence: the diagonal empirical Fisher, which takes
         one pass over the data, or the identity, which takes none.
     link : {"auto", "probit", "centered_probit", "mc"}, default="auto"
-        How the logits' Gaussian becomes probabilities. ``"auto"`` is ``"probit"``.
+        How the logits' Gaussian becomes probabilities. ``"auto"`` is ``"probit"``. Under
+        ``prior_precision="auto"`` it also has intercepts, so that doubt keeps the classes' rates.
     n_mc_samples, ood_score, last_layer_name, class_weight, cv, random_state, memory, verbose
         As for :class:`LaplaceClassifier`.
 
@@ -73,7 +76,7 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
         self,
         estimator: Any = None,
         *,
-        prior_precision: float | str = "marglik",
+        prior_precision: float | str = "auto",
         tuning_curvature: str = "ef",
         link: str = "auto",
         n_mc_samples: int = 512,
@@ -100,11 +103,16 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        check_positive_or("prior_precision", self.prior_precision, ("marglik", "nll"))
+        check_positive_or("prior_precision", self.prior_precision, ("auto", "marglik", "nll"))
         check_option("tuning_curvature", self.tuning_curvature, ("ef", "identity"))
 
     def _inspect(self, context: FitContext) -> None:
         find_layout(context.network, "last_layer", context.sample)
+
+    def _stand_in(self) -> StandIn:
+        """Untuned, the identity needs no pass over the rows, and none is made."""
+        found = super()._stand_in()
+        return None if self.tuning_curvature == "identity" and found == "training rows" else found
 
     def _infer(self, context: FitContext) -> Inference:
         network, fisher = context.network, None
@@ -121,7 +129,7 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
 
     def _infer_more(self, context: FitContext) -> Inference:
         posterior: Any = self._model.posterior.update(context)
-        if context.validation is not None or self.prior_precision != "nll":
+        if context.validation is not None or self.prior_precision not in ("auto", "nll"):
             return self._conclude(context, posterior, self._tune(context, posterior))
         self._warn_if_tuned_on_few("the prior precision")
         return self._conclude(context, posterior, posterior.at)
@@ -131,8 +139,10 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
             return posterior.tune(context)
         given, layout = fixed_prior(self.prior_precision), posterior.curvature.structure.layout
         if posterior.fisher is not None:
-            return maximize_evidence(posterior.fisher, prior=given)
-        return Hyperparameters(given or identity_prior(layout.size, layout.squared_norm))
+            at = maximize_evidence(posterior.fisher, prior=given)
+        else:
+            at = Hyperparameters(given or identity_prior(layout.size, layout.squared_norm))
+        return posterior.tune(context, anchor=at.prior) if self.prior_precision == "auto" else at
 
     def _conclude(
         self, context: FitContext, posterior: IdentityPosterior, at: Hyperparameters

@@ -32,21 +32,22 @@ def jacobian_memory(network: Network, structure: Structure, n_priors: int, view:
 
 
 def batch_blocks(
-    network: Network, structure: Structure, batch: Batch, view: View
+    network: Network, structure: Structure, batch: Batch, view: View, count: int | None = None
 ) -> tuple[Tensor, list[Block]]:
-    """Return a batch's outputs, and the Jacobians of a view of them."""
+    """Return a batch's outputs, and the Jacobians of a view of them, or of its first ``count``."""
     linearization = Linearization(network, structure.layout, batch.x)
     outputs = batch.require_finite(linearization.outputs)
-    return outputs, linearization.blocks(directions(view, outputs)[None])
+    return outputs, linearization.blocks(directions(view, outputs)[None, :count])
 
 
 def batch_covariance(
     network: Network, structure: Structure, batch: Batch, prior: float, view: View
 ) -> tuple[Tensor, Tensor]:
     """Return a batch's outputs, and a view of their covariance."""
-    outputs, blocks = batch_blocks(network, structure, batch, view)
+    mirrored = view == "centered" and network.n_outputs == 2  # Each logit is minus the other.
+    outputs, blocks = batch_blocks(network, structure, batch, view, 1 if mirrored else None)
     (covariance,) = structure.covariance(blocks, outputs.new_tensor([prior]), view == "joint")
-    return outputs, batch.require_finite(covariance)
+    return outputs, batch.require_finite(covariance.repeat(1, 2) if mirrored else covariance)
 
 
 def covariances(

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import OutlierMixin
 from sklearn.utils import Tags, check_consistent_length, get_tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
 from sklaplace._base.durable import DurableEstimator
@@ -20,6 +20,7 @@ from sklaplace._checks import (
 )
 from sklaplace._data.containers import require_rows
 from sklaplace._data.cv import check_groups, check_splitter, find_holdout, group_codes
+from sklaplace._data.frames import learn_columns
 from sklaplace._data.holdout import Holdout
 from sklaplace._data.inputs import encode_for_own_net, require_table
 from sklaplace._data.named_inputs import NamedEncoding, wrong_form
@@ -28,6 +29,7 @@ from sklaplace._data.partitions import computed
 from sklaplace._data.tables import count_rows, is_named, take_rows
 from sklaplace._data.validation_rows import warn_if_not_new_groups, warn_if_unscaled
 from sklaplace._methods.novelty import conformal, models
+from sklaplace._methods.novelty.census import Census
 from sklaplace._methods.novelty.inputs import as_rows
 from sklaplace._methods.novelty.methods import METHODS
 from sklaplace._methods.novelty.scorer import NoveltyScorer
@@ -40,14 +42,19 @@ from sklaplace._unwrap import thaw
 @saved("novelty.detector")
 @dataclass(frozen=True)
 class FittedDetector:
-    """What scores rows, and the calibration rows' scores. ``named`` packs a dict of inputs."""
+    """What scores rows, and the calibration rows' scores.
+
+    ``named`` packs a dict of inputs. ``census`` is what a drift report compares a batch with.
+    """
 
     named: NamedEncoding | None
     scorer: NoveltyScorer
     calibration: conformal.Calibration
+    census: Census | None = None
 
 
-def _rows(X: Any, name: str, encoding: NamedEncoding | None) -> Any:
+def checked_rows(X: Any, name: str, encoding: NamedEncoding | None) -> Any:
+    """Return rows as a table, packed by ``encoding`` if they are a dict of inputs."""
     if encoding is None and is_named(X):
         raise wrong_form(name, given_dict=True)
     return as_rows(X, name) if encoding is None else encoding(X, name)
@@ -204,7 +211,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
     @prediction
     def score_samples(self, X: Any) -> np.ndarray:
         """Return how much each row is like the training data; higher is more alike."""
-        return self._model.scorer(_rows(X, "X", self._model.named), "X")
+        return self._model.scorer(checked_rows(X, "X", self._model.named), "X")
 
     @prediction
     def decision_function(self, X: Any) -> np.ndarray:
@@ -235,7 +242,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         differs. The result is an array, or a dict of arrays if ``X`` is one.
         """
         encoding = self._model.named
-        X = _rows(X, "X", encoding)
+        X = checked_rows(X, "X", encoding)
         parts = self._model.scorer.explain(X)
         return parts.reshape(X.shape) if encoding is None else encoding.like_rows(parts)
 
@@ -264,7 +271,9 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         encoding, training = self._prepare(X, computed(y), computed(sample_weight), groups, seed)
         rng, rate = np.random.default_rng(seed), self.false_alarm_rate
         if X_val is not None:
-            scorer, scores = self._calibrate_on(_rows(X_val, "X_val", encoding), training, rng)
+            scorer, scores = self._calibrate_on(
+                checked_rows(X_val, "X_val", encoding), training, rng
+            )
             if (labels := check_groups(groups_val, len(scores), "groups_val")) is not None:
                 warn_if_not_new_groups(check_groups(groups, len(training.weights)), labels)
                 conformal.warn_if_few_groups(group_codes(labels), rate)
@@ -276,7 +285,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         self.layer_ = None if scorer.reader.layer is None else scorer.reader.layer.name
         self.n_reference_rows_, self.n_calibration_rows_ = scorer.n_rows, len(scores)
         calibration = conformal.Calibration.of(scores)
-        self._model = FittedDetector(encoding, scorer, calibration)
+        self._model = FittedDetector(encoding, scorer, calibration, training.census(scorer, rng))
         self.offset_, self.false_alarm_rate_ = calibration.threshold(rate)
         if self.method == "model":
             conformal.warn_if_constant(calibration)
@@ -369,7 +378,7 @@ class NoveltyDetector(OutlierMixin, Wrapper):
             self.n_features_in_ = encoding.n_features
             return encoding, encoding(X)
         X = as_rows(X, "X")
-        validate_data(self, X, skip_check_array=True)
+        learn_columns(self, X)
         if not get_tags(self).input_tags.allow_nan:  # Before the split, to name the caller's rows.
             encode_for_own_net(type(self).__name__, X)
         return None, X

@@ -15,6 +15,7 @@ from sklaplace._data.encoding import WITHOUT_COUNTS
 from sklaplace._data.fields import Fields
 from sklaplace._data.frames import Table
 from sklaplace._data.partitions import computed
+from sklaplace._data.records import Records
 from sklaplace._data.rows import slices, working_on
 from sklaplace._data.tables import take_rows
 from sklaplace._saving.tags import saved
@@ -31,9 +32,10 @@ _ROUNDING = 1e-6
 
 
 def as_rows(X: Any, name: str) -> Any:
-    """Return a frame, a CSR matrix or an array of at least two axes, with no needless copy."""
+    """Return a frame, records, a CSR matrix or an array of two axes or more, seldom a copy."""
     require_rows(X, name)
-    X = computed(X)
+    if isinstance(X := computed(X), Records):  # Their keys are checked against those of fit.
+        return X
     if sparse.issparse(X) and len(X.shape) == 2 and 0 not in X.shape:
         return X.tocsr()
     if not hasattr(X, "columns") and (array := np.asarray(X)).ndim > 2 and array.size:

@@ -10,12 +10,14 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import PredefinedSplit
 
 from sklaplace._checks import is_integer
-from sklaplace._data.cv import find_holdout
+from sklaplace._data.cv import find_holdout, group_codes
 from sklaplace._data.fields import Fields
 from sklaplace._data.holdout import Folds, Holdout
 from sklaplace._data.rows import working_on
 from sklaplace._data.tables import take_rows
-from sklaplace._methods.novelty.reference import POOL_SIZE, Pool
+from sklaplace._methods.novelty.census import Census, tallied
+from sklaplace._methods.novelty.inputs import width_of
+from sklaplace._methods.novelty.reference import POOL_SIZE, Pool, rows_that_fit
 from sklaplace._methods.novelty.scorer import NoveltyScorer
 from sklaplace._unwrap import fit_keyword, walk
 
@@ -61,6 +63,15 @@ class Training:
             with working_on(test):
                 scores.append(scorer(take_rows(self.X, test), "X"))
         return np.concatenate(scores)
+
+    def census(self, scorer: NoveltyScorer, rng: np.random.Generator) -> Census:
+        """Tally the columns of a random sample of the rows."""
+        most = min(self.most_rows, POOL_SIZE, rows_that_fit(width_of(self.X)))
+        rows = np.sort(rng.permutation(np.flatnonzero(self.weights))[:most])
+        groups = None if self.groups is None else group_codes(self.groups[rows])
+        with working_on(rows):
+            columns = tallied(scorer.reader.space, take_rows(self.X, rows), {})
+            return Census({j: tally for j, tally, _ in columns}, groups, self.holdout is None)
 
     def _fit_model(self, model: Any, rows: np.ndarray) -> None:
         X, y, options = self.given, self.y, {}

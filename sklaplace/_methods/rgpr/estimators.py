@@ -8,9 +8,11 @@ from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNet
 
+from sklaplace._base.base_rates import keeping_base_rates
 from sklaplace._base.classifier import GaussianClassifier
 from sklaplace._base.estimator import GaussianEstimator
 from sklaplace._base.incremental import IncrementalEstimator
+from sklaplace._base.model import Model
 from sklaplace._base.regressor import GaussianRegressor
 from sklaplace._checks import broadcast, check_numbers_or
 from sklaplace._data.encoding import COUNTS
@@ -18,6 +20,7 @@ from sklaplace._data.fit_data import FitData
 from sklaplace._data.partitions import Partitioned, computed, is_dask
 from sklaplace._data.tables import is_named
 from sklaplace._methods.laplace.estimators import LaplaceClassifier, LaplaceRegressor
+from sklaplace._methods.rgpr.edges import Edges, fit_edges
 from sklaplace._methods.rgpr.posterior import RGPRPosterior, best_kernel_variance
 from sklaplace._methods.rgpr.spline import SplineFeatures, fit_spline_features
 from sklaplace._network.layers import code_columns, hidden_layers
@@ -25,11 +28,13 @@ from sklaplace._network.recording import INPUT_SUFFIX
 from sklaplace._training.class_weights import refuse_reweighting
 from sklaplace._training.context import FitContext
 from sklaplace._training.frozen import without_splits
+from sklaplace._training.known_splits import KnownSplits
 from sklaplace._unwrap import thaw
 
 
 class _RGPR(IncrementalEstimator):
     _default_base: ClassVar[type[GaussianEstimator]]
+    _correction: Any
 
     @property
     def kernel_variance_(self) -> np.ndarray:
@@ -102,17 +107,22 @@ class _RGPR(IncrementalEstimator):
         base = self.estimator
         return base._sums_rows() if isinstance(base, GaussianEstimator) else super()._sums_rows()
 
+    def _known_splits(self) -> KnownSplits | None:
+        return cast(GaussianEstimator, thaw(self.estimator_))._known_splits()
+
     def _fit(self, data: FitData) -> FitContext:
         self._check_parameters()
         base = self._make_base()
         if base.__sklearn_is_fitted__():
             self.estimator_ = FrozenEstimator(base._copy())
-            context = base._context_for(without_splits(data, self.cv))
+            splits = base._known_splits()
+            context = base._context_for(without_splits(data, self.cv, splits), splits)
+            self._correction = vars(base).get("_correction")
         else:
             self.estimator_ = base
             context = base._fit(data)
         features = context.memo(("spline", self.layers), lambda: self._fit_features(context))
-        self._extend_base(context, features, self._kernel_variance(context, features, data))
+        self._tune(context, features, data)
         return context
 
     def _update(self, data: FitData) -> FitContext:
@@ -127,21 +137,42 @@ class _RGPR(IncrementalEstimator):
         )
         if context.validation is None and self._objective() is not None:
             self._warn_if_tuned_on_few("the kernel variance")
-            self._extend_base(context, features, earlier.kernel_variance)
+            edges = earlier.edges and earlier.edges.moved(features)
+            self._extend_base(context, features, earlier.kernel_variance, edges)
         else:
-            self._extend_base(context, features, self._kernel_variance(context, features, data))
+            self._tune(context, features, data)
         return context
 
+    def _tune(self, context: FitContext, features: SplineFeatures, data: FitData) -> None:
+        edges = None
+        if self._objective() == "auto" and not context.classifier:
+            edges = fit_edges(thaw(self.estimator_)._model.posterior, features, context)
+        self._extend_base(context, features, self._kernel_variance(context, features, data), edges)
+
     def _extend_base(
-        self, context: FitContext, features: SplineFeatures, variance: np.ndarray
+        self,
+        context: FitContext,
+        features: SplineFeatures,
+        variance: np.ndarray,
+        edges: Edges | None,
     ) -> None:
         """Store the fitted base's model, with its posterior wrapped."""
         base = thaw(self.estimator_)
-        posterior = RGPRPosterior(context.network, base._model.posterior, features, variance)
+        posterior = RGPRPosterior(context.network, base._model.posterior, features, variance, edges)
         typical = base._model.typical or self._reference_row(context)
-        self._store(context, replace(base._model, posterior=posterior, typical=typical))
+        model = replace(base._model, posterior=posterior, typical=typical)
+        self._store(context, self._with_base_rates(model, context))
         self.layers_ = list(features.layer_names)
         self._inherit(base, "net_", "prior_precision_", "log_marginal_likelihood_")
+
+    def _with_base_rates(self, model: Model, context: FitContext) -> Model:
+        """Allow for the kernels' doubt in the base's intercepts, unless the user has sized it."""
+        tuned = self._objective() in ("auto", "nll")
+        if not tuned or getattr(model.likelihood, "intercepts", None) is None:
+            return model
+        if self.__sklearn_is_fitted__() and context.validation is None:  # In partial_fit.
+            return replace(model, likelihood=self._model.likelihood)
+        return keeping_base_rates(model, context)
 
     def _fit_features(self, context: FitContext) -> SplineFeatures:
         network, numeric = context.network, context.own_columns
@@ -191,8 +222,8 @@ class RGPRClassifier(_RGPR, GaussianClassifier):
     kernel_variance : float, list of float or {"auto", "nll", "ood"}, default="auto"
         σ² for all layers, or for the input and then each layer. ``"nll"`` minimises the
         out-of-sample negative log-likelihood. ``"ood"`` also rewards uncertainty on ``outliers``.
-        ``"auto"`` is ``"ood"`` if there are ``outliers``. Otherwise it is as far above ``"nll"``
-        as ordinary rows allow: they lose at most 0.01, and unfamiliar rows gain much more.
+        ``"auto"`` is ``"ood"`` if there are ``outliers``. Otherwise it is as large as
+        ordinary rows can bear: doubt costs them about 1% of their loss, and others gain more.
     layers : "auto" or list of str, default="auto"
         Names of submodules whose outputs to use; ``"name:input"`` means what that submodule
         receives. ``[]`` uses the input alone. ``"auto"`` finds up to eight hidden layers.
@@ -264,16 +295,18 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
 
     It leaves the base's outputs and noise alone, and adds to each target's latent variance
     Σₗ σₗ² mean(|zₗ|³)/3, where z₀ is the standardised input and the other zₗ are standardised
-    hidden activations.
+    hidden activations. By default, each end of each column's training range also gets a kernel
+    variance of its own, from the network's slope there. That is what covers a column's tails.
 
     Parameters
     ----------
     estimator : Gaussian regressor, skorch net, FrozenEstimator of either, or None, default=None
         The base. A net, or ``None``, gets a default :class:`LaplaceRegressor`.
     kernel_variance : float, list of float or {"auto", "nll", "ood"}, default="auto"
-        As for :class:`RGPRClassifier`, but under ``"auto"`` ordinary rows lose at most 0.003. It is
-        in the squared units of the network's outputs. Those of the built-in one are standardised,
-        and for a target that cannot be negative come before its link.
+        As for :class:`RGPRClassifier`, but without ``outliers``, ``"auto"`` is ``"nll"`` with the
+        ends' own variances added. Any other value gives the paper's kernel alone. σ² is in the
+        squared units of the network's outputs. Those of the built-in one are standardised, and for
+        a target that cannot be negative come before its link.
     layers, outliers, prior_precision, cv, random_state, memory, verbose
         As for :class:`RGPRClassifier`.
     distribution, target_bounds, drop_wild_targets
@@ -282,7 +315,7 @@ class RGPRRegressor(_RGPR, GaussianRegressor):
     Attributes
     ----------
     kernel_variance_ : ndarray of shape (1 + len(layers_),)
-        The σ² in use, the input's first.
+        The σ² in use, the input's first. The ends' own variances are not among them.
     layers_ : list of str
         The hidden layers in use.
     estimator_, net_ : object

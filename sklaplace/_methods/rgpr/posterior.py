@@ -10,8 +10,10 @@ from sklaplace._base.model import Model
 from sklaplace._base.posterior import Posterior
 from sklaplace._data.rows import Rows
 from sklaplace._likelihoods.base import LikelihoodModel
+from sklaplace._likelihoods.categorical import Categorical
 from sklaplace._likelihoods.gaussian import Gaussian, Normals, View
 from sklaplace._likelihoods.held_out import HeldOut
+from sklaplace._methods.rgpr.edges import Edges
 from sklaplace._methods.rgpr.kernel import RandomSplines, knots_up_to, spline_kernel
 from sklaplace._methods.rgpr.spline import SplineFeatures
 from sklaplace._methods.rgpr.tuning import LossTerm, for_classes, for_values, tune_kernel_variance
@@ -28,11 +30,15 @@ _MEMORY_PER_UNIT = 24
 @saved("posterior.rgpr")
 @dataclass(frozen=True, eq=False)
 class RGPRPosterior(Posterior):
-    """``kernel_variance`` has one σ² for the input, and one for each layer of ``features``."""
+    """``kernel_variance`` has one σ² for the input, and one for each layer of ``features``.
+
+    A regressor's ``edges`` add to that beyond the training range.
+    """
 
     base: Posterior
     features: SplineFeatures
     kernel_variance: np.ndarray
+    edges: Edges | None = None
 
     @property
     def layer_names(self) -> tuple[str, ...]:
@@ -47,9 +53,14 @@ class RGPRPosterior(Posterior):
 
     def marginals(self, batch: Batch, view: View) -> Gaussian:
         of_input = self.features.of_input(batch.x)
+        beyond = self.edges.variances(batch.x) if self.edges else None
         latent = self.base.marginals(batch, view)
-        added = self._added(self.features.of_batch(batch, of_input))
-        return latent.widened(batch.require_finite(added))
+        latent = latent.widened(self._added(self.features.of_batch(batch, of_input)))
+        if beyond is not None:
+            extra = Gaussian.independent(latent.mean, beyond, view)
+            latent = replace(latent, covariance=latent.covariance + extra.covariance)
+        batch.require_finite(latent.covariance)
+        return latent
 
     def covariance(self, rows: Rows) -> Tensor:
         result = self.base.covariance(rows)
@@ -58,13 +69,14 @@ class RGPRPosterior(Posterior):
             if variance:
                 z = torch.cat(batches)
                 result.add_(spline_kernel(z, z), alpha=variance)
-        return result
+        return result.add_(self.edges.covariance(rows)) if self.edges else result
 
     def deviations(self, rows: Rows, normals: Normals) -> Tensor:
         result = self.base.deviations(rows, normals)
         count, n_rows, k = result.shape
         added = self._draw_splines(rows, replace(normals, count=count * k))
-        return result.add_(added.view(n_rows, count, k).transpose(0, 1))
+        result.add_(added.view(n_rows, count, k).transpose(0, 1))
+        return result.add_(self.edges.deviations(rows, normals)) if self.edges else result
 
     def _draw_splines(self, rows: Rows, normals: Normals) -> Tensor:
         """Return ``(n, normals.count)`` values of functions with the kernels' covariance."""
@@ -107,7 +119,7 @@ def best_kernel_variance(
 ) -> np.ndarray:
     """Minimise the base ``model``'s held-out loss, plus a reward for doubt on any ``outliers``.
 
-    Under ``auto`` there are none, and it goes on from there as far as the held-out rows allow.
+    Under ``auto`` there are none, and each task has a rule of its own.
     """
     base, likelihood = model.posterior, model.likelihood
     network, near = base.network, base.held_out(context, likelihood)
@@ -135,6 +147,6 @@ def best_kernel_variance(
     unit = local.unit_variance(near.latent, examples.weights)
     if not auto:
         return tune_kernel_variance(terms, unit)
-    return (
-        for_classes(terms[0], examples, unit) if context.classifier else for_values(terms[0], unit)
-    )
+    if isinstance(local, Categorical):
+        return for_classes(terms[0], replace(local, intercepts=None), examples, unit)
+    return for_values(terms[0], unit)

@@ -16,8 +16,10 @@ from sklaplace._network.network import Network
 from sklaplace._network.recording import Batch
 from sklaplace._saving.tags import saved
 
-#: A standard deviation is floored at this share of the median one in its layer.
-_FLOOR = 0.1
+#: A standard deviation is floored at a share of the median one in its layer. The higher share is
+#: for inputs, and for an image's layers. Below it, slight noise on pixels that hardly varied, and
+#: on the maps over them, makes an image look like an outlier.
+_FLOOR, _HIGH_FLOOR = 0.1, 0.4
 
 #: An input column is floored only if it rests at one of its extremes on this share of the rows.
 _QUIET = 0.9
@@ -116,7 +118,8 @@ def fit_spline_features(
     inputs, *hidden = summary.moments
     # Input columns have units of their own, so a small deviation alone says nothing about them.
     quiet = summary.extremes.weight.amax(0) >= _QUIET * inputs.count
-    scales = (_scale(inputs, quiet), *(_scale(moments, None) for moments in hidden))
+    share = _HIGH_FLOOR if len(examples.rows.data.shape) > 2 else _FLOOR
+    scales = (_scale(inputs, _HIGH_FLOOR, quiet), *(_scale(it, share) for it in hidden))
     return SplineFeatures(
         layer_names, numeric, tuple(m.mean for m in summary.moments), scales, summary
     )
@@ -137,10 +140,10 @@ def _summarize(
     return reduce(Summary.joined, examples.rows.map(of_batch, 4 * network.memory_per_row))
 
 
-def _scale(moments: Moments, floored: Tensor | None) -> Tensor:
+def _scale(moments: Moments, share: float, floored: Tensor | None = None) -> Tensor:
     """Return the deviations, with a floor under the marked units, or under all of them."""
     deviation = moments.deviation
     alive = deviation > 1e-12 * moments.mean.abs()
-    floor = _FLOOR * float(deviation[alive].median()) if bool(alive.any()) else 1.0
+    floor = share * float(deviation[alive].median()) if bool(alive.any()) else 1.0
     raised = deviation.clamp_min(floor)
     return raised if floored is None else raised.where(floored | ~alive, deviation)

@@ -1,7 +1,7 @@
 """Choose RGPR's kernel variances. The added variance is linear in them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import brentq, minimize
@@ -10,18 +10,20 @@ from torch import Tensor
 
 from sklaplace._data.examples import Examples
 from sklaplace._data.tensors import weighted_median
+from sklaplace._likelihoods import links
+from sklaplace._likelihoods.categorical import Categorical
 from sklaplace._likelihoods.gaussian import Gaussian
-from sklaplace._likelihoods.regression.fit import LEAST_ROWS
 
 #: On an average inlier the input's kernel adds at least this many ``unit``s. RGPR's guarantees
 #: need it positive, and at this size it costs the inliers next to nothing.
 INPUT_FLOOR = 0.01
 
 #: The nats that "auto" gives up on an ordinary row, to be less sure on unfamiliar ones; and at most
-#: these shares of what the model gains over the classes' frequencies, and of its whole loss.
-_ALLOWANCE, _OF_GAIN, _OF_LOSS = 0.01, 0.02, 0.15
-#: A regressor gives up fewer nats, and adds at most this many ``unit``s to a typical row.
-_REGRESSION_ALLOWANCE, _MOST_RAISED = 0.003, 0.02
+#: these shares of what the network gains over the classes' frequencies, and of its own entropy.
+_ALLOWANCE, _OF_GAIN, _OF_ENTROPY = 0.01, 0.02, 0.01
+#: The nats that all a classifier's held-out rows must gain for their best σ² to be taken.
+_LEAST_GAIN = 5.0
+_INPUTS_SHARE = 0.1
 #: The nats that all its held-out rows must gain for a kernel that adds a whole ``unit``.
 _UNIT_PENALTY = 10.0
 
@@ -86,43 +88,49 @@ def tune_kernel_variance(
     return kernel_variance(result.x).cpu().numpy()
 
 
-def for_classes(inliers: LossTerm, examples: Examples, unit: float) -> np.ndarray:
-    """Return a classifier's "auto": the best σ² on the inliers, with every layer's raised alike."""
+def for_classes(
+    inliers: LossTerm, likelihood: Categorical, examples: Examples, unit: float
+) -> np.ndarray:
+    """Return a classifier's "auto": as much doubt as ordinary rows can bear, or more if they ask.
+
+    Their loss is nearly flat in σ², so its minimum is mostly chance. A little doubt costs them next
+    to nothing, while rows unlike them gain much. The cost is the KL divergence from the network's
+    own probabilities, and so includes the base's doubt. Each hidden layer adds the same mean
+    variance. The input adds less, as its cubes are mostly those of rare values and quiet pixels.
+    """
     best = tune_kernel_variance([inliers], unit)
-    least, step = inliers.at(best), unit * inliers.unit_kernels().cpu().numpy()
+    start = np.zeros_like(best)
+    start[0] = INPUT_FLOOR * unit * float(inliers.unit_kernels()[0])
+    if len(examples) * (inliers.at(start) - inliers.at(best)) > _LEAST_GAIN:
+        start = best
+    own, weights = links.log_softmax(inliers.latent.mean), inliers.weights
+
+    def cross_entropy(latent: Gaussian) -> Tensor:
+        return -(own.exp() * likelihood.predictive(latent).log_probabilities()).sum(1)
+
     shares = np.bincount(examples.targets.cpu().numpy(), examples.weights.cpu().numpy())
-    allowance = min(_ALLOWANCE, _OF_GAIN * (entropy(shares) - least), _OF_LOSS * least)
-    return _raised(best, step, inliers, allowance, 10)
+    least, gain = float(weights @ links.entropy(own)), entropy(shares) - inliers.at(start)
+    limit = least + min(_ALLOWANCE, _OF_GAIN * gain, _OF_ENTROPY * least)
+    expected, sizes = (
+        replace(inliers, loss=cross_entropy),
+        (weights @ inliers.variances).cpu().numpy(),
+    )
+    step = unit / np.where(sizes > 0, sizes, 1 / 3)
+    step[0] *= _INPUTS_SHARE
+
+    def excess(log_size: float) -> float:
+        return expected.at(start + np.exp(log_size) * step) - limit
+
+    low, high = np.log([1e-6, 100])
+    if not excess(low) < 0:
+        return start
+    size = brentq(excess, low, high, xtol=1e-8) if excess(high) > 0 else high
+    return np.asarray(start + np.exp(size) * step)
 
 
 def for_values(inliers: LossTerm, unit: float) -> np.ndarray:
-    """Return a regressor's "auto": the best σ² on the inliers, with the input's raised a little.
+    """Return a regressor's "auto": the best σ² on the inliers.
 
     Rare events leave the loss flat, so a σ² above the floor must first earn its place.
     """
-    n_rows = len(inliers.weights)
-    best = tune_kernel_variance([inliers], unit, _UNIT_PENALTY / n_rows)
-    if n_rows < LEAST_ROWS:  # Standardised on so few, every new row is far out already.
-        return best
-    step = unit * inliers.unit_kernels().cpu().numpy() * (np.arange(len(best)) == 0)
-    return _raised(best, step, inliers, _REGRESSION_ALLOWANCE, _MOST_RAISED)
-
-
-def _raised(
-    best: np.ndarray, step: np.ndarray, inliers: LossTerm, allowance: float, most: float
-) -> np.ndarray:
-    """Add up to ``most`` times ``step``, until the inliers' loss has risen by the ``allowance``.
-
-    That loss is nearly flat in σ², so its minimum leaves RGPR nearly off. A little past it the
-    inliers lose next to nothing, while rows unlike them gain much.
-    """
-    limit = inliers.at(best) + allowance
-
-    def excess(log_size: float) -> float:
-        return inliers.at(best + np.exp(log_size) * step) - limit
-
-    low, high = np.log([1e-6, most])
-    if not excess(low) < 0:
-        return best
-    size = brentq(excess, low, high, xtol=1e-8) if excess(high) > 0 else high
-    return np.asarray(best + np.exp(size) * step)
+    return tune_kernel_variance([inliers], unit, _UNIT_PENALTY / len(inliers.weights))

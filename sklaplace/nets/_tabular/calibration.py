@@ -9,7 +9,8 @@ from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
 from sklaplace._training.held_out import OutOfFold
-from sklaplace.nets._tabular.balance import balance, shift_to_total
+from sklaplace.nets._tabular.balance import balance, balance_classes, shift_to_rates, shift_to_total
+from sklaplace.nets._tabular.loop import FoldOutputs
 from sklaplace.nets._tabular.losses import GaussianLoss
 from sklaplace.nets._tabular.noise import NoiseHead, bounded, log_power
 from sklaplace.nets._tabular.partners import Partners, to_means
@@ -25,13 +26,20 @@ _TEMPERING = 0.9
 _DOUBT = 0.3
 
 
-def sharpen(trained: TrainedMembers, *, trees: bool) -> tuple[OutOfFold | None, Partners | None]:
+def sharpen(
+    trained: TrainedMembers, *, trees: bool, rates: bool
+) -> tuple[OutOfFold | None, Partners | None]:
     """Finish a classifier's module, and return its out-of-fold logits and its partners.
 
     Logits that held-out rows find too timid are scaled up, first the network's and then the
     average's. Those that are too bold stay so: a posterior softens them where it is least sure.
+    Scaling would make a rare class rarer, so the intercepts then restore the classes' ``rates``.
+    That is left out for a network whose intercepts were trained to leave outliers uniform.
     """
+    training = trained.inputs, trained.targets, trained.weights
     if trained.out_of_fold is None:
+        if rates:
+            balance_classes(trained.module, *training)
         return None, None
     rows, logits = trained.out_of_fold.rows, _TEMPERING * trained.out_of_fold.held_out
     weights, truth = trained.weights[rows], (np.arange(len(rows)), trained.targets[rows])
@@ -47,15 +55,38 @@ def sharpen(trained: TrainedMembers, *, trees: bool) -> tuple[OutOfFold | None, 
         return float(np.exp(minimize_scalar(penalised, bounds=(0, 1.5), options={"xatol": 0.01}).x))
 
     trained.module.scale_outputs(factor := best_factor(logits))
-    logits, team = factor * logits, Partnership(trained, None, trees=trees)
+    if not rates:  # Nor has it partners.
+        return OutOfFold(trained.source[rows], factor * logits, shares=trained.shares[rows]), None
+    balance_classes(trained.module, *training)
+    # On other groups or times, a gap between predicted and true rates is an error to expect again.
+    totals = weights @ softmax(trained.out_of_fold.held_out, axis=1)
+    if trained.at_random:
+        totals = np.bincount(trained.targets[rows], weights, len(totals))
+    logits = factor * logits + shift_to_rates(factor * logits, weights, totals)
+    if trained.at_random:
+        lifted = totals * _lift_for_new_rows(trained.out_of_fold, weights)
+        bias = trained.module.last.bias.detach()
+        bias.add_(bias.new_tensor(shift_to_rates(logits, weights, lifted)))
+    team = Partnership(trained, None, trees=trees)
     own = softmax(logits, axis=1)
     partners = team.partners(team.shares([own], loss))
     if partners.trees:
         logits = partners.outputs_of(np.array([own, *team.held_out]))
-        partners = replace(partners, factor=best_factor(logits))
-        logits = partners.factor * logits
+        factor = best_factor(logits)
+        shift = shift_to_rates(factor * logits, weights, totals)
+        partners, logits = replace(partners, factor=factor, shift=shift), factor * logits + shift
     out_of_fold = OutOfFold(trained.source[rows], logits, shares=trained.shares[rows])
     return out_of_fold, team.with_recall(partners, logits, loss)
+
+
+def _lift_for_new_rows(folds: FoldOutputs, weights: np.ndarray) -> np.ndarray:
+    """Return each class's mean probability on training rows, over that on new ones.
+
+    A network knows the few rows of a rare class by heart, and finds fewer among new rows. The
+    members show by how much. Their average has about half of that gap, on the log scale.
+    """
+    seen, unseen = (weights @ softmax(it, axis=1) + 1 for it in (folds.trained_on, folds.held_out))
+    return np.asarray(np.sqrt(seen / unseen))
 
 
 @torch.no_grad()
@@ -98,7 +129,7 @@ def calibrate(
     def misfit(means: np.ndarray, which: Any) -> float:
         """Return the quasi-likelihood's loss, at its best dispersion for each target."""
         sums = (precision[:, which] * loss.deviance_of_means(means, targets[rows], which)).sum(0)
-        return len(rows) / 2 * float(np.log(sums + 1e-300).sum())
+        return len(rows) / 2 * float(loss.worth[which] @ np.log(sums + 1e-300))
 
     linear = trained.linear if ridge and 2 * k <= module.width else None
     team = Partnership(trained, loss.link, trees=trees)

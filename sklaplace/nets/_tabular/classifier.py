@@ -44,6 +44,10 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
     partners : bool, default=True
         Average the network with extra trees and boosted trees, in the shares that held-out
         rows give them, and recall the targets of rows that recur. ``False`` is the network alone.
+    monotonic_cst : dict, array-like of shape (d,) or None, default=None
+        For two classes: 1 for a column that the second's probability must not fall with, and -1 for
+        one that it must not rise with, at any row and beyond the training range too. A dict takes
+        names or positions, and an array has 1, 0 or -1 for each column of ``X``.
     callbacks : list, default=None
         Objects, or ``(name, object)`` pairs: skorch's callbacks for epochs, such as
         ``EarlyStopping``, ``EpochScoring`` and the loggers;
@@ -110,6 +114,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
         max_epochs: int | str = "auto",
         lr: float | str = "auto",
         partners: bool = True,
+        monotonic_cst: Any = None,
         callbacks: list[Any] | None = None,
         optimizer: type | None = None,
         optimizer__rho: float | str = "auto",
@@ -127,6 +132,7 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             max_epochs=max_epochs,
             lr=lr,
             partners=partners,
+            monotonic_cst=monotonic_cst,
             callbacks=callbacks,
             optimizer=optimizer,
             optimizer__rho=optimizer__rho,
@@ -180,7 +186,9 @@ class TabularNetClassifier(ClassifierMixin, TabularNet):
             trained = self._train(
                 X, y, indices, weights, counts, groups, CrossEntropy(len(classes))
             )
-            self._out_of_fold, self.partners_ = sharpen(trained, trees=self._takes_trees())
+            self._out_of_fold, self.partners_ = sharpen(
+                trained, trees=self._takes_trees(), rates=not self._learns_from_outliers()
+            )
             self._weigh_surprises(trained)
         return self
 

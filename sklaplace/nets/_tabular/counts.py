@@ -16,12 +16,13 @@ from sklaplace.preprocessing._values import read_levels
 _MOST_ROWS, _MOST_CELLS = 20_000, 1_000_000
 
 
-def count_copies(X: Any, targets: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def count_copies(X: Any, targets: np.ndarray, counts: np.ndarray, ignored: Any = ()) -> np.ndarray:
     """Return how many rows each row becomes, given its ``sample_weight``.
 
     That is one, or none at weight zero, unless the weights are whole and differ, and a tenth of
     the rows recur with other targets. Copies of any other row would be held out together anyway.
-    Nor is there a need where each count is spread over many rows already.
+    Nor is there a need where each count is spread over many rows already. Columns at
+    the ``ignored`` positions do not tell rows apart.
     """
     kept, whole = counts > 0, counts.round()
     if not np.ptp(whole[kept]) or not np.allclose(counts, whole, rtol=1e-9, atol=0):
@@ -29,6 +30,7 @@ def count_copies(X: Any, targets: np.ndarray, counts: np.ndarray) -> np.ndarray:
     table = Table(X, "TabularEncoder")
     if (cells := table.matrix()) is None:
         cells = np.column_stack([read_levels(column)[0] for column in table.columns()])
+    cells = np.delete(cells, list(ignored), axis=1)
     alone = Duplicates.find(row_hashes(cells)[kept], targets[kept]).alone
     if alone.mean() > 0.9 or kept.sum() >= 10 * len(alone):
         return kept.astype(int)

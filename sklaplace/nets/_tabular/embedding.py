@@ -94,8 +94,12 @@ def embed(
     n_pieces: int,
     device: torch.device,
     held: Sequence[int] = (),
+    monotone: Sequence[int] = (),
 ) -> Embedded:
-    """Cut each ``numeric`` column into at most ``n_pieces``, and give its spikes two more each."""
+    """Cut each ``numeric`` column into at most ``n_pieces``, and give its spikes two more each.
+
+    A spike goes up and down again, so the ``monotone`` columns have none.
+    """
     columns = [j for j in np.flatnonzero(numeric) if len(_knots(inputs[:, j], 2)) > 2]
     n_pieces = min(n_pieces, _MAX_PIECES // max(len(columns), 1))
     waves, spikes = [], []
@@ -106,7 +110,8 @@ def embed(
         height = 2 / np.sqrt(len(knots) - 1)
         waves.append([(j, *piece, height) for piece in zip(knots, np.diff(knots), strict=False)])
         few = _knots(values, min(n_pieces, _PIECES_BESIDE_SPIKES))
-        spikes += [(spike, j) for spike in find_spikes(values, few, targets)]
+        if j not in monotone:
+            spikes += [(spike, j) for spike in find_spikes(values, few, targets)]
     tents = [
         [(j, value - reach, reach, 2.0), (j, value, reach, 2.0)]
         for (_, value, reach), j in sorted(spikes, reverse=True)[:MOST_SPIKES]

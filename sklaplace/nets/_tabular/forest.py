@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from sklaplace._saving.tags import saved
 
 #: So many pairs of a row and a tree descend together, which keeps them in a processor's cache.
 _BLOCK = 2**16
+#: How many levels they descend before those that have reached a leaf are set aside.
+_LEVELS = 4
 
 
 @saved("tabular.forest")
@@ -60,15 +63,23 @@ class Forest:
             [self._sums(inputs[i : i + size]) for i in range(0, len(inputs), size)]
         )
 
+    @cached_property
+    def _nodes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The columns and the children, followed by the leaves, each of which is its own child."""
+        leaves = np.arange(-len(self.values), 0, dtype=self.children.dtype)
+        return np.r_[self.column, 0 * leaves], np.r_[self.children.ravel(), leaves.repeat(2)]
+
     def _sums(self, inputs: np.ndarray) -> np.ndarray:
-        cells, children = inputs.ravel(), self.children.ravel()
-        reached = np.tile(self.roots.astype(np.intp), len(inputs))
-        active = np.flatnonzero(reached >= 0)
+        cells, (column, children) = inputs.ravel(), self._nodes
+        reached = self.roots[None].repeat(len(inputs), 0).ravel().astype(np.intp)
+        (active,) = (reached >= 0).nonzero()
         nodes, starts = reached[active], active // len(self.roots) * inputs.shape[1]
         while len(active):
-            above = cells.take(starts + self.column.take(nodes)) > self.threshold.take(nodes)
-            reached[active] = nodes = children.take(2 * nodes + above).astype(np.intp)
-            going = np.flatnonzero(nodes >= 0)
+            for _ in range(_LEVELS):
+                values = cells.take(starts + column.take(nodes))
+                above = values > self.threshold.take(nodes, mode="clip")
+                nodes = children.take(nodes + nodes + above).astype(np.intp)
+            reached[active], (going,) = nodes, (nodes >= 0).nonzero()
             active, nodes, starts = active.take(going), nodes.take(going), starts.take(going)
         leaves = self.values.take(-1 - reached, axis=0).reshape(len(inputs), len(self.roots), -1)
         return np.asarray(leaves.sum(axis=1, dtype=np.float64))

@@ -79,7 +79,7 @@ class Gated(MemberLinear):
 
     def __call__(self, x: Tensor) -> Tensor:
         self._x, self._gates = x, self._inputs_gates()
-        return self._affine(self.weight * self._gates, x)
+        return self._affine(self._gated(self._gates), x)
 
     def of_pieces(self, x: Tensor) -> Tensor:
         """Return the same for rows as the embedding gives them, not yet along its axes."""
@@ -97,8 +97,11 @@ class Gated(MemberLinear):
         weight, bias = self.scaled(n_members, self._on_pieces())
         return linear(weight.flatten(0, 1), bias.flatten())
 
+    def _gated(self, gates: Tensor) -> Tensor:
+        return self.weight * gates
+
     def _on_pieces(self) -> Tensor:
-        return self._carried(self.weight * self._inputs_gates(), self._axes.T)
+        return self._carried(self._gated(self._inputs_gates()), self._axes.T)
 
     def _inputs_gates(self) -> Tensor:
         if torch.is_grad_enabled():  # A product's backward pass adds in a fixed order on a GPU too.

@@ -59,7 +59,8 @@ def _run_epochs(
     trainer: Trainer, roles: Roles, supervisor: Supervisor, tick: Callable[[], object]
 ) -> int:
     """Train until the schedule or a callback ends it, and return how many steps that took."""
-    recipe, probe, batches = trainer.recipe, Probe.of(roles), trainer.batches(roles.trains)
+    recipe, batches = trainer.recipe, trainer.batches(roles.trains)
+    probe = Probe.of(roles, float(trainer.loss.worth.min()))
     holds_out, ours = bool(probe.held_out.any()), not supervisor.sets_schedule
     elastic = holds_out and ours and not recipe.max_epochs
     schedule, step = TrainingSchedule(recipe.n_steps, recipe.steps_per_epoch, elastic=elastic), 0

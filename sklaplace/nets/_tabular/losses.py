@@ -24,6 +24,7 @@ class CrossEntropy:
 
     target_dtype = torch.int64
     first_level = 0.5
+    worth = np.ones(1)
     link = IDENTITY
 
     def __init__(self, n_classes: int) -> None:
@@ -48,11 +49,14 @@ class GaussianLoss:
 
     target_dtype = torch.float32
     first_level = 1.0
+    #: A partner must gain so many nats, since a rough mean blurs the noise's shape.
+    least_gain = 2.0
     link = IDENTITY
 
     def __init__(self, n_targets: int) -> None:
         self.n_predictions, self.n_outputs = n_targets, 2 * n_targets
         self.power = np.zeros(n_targets)  # The variance is taken to grow as the mean to this.
+        self.worth = np.ones(n_targets)  # What a row tells, beside one with Gaussian noise.
 
     def deviance(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the deviances, and half their derivatives. Here targets are on the last axis."""
@@ -97,6 +101,8 @@ class TweedieLoss(GaussianLoss):
     keep the squared error, as do all the others.
     """
 
+    _link_of = staticmethod(SoftplusLink.of)
+
     def __init__(
         self,
         targets: np.ndarray,
@@ -106,7 +112,7 @@ class TweedieLoss(GaussianLoss):
         power: np.ndarray | float = USUAL_POWER,
     ) -> None:
         super().__init__(targets.shape[1])
-        self.link = SoftplusLink.of(targets, weights, positive, additive)
+        self.link = self._link_of(targets, weights, positive, additive)
         self.power = power * (positive & ~additive)
         y = torch.from_numpy(targets)
         p = y.new_tensor(np.broadcast_to(power, len(positive)).copy())

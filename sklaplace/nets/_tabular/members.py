@@ -8,6 +8,13 @@ from torch import Tensor
 from sklaplace.nets._tabular.embedding import Embedded
 from sklaplace.nets._tabular.layers import Activation, Gated, Head, MemberLinear
 from sklaplace.nets._tabular.module import AveragedMembers
+from sklaplace.nets._tabular.monotone import (
+    Monotone,
+    MonotoneActivation,
+    MonotoneGated,
+    parameter_bounds,
+    unit_bends,
+)
 
 #: Makes the activation SiLU(2z)/2, which bends more sharply than SiLU(z).
 _GAIN = 2.0
@@ -29,21 +36,36 @@ class Members:
     """
 
     def __init__(
-        self, embedded: Embedded, n_members: int, width: int, n_outputs: int, n_predictions: int
+        self,
+        embedded: Embedded,
+        n_members: int,
+        width: int,
+        n_outputs: int,
+        n_predictions: int,
+        monotone: Monotone | None = None,
     ) -> None:
         zeros = embedded.inputs.new_zeros
         self.n_members, self._embedding = n_members, embedded.module
-        self.first = Gated(embedded, n_members, width, _GAIN)
+        if monotone is None:
+            self.first = Gated(embedded, n_members, width, _GAIN)
+            hidden = [Activation(embedded.inputs) for _ in range(2)]
+        else:
+            self.first = MonotoneGated(embedded, n_members, width, _GAIN, monotone.inputs)
+            bend = unit_bends(embedded, monotone.inputs, width)
+            hidden = [MonotoneActivation(bend) for _ in range(2)]
+        second = MemberLinear(zeros(n_members, width, width).normal_(std=width**-0.5), 1, _GAIN)
         self.last = Head(zeros(n_members, n_outputs, width), 1 / _GAIN, n_predictions)
         self.layers: dict[str, MemberLinear | Activation] = {
             "first": self.first,
-            "hidden1": Activation(embedded.inputs),
-            "second": MemberLinear(
-                zeros(n_members, width, width).normal_(std=width**-0.5), 1, _GAIN
-            ),
-            "hidden2": Activation(embedded.inputs),
+            "hidden1": hidden[0],
+            "second": second,
+            "hidden2": hidden[1],
             "last": self.last,
         }
+        self._bounds: list[tuple[Tensor, Tensor, Tensor]] = []
+        if monotone is not None:
+            self._bounds = parameter_bounds(self.first, second, self.last, bend, monotone)
+            self.keep_monotone()
 
         pairs = [pair for layer in self.layers.values() for pair in layer.parameters()]
         self.tensors = [tensor for tensor, _ in pairs]
@@ -80,6 +102,12 @@ class Members:
         for layer in reversed(self.layers.values()):
             gradient = layer.backward(gradient)
         return self.gradient
+
+    @torch.no_grad()
+    def keep_monotone(self) -> None:
+        """Set to zero any weight that a step has given a sign which it must not have."""
+        for tensor, low, high in self._bounds:
+            tensor.data.clamp_(low, high)
 
     @torch.no_grad()
     def merged(self, n_members: int) -> AveragedMembers:

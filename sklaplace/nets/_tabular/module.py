@@ -2,9 +2,11 @@
 
 import copy
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sklaplace._data.rows import slices
 from sklaplace._likelihoods.regression.link import IDENTITY, MeanLink
 from sklaplace._saving.tags import saved
 from sklaplace.nets._tabular.embedding import PiecewiseLinearEncoding
@@ -47,6 +49,12 @@ class AveragedMembers(nn.Module):
     def unlinked(self, inputs: Tensor) -> Tensor:
         """Return the outputs before the link."""
         return self.last(self.features(inputs))
+
+    @torch.no_grad()
+    def unlinked_table(self, inputs: np.ndarray) -> Tensor:
+        """Return ``unlinked`` for a whole encoded table, a batch at a time."""
+        tensor = self.last.bias.new_tensor
+        return torch.cat([self.unlinked(tensor(inputs[at])) for at in slices(len(inputs), 4096)])
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.link(self.unlinked(inputs))

@@ -1,7 +1,7 @@
 """What the built-in networks share: their parameters, their input, and being skorch nets."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property
@@ -28,7 +28,9 @@ from sklaplace._progress import showing
 from sklaplace._saving.plain import Saved
 from sklaplace._training.arithmetic import steady_arithmetic
 from sklaplace._training.builtin import BuiltinNet
+from sklaplace._training.known_splits import KnownSplits
 from sklaplace.nets._penalties import ACET, OutlierExposure
+from sklaplace.nets._tabular.constraints import is_constrained, read_constraints, signs_of_inputs
 from sklaplace.nets._tabular.counts import count_copies
 from sklaplace.nets._tabular.drift import measure_drift
 from sklaplace.nets._tabular.importance import column_shares
@@ -40,6 +42,7 @@ from sklaplace.nets._tabular.slopes import measure_slopes, unsupported_slopes
 from sklaplace.nets._tabular.supervisor import Supervisor
 from sklaplace.nets._tabular.training import TrainedMembers, train
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
+from sklaplace.preprocessing._exposure import Exposure
 from sklaplace.preprocessing._values import DATE, INSTANT
 
 _ROWS_PER_PASS = 2048
@@ -62,6 +65,7 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         max_epochs: int | str = "auto",
         lr: float | str = "auto",
         partners: bool = True,
+        monotonic_cst: Any = None,
         callbacks: list[Any] | None = None,
         optimizer: type | None = None,
         optimizer__rho: float | str = "auto",
@@ -77,6 +81,7 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         self.max_epochs = max_epochs
         self.lr = lr
         self.partners = partners
+        self.monotonic_cst = monotonic_cst
         self.callbacks = callbacks
         self.optimizer = optimizer
         self.optimizer__rho = optimizer__rho
@@ -105,31 +110,52 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         counts: np.ndarray,
         groups: Any,
         loss: Loss,
+        exposure: Exposure | None = None,
     ) -> TrainedMembers:
         """Train on ``targets``, which are ``y`` as class indices or standardised.
 
-        ``counts`` are the ``weights`` without any class's factor.
+        ``counts`` are the ``weights`` without any class's factor, and without any ``exposure``.
         """
         sizes = {name: check_count_or(name, getattr(self, name), "auto") for name in _SIZES}
         check_positive_or("lr", self.lr, ("auto",))
         check_n_jobs(self.n_jobs)
         if not isinstance(self.partners, bool | np.bool_):
             raise ValueError(f"partners must be True or False; got {self.partners!r}.")
+        constraints = read_constraints(self.monotonic_cst, X)
+        if constraints and is_classifier(self) and loss.n_predictions > 2:
+            raise ValueError(
+                f"monotonic_cst needs two classes, and y has {loss.n_predictions}. Fit one class "
+                "against the rest, or leave the columns free."
+            )
+        if exposure and exposure.position in constraints:
+            raise ValueError(
+                "monotonic_cst constrains the exposure, to which the mean is proportional already. "
+                "Leave that column free."
+            )
         self.partners_ = None
         device = resolve_device(self.device, X)
         check_consistent_length(X, targets)
         holdout = self._find_holdout(X, targets, weights, groups)
         if self._counts is not None and len(self._counts) == len(counts):
             counts = self._counts
-        copies = count_copies(X, targets, counts * (weights > 0))
+        ignored = [exposure.position] if exposure else []
+        copies = count_copies(X, targets, counts * (weights > 0), ignored)
         rows = np.arange(len(copies)).repeat(copies)
         kept, shares = X if (copies == 1).all() else take_rows(X, rows), 1 / copies[rows]
         weights, holdout = weights[rows] * shares, holdout and holdout.take(rows)
         with working_on(rows):
             self.encoder_ = encoder = fit_for_model(
-                self.encoder, kept, targets[rows], weights, holdout, classes=is_classifier(self)
+                self.encoder,
+                kept,
+                targets[rows],
+                weights,
+                holdout,
+                classes=is_classifier(self),
+                monotone=tuple(constraints),
+                exposure=exposure,
             )
         inputs, weights = encoder._encode(kept, training=True)[0], weights / weights.max()
+        self._splits = KnownSplits.of(holdout, inputs, rows) if holdout else None
         if self._on_encoded is not None:
             self._on_encoded(kept, inputs)
             self._on_encoded = None  # A callback may pickle the net.
@@ -150,6 +176,7 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
                 loss=loss,
                 numeric=encoder._layout.numeric,
                 held=unsupported_slopes(inputs, targets[rows], encoder._layout),
+                signs=signs_of_inputs(constraints, encoder._layout),
                 recipe=recipe,
                 options=options,
                 device=device,
@@ -165,9 +192,18 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
 
     def _takes_trees(self) -> bool:
         """Tell whether it may have trees, which would undo what outliers have taught it."""
+        return bool(self.partners) and self._with_trees and not self._learns_from_outliers()
+
+    def _learns_from_outliers(self) -> bool:
         callbacks = callbacks_by_name(self.callbacks).values()
-        taught = any(isinstance(it, OutlierExposure | ACET) for it in callbacks)
-        return bool(self.partners) and self._with_trees and not taught
+        return any(isinstance(it, OutlierExposure | ACET) and it.weight for it in callbacks)
+
+    def _refuse_to_move(self, method: str) -> None:
+        if is_constrained(self.monotonic_cst):
+            raise ValueError(
+                f"{method} changes the network's outputs, so it cannot keep monotonic_cst. Use the "
+                "net alone, or under Laplace, RGPR, MAP or a deep ensemble."
+            )
 
     def _weigh_surprises(self, trained: TrainedMembers) -> None:
         """Tell the encoder what unfamiliar cells do to the finished network."""
@@ -226,11 +262,16 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         device : str or torch.device, default="cpu"
             Where the outputs are put.
         """
-        inputs = self._encode(X)
+        inputs, finish = self._encode(X), self._finisher(X)
         for start in range(0, len(inputs), _ROWS_PER_PASS):
+            part = slice(start, start + _ROWS_PER_PASS)
             with torch.set_grad_enabled(training):
-                outputs = self.infer(inputs[start : start + _ROWS_PER_PASS])
+                outputs = finish(self.infer(inputs[part]), part)
             yield outputs.to(device)
+
+    def _finisher(self, X: Any) -> Callable[[torch.Tensor, slice], torch.Tensor]:
+        """Return what turns the outputs for some of the rows into those that ``forward`` gives."""
+        return lambda outputs, part: outputs
 
     def infer(self, x: Any) -> torch.Tensor:
         """Return the output of ``module_``, with its partners, for encoded rows."""

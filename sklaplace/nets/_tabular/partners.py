@@ -23,6 +23,9 @@ class Partners:
     It is worked out at the nearest point of the training range, so it is bounded. Beyond the range
     the outputs move as the network's do, and the posterior is over the network alone.
 
+    Under monotonic constraints, that would mix the network's slopes at two different rows. So there
+    it is the network's outputs that are brought within their training range, the ``reach``.
+
     Attributes
     ----------
     link
@@ -32,7 +35,7 @@ class Partners:
     shares
         ``(1 + trees, k)``: the network's, and then those of the ``trees``.
     factor, shift
-        Sharpen a classifier's logits, and balance a regressor's totals.
+        Sharpen a classifier's logits, and balance the totals of either task.
     """
 
     network: AveragedMembers
@@ -43,26 +46,38 @@ class Partners:
     recall: Recall | None = None
     factor: float = 1.0
     shift: np.ndarray | float = 0.0
+    reach: np.ndarray | None = None
 
-    def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        """Return the offsets, ``(n, k)``, for encoded rows."""
-        parts = slices(
-            len(inputs), self.network.first.in_features + 2 * self.network.first.out_features
-        )
-        return np.concatenate([self._offsets(inputs[part]) for part in parts])
+    def __call__(self, inputs: np.ndarray, outputs: np.ndarray | None = None) -> np.ndarray:
+        """Return the offsets, ``(n, k)``, for encoded rows.
 
-    @torch.no_grad()
-    def _offsets(self, inputs: np.ndarray) -> np.ndarray:
+        Given the network's ``outputs`` for them, it is run only on rows beyond the training range.
+        """
+        first = self.network.first
+        parts = list(slices(len(inputs), first.in_features + 2 * first.out_features))
+        if outputs is None:
+            outputs = np.concatenate([unlinked(self.network, inputs[part]) for part in parts])
+        return np.concatenate([self._offsets(inputs[part], outputs[part]) for part in parts])
+
+    def _offsets(self, inputs: np.ndarray, own: np.ndarray) -> np.ndarray:
         inside = inputs.clip(*self.ends)
-        own = self.network.unlinked(self.network.last.bias.new_tensor(inside)).cpu().numpy()
+        if self.reach is not None:
+            own = own.clip(*self.reach)
+        elif (beyond := (inside != inputs).any(axis=1)).any():
+            own = own.copy()
+            own[beyond] = unlinked(self.network, inside[beyond])
         rounded = inside.astype(np.float32)
         each = [to_means(own, self.link), *(trees(rounded) for trees in self.trees)]
         outputs = self.outputs_of(np.array(each))
-        if self.recall is not None:
-            outputs = to_outputs(self.recall(inputs, to_means(outputs, self.link)), self.link)
-        if self.link is None:  # The logits keep their sum, which the softmax ignores.
-            return (outputs - own) - (outputs - own).mean(axis=1, keepdims=True)
-        return outputs - own + self.shift
+        if self.link is not None:  # Totals are balanced last, over recalled rows too.
+            return self._recalled(inputs, outputs) - own + self.shift
+        offsets = self._recalled(inputs, outputs + self.shift) - own
+        return offsets - offsets.mean(axis=1, keepdims=True)  # The softmax ignores the logits' sum.
+
+    def _recalled(self, inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        if self.recall is None:
+            return outputs
+        return to_outputs(self.recall(inputs, to_means(outputs, self.link)), self.link)
 
     def outputs_of(self, means: np.ndarray) -> np.ndarray:
         """Return the outputs that stand for the average of the models' stacked means."""
@@ -70,8 +85,14 @@ class Partners:
         return self.factor * to_outputs(average, self.link)
 
     def added_to(self, outputs: Tensor, inputs: np.ndarray) -> Tensor:
-        """Return outputs with their rows' offsets."""
-        return outputs + outputs.new_tensor(self(inputs))
+        """Return the network's own outputs, before its link, with their rows' offsets."""
+        return outputs + outputs.new_tensor(self(inputs, outputs.numpy(force=True)))
+
+
+@torch.no_grad()
+def unlinked(network: AveragedMembers, inputs: np.ndarray) -> np.ndarray:
+    """Return the network's outputs before its link, for a batch of encoded rows."""
+    return network.unlinked(network.last.bias.new_tensor(inputs)).cpu().numpy()
 
 
 def to_means(outputs: np.ndarray, link: MeanLink | None) -> np.ndarray:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from sklearn import config_context
 
 from sklaplace._likelihoods.regression.link import MeanLink
+from sklaplace.nets._tabular.losses import GaussianLoss
 from sklaplace.nets._tabular.partners import Partners, possible, to_means
 from sklaplace.nets._tabular.recall import Recall, keys_of, recurring
 from sklaplace.nets._tabular.shares import earned_shares
@@ -20,9 +21,6 @@ from sklaplace.nets._tabular.trees import BoostedTrees, ExtraTrees, Sample
 _LEAST_ROWS, _MOST_OUTPUTS = 50, 50
 #: They learn from at most so many rows, and cells.
 _MOST_ROWS, _MOST_CELLS = 30_000, 10_000_000
-
-#: A regressor's partner must gain so many nats, since a rough mean blurs the noise's shape.
-_LEAST_GAIN = 2.0
 
 #: Gives the loss, in nats, of the held-out rows' means; ``which`` says of what targets.
 Loss = Callable[..., float]
@@ -36,13 +34,16 @@ class Partnership:
         k, rows = trained.loss.n_predictions, np.concatenate([test for _, test in trained.folds])
         self._rows, targets = rows, trained.targets
         self._targets = targets if link is not None else (targets[:, None] == np.arange(k)) * 1.0
-        self._recalls = trees and trained.at_random
+        # A recalled row stands out from its neighbours, which no constraint could allow.
+        self._recalls = trees and trained.at_random and not trained.signs.any()
         # Tested forward, flat trees would hide a drift of the network's that the forecast keeps.
         if trees and not trained.tested_forward and len(rows) >= _LEAST_ROWS and k <= _MOST_OUTPUTS:
             rng = np.random.RandomState(int(torch.randint(2**31, (), device="cpu")))
             sample, folds = self._sample(rng)
             with config_context(skip_parameter_validation=True):
-                self._growers = [kind(sample, folds, rng) for kind in (ExtraTrees, BoostedTrees)]
+                self._growers = [
+                    kind(sample, folds, rng, trained.signs) for kind in (ExtraTrees, BoostedTrees)
+                ]
         found = np.reshape([it.held_out for it in self._growers], (-1, len(rows), k))
         self.held_out = possible(found, link)
 
@@ -66,7 +67,8 @@ class Partnership:
             shares = earned_shares(partial(loss, which=slice(None)), means)
             return np.tile(shares[:, None], k)
         losses = [partial(loss, which=[j]) for j in range(k)]
-        each = [earned_shares(it, means[..., [j]], _LEAST_GAIN) for j, it in enumerate(losses)]
+        least_gain = cast(GaussianLoss, self._trained.loss).least_gain
+        each = [earned_shares(it, means[..., [j]], least_gain) for j, it in enumerate(losses)]
         return np.column_stack(each)
 
     def partners(self, shares: np.ndarray) -> Partners:
@@ -77,7 +79,11 @@ class Partnership:
                 it.on_all_rows() for it, own in zip(self._growers, used, strict=True) if own
             )
         self.held_out, ends = self.held_out[used], np.array([inputs.min(0), inputs.max(0)])
-        return Partners(self._trained.module, self._link, ends, trees, shares[np.r_[True, used]])
+        module, reach = self._trained.module, None
+        if trees and self._trained.signs.any():
+            own = module.unlinked_table(inputs).cpu().numpy()
+            reach = np.array([own.min(0), own.max(0)])
+        return Partners(module, self._link, ends, trees, shares[np.r_[True, used]], reach=reach)
 
     def with_recall(self, partners: Partners, outputs: np.ndarray, loss: Loss) -> Partners | None:
         """Add recall if it helps the held-out ``outputs``. Return ``None`` for no partners."""

@@ -1,13 +1,17 @@
 """The built-in network for real-valued targets."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.utils import Tags, check_array
+from sklearn.utils import Tags, check_array, check_consistent_length
 
 from sklaplace._checks import check_weights
 from sklaplace._data.containers import require_complete, require_training_rows
+from sklaplace._data.examples import as_rates
+from sklaplace._data.frames import Table
 from sklaplace._data.moments import Moments
 from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import computed
@@ -18,7 +22,9 @@ from sklaplace._scoring import RegressorMixin
 from sklaplace.nets._tabular.calibration import calibrate
 from sklaplace.nets._tabular.losses import GaussianLoss, TweedieLoss
 from sklaplace.nets._tabular.net import TabularNet
+from sklaplace.nets._tabular.rates import RateLoss
 from sklaplace.preprocessing import TabularEncoder
+from sklaplace.preprocessing._exposure import Exposure
 
 
 class TabularNetRegressor(RegressorMixin, TabularNet):
@@ -43,9 +49,17 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         the rows, and are not in ``history``.
     lr : float or "auto", default="auto"
         Adam's learning rate at its peak. It then falls to zero, unless there is an ``LRScheduler``.
+    exposure : str, int or None, default=None
+        The name or position of a column of ``X``, such as the years that a policy was in force. The
+        mean is that column times a rate that the other columns set. An estimator around this net
+        then gives a count or a cost the distribution that it has over that exposure.
     partners : bool, default=True
         Average the network with a ridge, extra trees and boosted trees, in the shares that held-out
         rows give them, and recall the targets of rows that recur. ``False`` is the network alone.
+    monotonic_cst : dict, array-like of shape (d,) or None, default=None
+        1 for a column that the prediction must not fall with, and -1 for one that it must not rise
+        with, at any row and beyond the training range too. A dict takes names or positions, and an
+        array has 1, 0 or -1 for each column of ``X``. It binds every target.
     callbacks : list, default=None
         Objects, or ``(name, object)`` pairs: skorch's callbacks for epochs, such as
         ``EarlyStopping``, ``EpochScoring`` and the loggers; and ``FisherPenalty``.
@@ -77,7 +91,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         From encoded rows to the log variance of the scaled targets' noise. ``None`` where
         there were too few rows to hold any out.
     target_offset_, target_scale_ : ndarray of shape (k,)
-        The prediction is ``target_offset_ + target_scale_ * output``.
+        The prediction is ``target_offset_ + target_scale_ * output``, times any exposure.
     partners_ : callable or None
         From encoded rows to what trees and recall add to the network's outputs, before the link.
     history : skorch.history.History
@@ -110,7 +124,9 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         width: int | str = "auto",
         max_epochs: int | str = "auto",
         lr: float | str = "auto",
+        exposure: str | int | None = None,
         partners: bool = True,
+        monotonic_cst: Any = None,
         callbacks: list[Any] | None = None,
         optimizer: type | None = None,
         optimizer__rho: float | str = "auto",
@@ -128,6 +144,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
             max_epochs=max_epochs,
             lr=lr,
             partners=partners,
+            monotonic_cst=monotonic_cst,
             callbacks=callbacks,
             optimizer=optimizer,
             optimizer__rho=optimizer__rho,
@@ -137,6 +154,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
             verbose=verbose,
             device=device,
         )
+        self.exposure = exposure
         self.drop_wild_targets = drop_wild_targets
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
@@ -164,21 +182,33 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         targets = y.reshape(len(y), -1)
         weights = check_weights(sample_weight, len(y))
+        exposure, lengths = self._read_exposure(X, targets, weights, fitted=False)
         if self._counts is None and drops_wild_targets(self):  # Or an estimator around it has.
-            weights = tame_weights(X, targets, weights)
+            weights = tame_weights(X, targets, weights, lengths)
+        counts = weights
+        if exposure is not None:
+            usual = np.average(
+                lengths, weights=weights * (lengths > 0)
+            )  # The weights keep their sum.
+            exposure = replace(exposure, usual=float(usual))
+            targets, weights = as_rates(targets, weights, lengths, exposure.usual)
         values, shares = targets[weights > 0], weights[weights > 0] / weights.max()
         offset, scale = _location_and_scale(values, shares)
-        support = Support.of_atoms(values, weights[weights > 0]).with_natural_zero(values)
-        positive = (support.low == 0) & (support.high == np.inf) & (offset > 0)
+        if exposure is None:
+            support = Support.of_atoms(values, weights[weights > 0]).with_natural_zero(values)
+            positive = (support.low == 0) & (support.high == np.inf) & (offset > 0)
+        else:
+            positive = (values.min(axis=0) >= 0) & (offset > 0)
         offset = np.where(positive, 0.0, offset)
         targets, loss = (targets - offset) / scale, GaussianLoss(len(scale))
         if positive.any():
-            loss = TweedieLoss(targets[weights > 0], shares, positive, np.zeros_like(positive))
+            kind = TweedieLoss if exposure is None else RateLoss
+            loss = kind(targets[weights > 0], shares, positive, np.zeros_like(positive))
         with self._all_or_nothing():
             self.target_offset_, self.target_scale_, self._target_shape = offset, scale, y.shape[1:]
             self.noise_module_ = self._out_of_fold = None
             remember_unit(self, unit)
-            trained = self._train(X, y, targets, weights, weights, groups, loss)
+            trained = self._train(X, y, targets, weights, counts, groups, loss, exposure)
             found = calibrate(trained, ridge=bool(self.partners), trees=self._takes_trees())
             self._out_of_fold, self.noise_module_, self.partners_ = found
             self._weigh_surprises(trained)
@@ -186,8 +216,34 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the predicted targets in their own units, shaped as ``y`` was in ``fit``."""
-        targets = self._finite_outputs(X) * self.target_scale_ + self.target_offset_
+        targets = self._finite_outputs(X) * self.target_scale_
+        if self.encoder_._layout.exposure is None:
+            targets += self.target_offset_
         return targets.reshape(len(targets), *self._target_shape)
+
+    def _finisher(self, X: Any) -> Callable[[torch.Tensor, slice], torch.Tensor]:
+        """Under an exposure, ``forward`` gives the targets over ``target_scale_``, not rates."""
+        if (exposure := self.encoder_._layout.exposure) is None:
+            return super()._finisher(X)
+        lengths = exposure.read(self.encoder_._table(X))[:, None]
+        shift = self.target_offset_ / self.target_scale_
+        return lambda rates, part: (
+            (rates + rates.new_tensor(shift)) * rates.new_tensor(lengths[part])
+        )
+
+    def _read_exposure(
+        self, X: Any, y: np.ndarray, weights: np.ndarray, *, fitted: bool, name: str = "y"
+    ) -> tuple[Exposure | None, Any]:
+        """Return what reads any exposure, as ``fitted`` or else anew, and each row's value."""
+        exposure = self.encoder_._layout.exposure if fitted else None
+        if (exposure if fitted else self.exposure) is None:
+            return None, None
+        table = self.encoder_._table(X) if fitted else Table(X, type(self).__name__)
+        check_consistent_length(table.data, y)
+        exposure = exposure or Exposure.of(
+            self.exposure, table, getattr(self.encoder, "read_as", None)
+        )
+        return exposure, exposure.with_targets(table, y, weights, name)
 
     @property
     def predict_proba(self) -> Any:

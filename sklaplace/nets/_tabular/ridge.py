@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.optimize import nnls
 
 from sklaplace._data.holdout import Folds
 from sklaplace._data.rows import slices
@@ -28,17 +29,23 @@ class RidgeFit(NamedTuple):
 
 
 def fit_linear(
-    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: Folds, loss: GaussianLoss
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    folds: Folds,
+    loss: GaussianLoss,
+    signs: np.ndarray,
 ) -> tuple[GaussianLoss, RidgeFit | None]:
     """Return the loss to train under, and a linear model under it unless that costs too much.
 
     A fold is a mask of the rows that train, and the positions of those that are tested. A positive
-    target is taken to be additive if a line clearly beats a log-linear model on the folds.
+    target is taken to be additive if a line clearly beats a log-linear model on the folds. Slopes
+    keep to the inputs' ``signs``, where those are not zero.
     """
     if min(inputs.shape) > _MOST_SIDE or not folds:
         return loss, None
-    line = _fit_ridge(inputs, targets, weights, folds)
-    if not isinstance(loss.link, SoftplusLink):
+    line = _fit_ridge(inputs, targets, weights, folds, signs)
+    if not (isinstance(loss, TweedieLoss) and isinstance(loss.link, SoftplusLink)):
         return loss, line
     y = torch.from_numpy(targets)
     zero = torch.zeros_like(y[0])
@@ -51,13 +58,14 @@ def fit_linear(
         information = loss.information(outputs)
         working = (outputs - loss.deviance(outputs, y)[1] / information).numpy()
         each = [
-            _fit_ridge(inputs, column[:, None], weights * own / own.mean(), folds)
+            _fit_ridge(inputs, column[:, None], weights * own / own.mean(), folds, signs)
             for column, own in zip(working.T, information.numpy().T, strict=True)
         ]
         curve = RidgeFit(*(np.concatenate(parts, axis=-1) for parts in zip(*each, strict=True)))
 
     rows, positive = np.concatenate([test for _, test in folds]), loss.link.positive
-    least = np.where(targets > 0, targets, np.inf).min(0)  # A line may dip below zero.
+    # A line may dip below zero, and a target may never rise above it.
+    least = np.where(targets > 0, targets, targets.max(0).clip(1)).min(0)
     means = loss.link(torch.from_numpy(curve.held_out)).numpy()
     curved, straight = (
         weights[rows] @ tweedie_deviance(torch.from_numpy(own.clip(least)), y[rows])[0].numpy()
@@ -68,7 +76,7 @@ def fit_linear(
     power = np.where(
         (targets > 0).all(0), _variance_power(means.clip(least), targets[rows]), USUAL_POWER
     )
-    return TweedieLoss(targets, weights, positive, additive, power), fit
+    return type(loss)(targets, weights, positive, additive, power), fit
 
 
 def _variance_power(means: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -84,12 +92,15 @@ def _variance_power(means: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def _fit_ridge(
-    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: Folds
+    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: Folds, signs: np.ndarray
 ) -> RidgeFit:
     """Choose each target's penalty on the ``folds``."""
     (n, d), k = inputs.shape, targets.shape[1]
-    basis = np.linalg.qr(inputs.T)[0] if d > n else None  # The slope lies in the rows' span.
-    X = inputs if basis is None else inputs @ basis
+    constrained = np.flatnonzero(signs)
+    rising = signs[constrained, None] * (constrained[:, None] == np.arange(d))
+    # The slope lies in the span of the rows and the constraints.
+    basis = np.linalg.qr(np.vstack([inputs, rising]).T)[0] if d > n else None
+    X, rising = (inputs, rising) if basis is None else (inputs @ basis, rising @ basis)
 
     def of_batch(rows: np.ndarray) -> np.ndarray:
         table = np.column_stack([np.ones(len(rows)), X[rows], targets[rows]])
@@ -100,21 +111,31 @@ def _fit_ridge(
 
     whole, paths = products(np.arange(n)), []
     for trains, test in folds:
-        slopes, intercepts = _path(whole - products(np.flatnonzero(~trains)), k)
+        slopes, intercepts = _path(whole - products(np.flatnonzero(~trains)), k, rising)
         paths.append(X[test] @ slopes + intercepts[:, None])
     rows, held_out = np.concatenate([test for _, test in folds]), np.concatenate(paths, axis=1)
     best, each = (weights[rows] @ (held_out - targets[rows]) ** 2).argmin(axis=0), np.arange(k)
-    slopes, intercepts = _path(whole, k)
+    slopes, intercepts = _path(whole, k, rising)
     slope = slopes[best, :, each].T
     slope = (slope if basis is None else basis @ slope) * np.c_[inputs.any(axis=0)]
+    slope[slope * signs[:, None] < 0] = 0  # Rounding leaves some just beyond it.
     return RidgeFit(slope, intercepts[best, each], held_out[best, :, each].T)
 
 
-def _path(products: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each penalty's slopes and intercepts, from the sums of products of [1, X, y]."""
+def _path(products: np.ndarray, k: int, rising: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each penalty's slopes and intercepts, from the sums of products of [1, X, y].
+
+    They are the best for which ``rising @ slopes`` is not negative.
+    """
     means = products[0, 1:] / products[0, 0]
     centred = products[1:, 1:] - np.outer(products[0, 1:], means)
     values, vectors = np.linalg.eigh(centred[:-k, :-k])
     shrunk = vectors.T @ centred[:-k, -k:] / (values.clip(0) + _PENALTIES[:, None])[..., None]
+    rising = rising @ vectors
+    for i, j in zip(*np.nonzero((rising @ shrunk < 0).any(axis=1)), strict=True):
+        # In units where the loss is a squared distance, this projects on the constraints' cone.
+        root = np.sqrt(values.clip(0) + _PENALTIES[i])
+        normals = (rising / root).T
+        shrunk[i, :, j] += normals @ nnls(normals, -root * shrunk[i, :, j])[0] / root
     slopes = vectors @ shrunk
     return slopes, means[-k:] - means[:-k] @ slopes

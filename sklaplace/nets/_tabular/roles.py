@@ -14,7 +14,7 @@ from sklaplace._data.splits import equal_folds
 
 _MIN_FOLDS = 5
 _MOST_TESTED = 10_000
-_LEAST_PROBED, _MOST_PROBED = 1500, 5000
+_LEAST_PROBED, _MOST_PROBED, _MOST_OF_RARE = 1500, 5000, 50_000
 
 
 class Roles(NamedTuple):
@@ -97,10 +97,13 @@ class Probe(NamedTuple):
     trained_on: Tensor
 
     @classmethod
-    def of(cls, roles: Roles) -> "Probe":
-        """Sample the held-out rows; or, if there are none, the training rows alone."""
+    def of(cls, roles: Roles, worth: float = 1.0) -> "Probe":
+        """Sample the held-out rows; or, if there are none, the training rows alone.
+
+        Rows that are ``worth`` little each, as where events are rare, make a larger sample.
+        """
         n_rows, n_tested = roles.trains.shape[1], sum(map(len, roles.tests))
-        size = min(max(n_rows // 8, _LEAST_PROBED), _MOST_PROBED)
+        size = min(min(max(n_rows // 8, _LEAST_PROBED), _MOST_PROBED) / worth, _MOST_OF_RARE)
         if not n_tested:
             mask = roles.trains[:, :: math.ceil(n_rows / size)]
             rows = torch.arange(0, n_rows, math.ceil(n_rows / size), device=mask.device)

@@ -27,6 +27,7 @@ def unsupported_slopes(inputs: np.ndarray, targets: np.ndarray, layout: Layout) 
 
     Seldom is on under a tenth of the rows or, in a small table, on under half and under 15. Such a
     column is passed over if, on those rows, it predicts what the other columns leave of a target.
+    A constrained column with wild values is among them too, since it reads those as they are.
     """
     numbers = np.array([layout.kinds[j] == NUMBER for j in layout.quantities], bool)
     some, away = inputs[:: len(inputs) // _SAMPLE + 1, : len(numbers)], {}
@@ -40,7 +41,14 @@ def unsupported_slopes(inputs: np.ndarray, targets: np.ndarray, layout: Layout) 
             away[j] = others
     if any(len(rows) >= _LEAST_ROWS for rows in away.values()):
         targets = _unexplained(np.delete(inputs, list(away), axis=1), targets)
-    return [j for j, rows in away.items() if not _follow(targets[rows], inputs[rows, j])]
+    found = {j for j, rows in away.items() if not _follow(targets[rows], inputs[rows, j])}
+    return sorted(found.union(_with_wild_values(layout)))
+
+
+def _with_wild_values(layout: Layout) -> list[int]:
+    """Return the positions of the constrained columns that had wild values in training."""
+    own = [j for j in layout.monotone if j in layout.wild]
+    return [int(at) for at in np.searchsorted(layout.quantities, own)]
 
 
 def _unexplained(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -107,7 +107,8 @@ class Supervisor:
         mask = reading.probe.trained_on if training else reading.probe.held_out
         rows = reading.probe.rows[mask].cpu().numpy()
         outputs = reading.outputs.mT[mask][:, : self._trainer.members.last.n_predictions]
-        shown = {"batch": (take_rows(self._X, rows), self._y[rows]), "training": training}
+        X, means = take_rows(self._X, rows), self._trainer.loss.link(outputs.double())
+        shown = {"batch": (X, self._y[rows]), "training": training}
         history.new_batch()
         self._notify("on_batch_begin", **shown)
         history.record_batch(f"{name}_loss", loss)
@@ -116,7 +117,7 @@ class Supervisor:
             "on_batch_end",
             **shown,
             loss=torch.tensor(loss),
-            y_pred=self._trainer.loss.link(outputs.double()),
+            y_pred=self._net._finisher(X)(means, slice(None)),
         )
 
     def _notify(self, hook: str, **arguments: Any) -> None:

@@ -107,6 +107,7 @@ class Trainer:
         gradient = self._sharp_gradient(batch) if self._extras.rho else self._gradient(batch)
         gradient.addcmul_(self.members.parameters, self._decay.strength)
         self._adam.step(gradient, learning_rate)
+        self.members.keep_monotone()
 
     def read(self, probe: Probe) -> Reading:
         """Run the members on a probe's rows, without noise."""

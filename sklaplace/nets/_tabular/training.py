@@ -16,6 +16,7 @@ from sklaplace.nets._tabular.loop import FoldOutputs, fit_members
 from sklaplace.nets._tabular.losses import GaussianLoss, Loss
 from sklaplace.nets._tabular.members import Members
 from sklaplace.nets._tabular.module import AveragedMembers
+from sklaplace.nets._tabular.monotone import Monotone
 from sklaplace.nets._tabular.options import TrainingOptions
 from sklaplace.nets._tabular.recipe import Recipe
 from sklaplace.nets._tabular.ridge import RidgeFit, fit_linear
@@ -33,7 +34,7 @@ class TrainedMembers(NamedTuple):
     linear model, on the same folds. Those are ``at_random``, or the user's, which may have
     ``tested_forward``: each on rows that come after its training rows. Each of the ``folds`` is a
     mask of the rows that train, and the positions of those that are tested. ``as_new`` encodes the
-    rows as it would new ones.
+    rows as it would new ones. ``signs`` are the inputs' monotonic constraints.
     """
 
     module: AveragedMembers
@@ -47,6 +48,7 @@ class TrainedMembers(NamedTuple):
     at_random: bool
     tested_forward: bool
     folds: Folds
+    signs: np.ndarray
     source: np.ndarray = np.empty(0, int)
     shares: np.ndarray = np.empty(0)
     as_new: Callable[[], np.ndarray] = lambda: np.empty(0)
@@ -62,6 +64,7 @@ def train(
     loss: Loss,
     numeric: np.ndarray,
     held: list[int],
+    signs: np.ndarray,
     recipe: Recipe,
     options: TrainingOptions,
     device: torch.device,
@@ -83,6 +86,8 @@ def train(
         Which columns are numbers.
     held : list of int
         The columns that the network stops at the ends of their training range.
+    signs : ndarray of shape (d,)
+        1 or −1 where the targets, or the second of two classes, must rise or fall with a column.
     """
     n_rows = len(inputs)
     copies = Duplicates.in_table(inputs, targets)
@@ -93,14 +98,17 @@ def train(
     if splits and not are_full_folds(splits, n_rows):
         # Part of the gap to later rows is change, which is no overfitting, and must be learnt.
         recipe = replace(recipe, decay_factor=recipe.decay_factor / 2)
-    embedded = embed(inputs, targets, numeric, recipe.n_pieces, device, held)
+    constrained = np.flatnonzero(signs).tolist()
+    embedded = embed(inputs, targets, numeric, recipe.n_pieces, device, held, constrained)
     rows = EmbeddedTable(
         embedded.inputs,
         torch.tensor(targets, dtype=loss.target_dtype, device=device),
         torch.tensor(weights, dtype=torch.float32, device=device),
         embedded.kind,
     )
-    members = Members(embedded, n_folds, recipe.width, loss.n_outputs, loss.n_predictions)
+    outputs = np.ones(loss.n_predictions) if isinstance(loss, GaussianLoss) else np.array([-1, 1])
+    monotone = Monotone(signs, outputs) if constrained else None
+    members = Members(embedded, n_folds, recipe.width, loss.n_outputs, loss.n_predictions, monotone)
     trainer = Trainer(members, rows, loss, recipe, _extras(options, inputs, numeric, embedded))
     if splits:
         roles = Roles.of_splits(splits, rows.targets, n_folds)
@@ -111,7 +119,7 @@ def train(
     linear = None
     folds = [(roles.trains[m].cpu().numpy(), test.cpu().numpy()) for m, test in roles.sample()]
     if isinstance(loss, GaussianLoss):
-        trainer.loss, linear = fit_linear(inputs, targets, weights, folds, loss)
+        trainer.loss, linear = fit_linear(inputs, targets, weights, folds, loss, signs)
     out_of_fold = fit_members(trainer, roles, supervisor)
     if not members.parameters.isfinite().all():
         raise ValueError(
@@ -133,6 +141,7 @@ def train(
         not splits,
         forward,
         folds,
+        signs,
     )
 
 

@@ -2,6 +2,8 @@
 
 Each predicts the held-out rows from the members' own splits. One that earns a share is then grown
 again on all the rows. Classes come as indicators, so that both predict means.
+
+``signs`` are the inputs' monotonic constraints, which every single tree keeps.
 """
 
 from collections.abc import Iterator
@@ -64,8 +66,10 @@ class Trees:
 class ExtraTrees:
     """Deep trees with random thresholds, which find neighbours and interactions of any order."""
 
-    def __init__(self, sample: Sample, folds: Folds, rng: np.random.RandomState) -> None:
-        self._sample, self._rng = sample, rng
+    def __init__(
+        self, sample: Sample, folds: Folds, rng: np.random.RandomState, signs: np.ndarray
+    ) -> None:
+        self._sample, self._rng, self._signs = sample, rng, signs
         self.held_out = np.concatenate(
             [
                 self._grow(sample.take(train), _N_PER_SPLIT)(sample.inputs[test])
@@ -83,15 +87,25 @@ class ExtraTrees:
             "max_features": min(max(width // 2, 1), _MOST_COLUMNS),
             "max_leaf_nodes": most_leaves if n_rows > most_leaves else None,
         }
+        # Two classes are one number, and scikit-learn constrains only trees that predict one.
+        grown = sample
+        if sample.classes and self._signs.any():
+            grown = sample._replace(targets=sample.targets[:, 1:])
         trees = [
             _fitted(
                 ExtraTreeRegressor(**options, random_state=self._rng),
-                sample.at_most(_MOST_ROWS, self._rng),
+                grown.at_most(_MOST_ROWS, self._rng),
+                self._signs,
             ).tree_
             for _ in range(n_trees)
         ]
+        values = [tree.value[..., 0] for tree in trees]
+        if grown is not sample:
+            values = [np.hstack([1 - own, own]) for own in values]
+        elif k > 1 and self._signs.any():
+            values = [in_order(*pair, self._signs) for pair in zip(trees, values, strict=True)]
         smoothing = _SMOOTHING * sample.classes
-        values = [tree.value[..., 0] * (1 - smoothing) / n_trees for tree in trees]
+        values = [own * (1 - smoothing) / n_trees for own in values]
         return Trees(Forest.of(trees, values), smoothing * sample.mean)
 
 
@@ -106,8 +120,10 @@ class BoostedTrees:
     The splits step together, until their held-out loss has stopped falling.
     """
 
-    def __init__(self, sample: Sample, folds: Folds, rng: np.random.RandomState) -> None:
-        self._sample, self._rng = sample, rng
+    def __init__(
+        self, sample: Sample, folds: Folds, rng: np.random.RandomState, signs: np.ndarray
+    ) -> None:
+        self._sample, self._rng, self._signs = sample, rng, signs
         parts, tests = ([sample.take(rows) for rows in side] for side in zip(*folds, strict=True))
         tested = sample.take(np.concatenate([test for _, test in folds]))
         sums = [np.tile(_start(a), (len(b.inputs), 1)) for a, b in zip(parts, tests, strict=True)]
@@ -148,13 +164,19 @@ class BoostedTrees:
             _fitted(
                 tree,
                 sample._replace(targets=errors[:, int(two) :]).at_most(_ROWS_PER_TREE, self._rng),
+                self._signs,
             )
             leaves, size = tree.apply(inputs, check_input=False), tree.tree_.node_count
             pull, mass = (
                 np.column_stack([np.bincount(leaves, weights * own, size) for own in part.T])
                 for part in (errors, curvature)
             )
+            if self._signs.any():
+                pull, mass = (_with_branches(tree.tree_, part) for part in (pull, mass))
             values = _RATE * pull / (mass + 1)
+            if self._signs.any():  # They come from more rows than those that chose the splits.
+                way = np.array([-1, 1]) if classes else 1
+                values = way * in_order(tree.tree_, way * values, self._signs)
             sums += values[leaves]
             yield _Step(tree, values)
 
@@ -163,5 +185,36 @@ def _start(sample: Sample) -> np.ndarray:
     return np.log(sample.mean + 1e-6) if sample.classes else sample.mean
 
 
-def _fitted(tree: Any, sample: Sample) -> Any:
+def _fitted(tree: Any, sample: Sample, signs: np.ndarray) -> Any:
+    if signs.any() and sample.targets.shape[1] == 1:
+        tree.monotonic_cst = signs
     return tree.fit(sample.inputs, sample.targets, sample.weights, check_input=False)
+
+
+def _with_branches(tree: Any, sums: np.ndarray) -> np.ndarray:
+    """Given sums for the leaves, give each other node that of its children."""
+    sums, left, right = sums.copy(), tree.children_left, tree.children_right
+    for node in np.flatnonzero(left >= 0)[::-1]:  # Children come after their parent.
+        sums[node] = sums[left[node]] + sums[right[node]]
+    return sums
+
+
+def in_order(tree: Any, values: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """Clip the nodes' ``(nodes, k)`` values so that the tree is monotone.
+
+    A split on a constrained column sets a value that all the leaves on one side stay below, and all
+    on the other above. It is half way between the two sides, or their joint one if they disagree.
+    """
+    left, right, way = tree.children_left, tree.children_right, signs[tree.feature.clip(0)]
+    below, above = np.where(way < 0, right, left), np.where(way < 0, left, right)
+    middle = (values[below] + values[above]) / 2
+    middle = np.where(values[below] <= values[above], middle, values)
+    low, high = np.full_like(values, -np.inf), np.full_like(values, np.inf)
+    nodes = np.zeros(1, int)
+    while len(nodes := nodes[left[nodes] >= 0]):
+        for children in (left[nodes], right[nodes]):
+            low[children], high[children] = low[nodes], high[nodes]
+        at = nodes[way[nodes] != 0]
+        high[below[at]] = low[above[at]] = middle[at].clip(low[at], high[at])
+        nodes = np.concatenate([left[nodes], right[nodes]])
+    return values.clip(low, high)

@@ -38,7 +38,7 @@ def test_every_logit_has_the_papers_variance(task, module, bias):
 def test_ef_maximises_the_evidence_under_the_diagonal_fisher():
     X, y = make_data(n=30)
     net = frozen_net("multiclass", X, y)
-    model = ICLAClassifier(net).fit(X, y)
+    model = ICLAClassifier(net, prior_precision="marglik").fit(X, y)
     best = minimize_scalar(
         lambda t: (
             -reference.DenseLaplace(
@@ -58,7 +58,11 @@ def test_identity_has_a_closed_form_and_makes_no_pass_over_the_data():
     net = frozen_net("multiclass", X[:60], y[:60])
     seen = []
     net.module_.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
-    prior = ICLAClassifier(net, tuning_curvature="identity").fit(X, y).prior_precision_
+    prior = (
+        ICLAClassifier(net, prior_precision="marglik", tuning_curvature="identity")
+        .fit(X, y)
+        .prior_precision_
+    )
     theta = torch.cat([p.detach().flatten() for p in net.module_.last.parameters()])
     assert_allclose(prior * (prior + 1), len(theta) / float(theta @ theta))
     assert 0 < sum(seen) < 128

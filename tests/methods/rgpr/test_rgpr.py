@@ -3,6 +3,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
+from scipy.special import softmax
 from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import log_loss
 from torch import nn
@@ -21,6 +22,7 @@ from sklaplace._data import rows
 from sklaplace._likelihoods.gaussian import Gaussian, narrow
 from sklaplace._likelihoods.held_out import HeldOut
 from sklaplace.datasets import uniform_noise
+from sklaplace.nets import freeze
 from tests import reference
 from tests.support import ALL, frozen_net, make_data, make_net, quick_builtin
 
@@ -168,7 +170,8 @@ def test_outliers_widen_a_regressors_variance_on_them():
         received.append(rows)
         return uniform_noise(3 * rows)
 
-    plain, wary = (RGPRRegressor(net, outliers=o).fit(X, y) for o in (None, generator))
+    plain = RGPRRegressor(net, kernel_variance="nll").fit(X, y)
+    wary = RGPRRegressor(net, outliers=generator).fit(X, y)
     far = uniform_noise(3 * X, random_state=1)
     assert_array_equal(received, [X])
     assert wary.score_samples(far).mean() < 1.5 * plain.score_samples(far).mean()
@@ -258,16 +261,19 @@ def test_a_new_base_needs_only_the_protocol():
 
 def test_a_classifiers_default_is_as_large_as_ordinary_rows_allow():
     (X, y), (X_val, y_val) = make_data(n=200), make_data(n=300, seed=1)
-    best, default = (
-        RGPRClassifier(make_net(max_epochs=40), kernel_variance=setting).fit(
-            X, y, X_val=X_val, y_val=y_val
-        )
-        for setting in ("nll", "auto")
-    )
-    least, loss = (log_loss(y_val, model.predict_proba(X_val)) for model in (best, default))
-    gain = stats.entropy(np.bincount(y_val)) - least
-    assert loss - least == pytest.approx(min(0.01, 0.02 * gain), rel=1e-4)
-    assert (default.kernel_variance_ > best.kernel_variance_).all()
+    model = RGPRClassifier(make_net(max_epochs=8), prior_precision=1e4)
+    model.fit(X, y, X_val=X_val, y_val=y_val)
+    own = softmax(model.predict_latent(X_val).mean, axis=1)
+    divergence = stats.entropy(own, model.predict_proba(X_val), axis=1).mean()
+    gain = stats.entropy(np.bincount(y_val)) - log_loss(y_val, own)
+    allowance = min(0.01, 0.02 * gain, 0.01 * stats.entropy(own, axis=1).mean())
+    assert divergence == pytest.approx(allowance, rel=0.02)
+    assert (model.kernel_variance_ > 0).all()
+
+    bold = RGPRClassifier(make_net(max_epochs=80), prior_precision=1e4)
+    found = bold.fit(X, y, X_val=X_val, y_val=y_val).kernel_variance_
+    bold.set_params(kernel_variance="nll").fit(X, y, X_val=X_val, y_val=y_val)
+    assert_allclose(found, bold.kernel_variance_)
 
 
 def test_it_leaves_a_rare_class_rare_where_the_columns_tell_nothing():
@@ -276,3 +282,18 @@ def test_it_leaves_a_rare_class_rare_where_the_columns_tell_nothing():
     assert RGPRClassifier().fit(X, y).predict_proba(X)[:, 1].mean() == pytest.approx(
         y.mean(), abs=0.015
     )
+
+
+def test_slight_noise_on_quiet_pixels_adds_little_doubt():
+    rng = np.random.default_rng(0)
+    images = np.zeros((300, 1, 8, 8))
+    images[:, :, 1:7, 1:7] = rng.random((300, 1, 6, 6))
+    images[0] += 0.01
+    net = freeze(nn.Sequential(nn.Flatten(), nn.Linear(64, 2)).double())
+    model = RGPRClassifier(net, prior_precision=1e12, kernel_variance=1.0, layers=[])
+    model.fit(images, np.arange(300) % 2)
+    noisy = images + 0.1 * rng.normal(size=images.shape)
+    clean, noisy, far = (
+        model.predict_latent(it).variance.mean() for it in (images, noisy, images + 1)
+    )
+    assert noisy < 2 * clean < far / 20

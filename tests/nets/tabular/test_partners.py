@@ -112,6 +112,17 @@ def test_beyond_the_range_the_mean_moves_as_the_network_does(boxed):
     assert_allclose(np.diff(boxed.predict(X)), np.diff(own))
 
 
+def test_the_network_runs_again_only_for_rows_beyond_the_range(boxed):
+    X, seen = boxes()[0][:5].copy(), []
+    X[3, 0] = 100
+    last = boxed._model.trained.partners.network.last
+    with last.register_forward_hook(lambda _, __, outputs: seen.append(len(outputs))):
+        together = boxed.predict(X)
+        alone = [boxed.predict(row[None])[0] for row in X]
+    assert seen == [1, 1]
+    assert_allclose(together, alone)
+
+
 def test_validation_rows_are_scored_with_the_partners():
     X, y = boxes()
     model = sl.MAPRegressor(noise="constant", distribution="normal")
@@ -126,9 +137,9 @@ def test_no_tree_is_tested_on_the_kin_of_its_training_rows(how, monkeypatch):
     X = np.c_[unit, rng.normal(size=60)[unit] if how == "copies" else rng.normal(size=300)]
 
     class Watched(partnership.ExtraTrees):
-        def __init__(self, sample, folds, rng):
+        def __init__(self, sample, folds, *others):
             seen.extend([sample.inputs[rows, 0] for rows in fold] for fold in folds)
-            super().__init__(sample, folds, rng)
+            super().__init__(sample, folds, *others)
 
     monkeypatch.setattr(partnership, "ExtraTrees", Watched)
     net = quick_builtin(False, partners=True).set_params(cv=KFold(4) if how == "cv" else None)

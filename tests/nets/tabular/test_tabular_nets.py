@@ -211,12 +211,13 @@ def test_parameters_survive_fitting_and_copying(case):
         "cv": None,
         "lr": "auto",
         "partners": True,
+        "monotonic_cst": None,
         "n_jobs": None,
     }
     if isinstance(net, TabularNetClassifier):
         expected["class_weight"] = None
     else:
-        expected["drop_wild_targets"] = True
+        expected |= {"drop_wild_targets": True, "exposure": None}
     fit(net, X, y)
     assert isinstance(net, NeuralNet)
     assert net.get_params() == clone(net).get_params() == expected

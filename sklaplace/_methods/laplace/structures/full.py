@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from sklaplace._data.rows import slices
+from sklaplace._data.rows import batch_size, slices
 from sklaplace._methods.laplace.head_form import HeadForm
 from sklaplace._methods.laplace.structures.base import Structure, decompose, recompose
 from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock, Stored, concatenate
@@ -15,6 +15,8 @@ from sklaplace._network.jacobians import WeightLayout
 from sklaplace._saving.tags import saved
 
 _STRIP = 256
+#: The rows and the columns of a tile that stays in a CPU's cache.
+_TILE = 256, 4
 
 
 @saved("structure.full")
@@ -31,26 +33,34 @@ class Full(Structure):
         size = self.layout.size
         if not hasattr(self, "_sum"):
             self._sum = weights.new_zeros((size, size))
-        first = blocks[0]
-        if not isinstance(first, OutputBlock):
-            self._add_gram([b for b in blocks if not isinstance(b, OutputBlock)], weights, 1.0)
+        if isinstance(first := blocks[0], OutputBlock):
+            self._add_output_layer(first, weights)
             return
-        inputs, curvature = first.inputs, first.curvature
-        if curvature.u is not None:
-            self._add_gram([Factored(inputs, curvature.u[:, None])], weights, curvature.sign)
-        if curvature.d is not None:
-            width = inputs.shape[1]
-            for output, scale in enumerate((curvature.d * weights[:, None]).T):
-                own = slice(output * width, (output + 1) * width)
-                self._sum[own, own] += (inputs.T * scale) @ inputs
-
-    def _add_gram(self, blocks: Sequence[Block], weights: Tensor, sign: float) -> None:
-        size = self.layout.size
-        for part in slices(len(weights), blocks[0].shape[1] * size):
-            J = (_dense(blocks, part) * weights[part, None, None].sqrt()).reshape(-1, size)
+        plain = [block for block in blocks if not isinstance(block, OutputBlock)]
+        for part in slices(len(weights), first.shape[1] * size):
+            J = (_dense(plain, part) * weights[part, None, None].sqrt()).reshape(-1, size)
             for start in range(0, size, _STRIP):
                 stop = start + _STRIP
-                self._sum[start:stop, :stop].addmm_(J[:, start:stop].T, J[:, :stop], alpha=sign)
+                self._sum[start:stop, :stop].addmm_(J[:, start:stop].T, J[:, :stop])
+
+    def _add_output_layer(self, block: OutputBlock, weights: Tensor) -> None:
+        """Add Σ w Λ ⊗ aaᵀ, where a is the layer's input, a block for each pair of outputs."""
+        inputs, d, u = block.inputs, block.curvature.d, block.curvature.u
+        width = inputs.shape[1]
+        k = len(self._sum) // width
+        by_pair = self._sum.view(k, width, k, width).transpose(1, 2)
+        if u is None:
+            first = second = torch.arange(k, device=inputs.device)
+            entries = block.curvature.diagonal()
+        else:
+            first, second = torch.tril_indices(k, k, 0 if d is None else -1, device=inputs.device)
+            entries = block.curvature.sign * u[:, first] * u[:, second]
+        sums = _weighted_grams(inputs, entries * weights[:, None])
+        by_pair[first, second] += sums
+        if d is not None and u is not None:  # The rows of a softmax's Λ sum to zero.
+            outputs = torch.arange(k, device=inputs.device)[:, None]
+            touches = ((outputs == first) | (outputs == second)).to(sums.dtype)
+            by_pair.diagonal().sub_(torch.tensordot(touches, sums, 1).permute(1, 2, 0))
 
     def absorb(self, other: Self) -> None:
         is_open = hasattr(other, "_sum")
@@ -90,6 +100,22 @@ class Full(Structure):
         """Return the output layer's basis, ``(K, inputs, P)``, for combinations of the outputs."""
         combined = vectors @ self.basis.reshape(vectors.shape[1], -1)
         return combined.reshape(len(vectors), -1, self.layout.size)
+
+
+def _weighted_grams(inputs: Tensor, weights: Tensor) -> Tensor:
+    """Return Σ w aaᵀ over the rows a, for each column of weights, by summing lower triangles."""
+    (n, width), m = inputs.shape, weights.shape[1]
+    sums = inputs.new_zeros((width, m, width))
+    on_cpu = inputs.device.type == "cpu" and m > 1
+    n_rows, step = _TILE if on_cpu else (batch_size(m * width), width)
+    for row in range(0, n, n_rows):
+        a, w = (part[row : row + n_rows].T.contiguous() for part in (inputs, weights))
+        for start in range(0, width, step):
+            stop = start + step
+            scaled = (a[start:stop, None] * w).flatten(0, 1)
+            sums[start:stop].flatten(0, 1)[:, :stop].addmm_(scaled, a[:stop].T)
+    lower = torch.ones_like(sums[:, 0], dtype=torch.bool).tril_()
+    return sums.transpose(0, 1).where(lower, sums.permute(1, 2, 0))
 
 
 def _dense(blocks: Sequence[Block], part: slice) -> Tensor:

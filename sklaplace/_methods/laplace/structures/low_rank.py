@@ -21,8 +21,11 @@ from sklaplace._network.blocks import Block, Dense, Factored, OutputBlock, Store
 from sklaplace._network.jacobians import WeightLayout
 from sklaplace._saving.tags import saved
 
-#: The most anchors, and the most directions: an anchor has one for each output.
-_MOST_ANCHORS, _MOST_RANK = 256, 768
+#: There are as many anchors as hold so many numbers, within a range. With fewer, much of an
+#: ordinary row lies outside their span, tuning tightens the prior, and new rows lose their doubt.
+_NUMBERS_IN_ANCHORS, _FEWEST_ANCHORS, _MOST_ANCHORS = 600_000, 256, 640
+#: The most directions: an anchor has one for each output.
+_MOST_RANK = 768
 #: Of the anchors' kernel, over the largest. Rounding decides those below it.
 _LEAST_EIGENVALUE = 1e-13
 _POOL, _N_NEIGHBORS = 768, 3
@@ -51,7 +54,9 @@ class LowRank(Structure):
     def start(cls, layout: WeightLayout, sample: Callable[[int], Sequence[Block]]) -> Self:
         pool = [stored(block) for block in sample(_POOL)]
         n_rows, n_outputs = pool[0].shape
-        count = min(n_rows, _MOST_ANCHORS, max(_MOST_RANK // n_outputs, 1))
+        size = sum(part[0].numel() for block in pool for part in vars(block).values())
+        count = min(max(_NUMBERS_IN_ANCHORS // size, _FEWEST_ANCHORS), _MOST_ANCHORS)
+        count = min(count, n_rows, max(_MOST_RANK // n_outputs, 1))
         first = [_summed(block) for block in pool]  # The outputs' sum tells rows apart.
         lengths = total([block.covariance(None, False)[0, :, 0] for block in first])
         products = total([inner(block[:count], block)[:, 0] for block in first])

@@ -1,0 +1,1 @@
+"""Reports on a model in use: whether it is still calibrated, and whether its rows have drifted."""
