@@ -73,7 +73,7 @@ def main() -> None:
         harness.show("RMSE on a linear signal (target: 1.1 of ridge's)", pd.DataFrame(errors).T)
         table = harness.load_table("diamonds", "field").sample(frac=1, random_state=0)
         costs = {n: cost(table, n) for n in ([500] if quick else [500, 1900, 5000, 40_000])}
-    title = "Diamonds (targets: 5 MB; 8 times the network's time for intervals, 2 for predict)"
+    title = "Diamonds (targets: 10 MB; 8 times the network's time for intervals, 2 for predict)"
     harness.show(title, pd.DataFrame(costs).T, "{:.1f}")
 
 

@@ -26,7 +26,7 @@ FIELD = ["diamonds", "ames", "insurance"]
 SETS = [*UCI, "airfoil", "auto_mpg", *FIELD, *UNSEEN]
 QUICK_SETS = ["yacht"]
 KINDS = ["at random", "a tail", "a tail", "a cluster", "a cluster"]
-ROWS = ["map", "normal", "auto"]
+ROWS = ["map", "normal", "laplace", "auto"]
 
 
 def load(name: str) -> tuple[pd.DataFrame, np.ndarray]:
@@ -71,21 +71,26 @@ def catboost(X: pd.DataFrame, y: np.ndarray, X_test: pd.DataFrame) -> Any:
 
 
 def evaluate(name: str, split: int, model: str) -> harness.Scores:
-    """Score the peer, or our three models, which share one training."""
-    from sklaplace import MAPRegressor, RGPRRegressor
+    """Score the peer, or our four models, which share one training."""
+    from sklaplace import LaplaceRegressor, MAPRegressor, RGPRRegressor, metrics
 
     X, y = load(name)
     test = held_out(X, y, split)
 
     def score(found: Any) -> dict[str, float]:
         covered = abs(found.cdf(y[test]) - 0.5) < 0.45
-        return {"nll": -found.logpdf(y[test]).mean(), "coverage": covered.mean()}
+        return {
+            "nll": -found.logpdf(y[test]).mean(),
+            "coverage": covered.mean(),
+            "interval score": metrics.interval_score(y[test], np.column_stack(found.interval(0.9))),
+        }
 
     if model == "catboost":
         return {model: score(catboost(X[~test], y[~test], X[test]))}
     models = {
         "map": MAPRegressor(distribution="normal", target_bounds=None),
         "normal": RGPRRegressor(distribution="normal", target_bounds=None),
+        "laplace": LaplaceRegressor(target_bounds=None),
         "auto": RGPRRegressor(target_bounds=None),
     }
     return {
@@ -100,7 +105,8 @@ def main() -> None:
     results["kind"] = [KINDS[split] for split in results["split"]]
     for measure, title, form in [
         ("nll", "NLL (target: no worse than the Gaussian's)", "{:.2f}"),
-        ("coverage", "Coverage of 90% intervals (target: 88% to 94%)", "{:.0%}"),
+        ("coverage", "Coverage of 90% intervals (target: 88% to 94%)", "{:.1%}"),
+        ("interval score", "Interval score (target: on tails, 5% below Laplace's)", "{:.2f}"),
     ]:
         table = results.pivot_table(measure, "set", ["kind", "model"], observed=True)
         unseen = table.index.isin(UNSEEN)

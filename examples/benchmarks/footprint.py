@@ -29,7 +29,7 @@ LAST = partial(LaplaceClassifier, subset_of_weights="last_layer", memory=None)
 MODELS = {
     "kron": partial(LAST, hessian_structure="kron"),
     "diag": partial(LAST, hessian_structure="diag"),
-    "ICLA": partial(ICLAClassifier, memory=None),
+    "ICLA": partial(ICLAClassifier, prior_precision="marglik", memory=None),
     "RGPR over kron": lambda net: RGPRClassifier(LAST(net, hessian_structure="kron")),
 }
 

@@ -32,6 +32,7 @@ POSTERIORS = [
     *(("last_layer", structure) for structure in ("diag", "kron", "full")),
     *(("all", structure) for structure in ("kron", "diag")),
 ]
+NO_PASS = {"prior_precision": "marglik", "tuning_curvature": "identity", "memory": None}
 
 
 class Bench:
@@ -136,7 +137,7 @@ def posteriors(bench: Bench) -> None:
         if importlib.util.find_spec("laplace"):
             total, gap = peer_seconds(bench, subset, structure)
             row |= {"laplace-torch": total, "ratio": total / (fit + predict), "variance gap": gap}
-    title = "Seconds (target: a ratio of at least 20; for full, 10)"
+    title = "Seconds (target: a ratio of at least 20; for full, 25)"
     harness.show(title, pd.DataFrame(table).T, "{:.3g}")
 
 
@@ -181,7 +182,7 @@ def set_up(bench: Bench) -> None:
     """Count the rows that ICLA sends through the network when its curvature is the identity."""
     seen: list[int] = []
     hook = bench.net.module_.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
-    model = ICLAClassifier(FrozenEstimator(bench.net), tuning_curvature="identity", memory=None)
+    model = ICLAClassifier(FrozenEstimator(bench.net), **NO_PASS)
     table = {}
     for n in (len(bench.X) // 100, len(bench.X)):
         fit = partial(model.fit, bench.X[:n], bench.y[:n])
@@ -214,7 +215,7 @@ def search(bench: Bench) -> None:
 
 def training(bench: Bench) -> None:
     """Time five epochs under skorch, and a whole fit of the estimator that adds least to them."""
-    model = ICLAClassifier(bench.untrained(), tuning_curvature="identity", memory=None)
+    model = ICLAClassifier(bench.untrained(), **NO_PASS)
     stock, ours = bench.seconds(
         lambda: bench.untrained().fit(bench.X, bench.y),
         lambda: model.fit(bench.X, bench.y),

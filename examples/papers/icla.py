@@ -32,8 +32,10 @@ METHODS = {
     "LLLA (GGN)": partial(_LLLA, hessian_structure="diag"),
     "LLLA (EF)": partial(_LLLA, hessian_structure="diag", curvature="ef"),
     "LLLA (K-FAC)": partial(_LLLA, hessian_structure="kron"),
-    "ICLA": ICLAClassifier,
-    "ICLA (identity)": partial(ICLAClassifier, tuning_curvature="identity"),
+    "ICLA": partial(ICLAClassifier, prior_precision="marglik"),
+    "ICLA (identity)": partial(
+        ICLAClassifier, prior_precision="marglik", tuning_curvature="identity"
+    ),
 }
 PRIOR_PRECISIONS = (0.01, 1, 3, 5, 7, 100)
 
