@@ -12,6 +12,7 @@ from skorch import NeuralNet
 from torch import nn
 
 from sklaplace._base.estimator import GaussianEstimator, Inference
+from sklaplace._base.later_labels import MOST_DISSENT, dissent
 from sklaplace._base.model import Model
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.time_units import remember_unit
@@ -52,6 +53,9 @@ class IncrementalEstimator(GaussianEstimator):
         errors. ``class_weight`` must be ``None``: the rows get the class weights that the net was
         trained with.
 
+        A classifier that keeps such a tuned prior leaves out, with a warning, a part whose labels
+        it gets wrong clearly more often than its confidence allows.
+
         Parameters
         ----------
         X, y, sample_weight, X_val, y_val
@@ -71,7 +75,7 @@ class IncrementalEstimator(GaussianEstimator):
         with self._draft(resume=fitted) as draft:
             if fitted:
                 draft._require_same_settings(can_tune=X_val is not None)
-                draft._update(data)
+                draft._add(data)
             else:
                 draft._fit(data)
                 remember_unit(draft, data.unit)
@@ -79,8 +83,30 @@ class IncrementalEstimator(GaussianEstimator):
 
     __metadata_request__partial_fit: ClassVar = {"X_val": True, "y_val": True}
 
+    def _add(self, data: FitData) -> None:
+        """Add rows to this fitted estimator, unless they would make it surer of wrong answers."""
+        updated = self._copy()
+        context, found = updated._update(data), 0.0
+        if context.classifier and context.validation is None and updated._keeps_prior():
+            found = dissent(updated._model, context.training, self._model.dissent)
+        if found > MOST_DISSENT:
+            warnings.warn(
+                f"partial_fit left out these {len(context.training):,} rows: the net gets the "
+                "latest labels wrong too often to grow surer from them. Check the labels, and "
+                "shuffle parts that are sorted by class. If the data have changed, recalibrate or "
+                "train anew. To add the rows and tune again, pass X_val and y_val.",
+                stacklevel=3,
+            )
+        else:
+            self.__dict__ = updated.__dict__
+        self._model = replace(self._model, dissent=found)
+
+    def _keeps_prior(self) -> bool:
+        """Tell whether the prior was tuned on held-out labels, which later rows cannot redo."""
+        return self.get_params()["prior_precision"] in ("auto", "nll")
+
     def _update(self, data: FitData) -> FitContext:
-        """Add rows to this fitted estimator."""
+        """Sum more rows into the model."""
         self._check_parameters()
         self._check_targets(data)
         earlier, context = self._model, self._context_for(data)

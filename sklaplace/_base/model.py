@@ -34,6 +34,8 @@ class Model:
         What explanations compare a row with.
     shared_error
         How the errors of rows, and of a row's targets, go together.
+    dissent
+        For ``partial_fit``: the nats by which the latest labels speak against a classifier.
     """
 
     trained: TrainedNetwork
@@ -43,6 +45,7 @@ class Model:
     n_tuned: int | None = None
     typical: ReferenceRow | None = None
     shared_error: SharedError | None = None
+    dissent: float = 0.0
 
     def attributes(self) -> dict[str, Any]:
         """Return the fitted attributes that an estimator shows of it."""

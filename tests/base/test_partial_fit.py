@@ -1,6 +1,7 @@
 """Rows added in parts give the posterior of one fit on all of them."""
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -162,6 +163,69 @@ def test_a_mixture_next_to_a_bound_covers_later_rows_that_are_far_from_its_mean(
     assert model.target_bounds_ == (0, None)
     low, high = model.partial_fit(X, y + 10).predict_interval(X_test).T
     assert np.mean((low < y_test + 10) & (y_test + 10 < high)) > 0.8
+
+
+def noisy_classes(n, seed):
+    X = make_data(n=n, seed=seed)[0]
+    return X, (2 * X[:, :3] + np.random.default_rng([seed, 1]).gumbel(size=(n, 3))).argmax(1)
+
+
+@functools.cache
+def first_part(kind):
+    X, y = noisy_classes(300, 0)
+    net = FrozenEstimator(quick_builtin(True).set_params(max_epochs=30).fit(X, y))
+    return kind(net).partial_fit(X, y)
+
+
+def doubt(model):
+    X = noisy_classes(200, 2)[0]
+    width = np.diff(model.predict_proba_interval(X)).mean()
+    return np.array([1 - model.predict_proba(X).max(1).mean(), width])
+
+
+@pytest.mark.parametrize("kind", [LaplaceClassifier, ICLAClassifier, RGPRClassifier])
+@pytest.mark.parametrize("share", [1.0, 0.25])
+def test_wrong_labels_make_a_classifier_no_surer_and_right_ones_still_do(kind, share):
+    first, (X, y) = first_part(kind), noisy_classes(900, 1)
+    with pytest.warns(UserWarning, match="left out these 900 rows"):
+        wrong = copy.copy(first).partial_fit(X, (y + (np.arange(900) < share * 900)) % 3)
+    assert_array_equal(doubt(wrong), doubt(first))
+    right = copy.copy(first).partial_fit(X, y)
+    assert doubt(right)[1] < doubt(first)[1]
+    assert_array_equal(doubt(wrong.partial_fit(X, y)), doubt(right))
+
+
+def test_wrong_labels_add_up_even_one_at_a_time():
+    def feed(model, rows):
+        for row in rows:
+            model = pickle.loads(pickle.dumps(model.partial_fit(X[[row]], (y[[row]] + 1) % 3)))
+        return model
+
+    X, y = noisy_classes(60, 1)
+    with pytest.warns(UserWarning, match="left out"):
+        early = feed(copy.copy(first_part(LaplaceClassifier)), range(30))
+    with pytest.warns(UserWarning, match="left out"):
+        late = feed(copy.copy(early), range(30, 60))
+    assert_array_equal(doubt(late), doubt(early))
+
+
+def test_noisy_labels_and_a_few_stray_ones_all_count():
+    first, (X, y) = first_part(LaplaceClassifier), noisy_classes(600, 1)
+    y[::100] = first.predict_proba(X[::100]).argmin(1)
+    model = copy.copy(first)
+    for part in np.array_split(np.arange(600), 12):
+        model.partial_fit(X[part], y[part])
+    whole = clone(first).set_params(prior_precision=first.prior_precision_)
+    whole.fit(*map(np.concatenate, zip(noisy_classes(300, 0), (X, y), strict=True)))
+    assert_allclose(*(it.predict_latent(NEW).variance for it in (model, whole)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [LaplaceClassifier, RGPRClassifier])
+def test_at_a_fixed_prior_wrong_labels_count_as_in_one_fit(kind):
+    X, y = make_data(n=200)
+    model = kind(frozen_net("multiclass", X, y), prior_precision=1.0)
+    model.set_params(**{"kernel_variance": 0.1} if kind is RGPRClassifier else {})
+    assert_equals_one_fit(model, X, (y + 1) % 3)
 
 
 def test_classes_name_the_labels_that_the_first_rows_lack():

@@ -129,7 +129,7 @@ class ICLAClassifier(IncrementalEstimator, GaussianClassifier):
 
     def _infer_more(self, context: FitContext) -> Inference:
         posterior: Any = self._model.posterior.update(context)
-        if context.validation is not None or self.prior_precision not in ("auto", "nll"):
+        if context.validation is not None or not self._keeps_prior():
             return self._conclude(context, posterior, self._tune(context, posterior))
         self._warn_if_tuned_on_few("the prior precision")
         return self._conclude(context, posterior, posterior.at)

@@ -125,6 +125,9 @@ class _RGPR(IncrementalEstimator):
         self._tune(context, features, data)
         return context
 
+    def _keeps_prior(self) -> bool:
+        return cast(IncrementalEstimator, self.estimator_)._keeps_prior()
+
     def _update(self, data: FitData) -> FitContext:
         self._check_parameters()
         earlier: Any = self._model.posterior
