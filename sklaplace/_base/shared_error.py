@@ -11,6 +11,7 @@ from scipy.stats import t as student
 from sklaplace._base.model import Model
 from sklaplace._base.rates import all_events, exposures
 from sklaplace._data.examples import Examples
+from sklaplace._data.holdout import dependence
 from sklaplace._data.partitions import Partitioned
 from sklaplace._data.splits import subsample
 from sklaplace._likelihoods.correlation import matrix_root
@@ -57,7 +58,8 @@ def fit_shared_error(
         latent = model.posterior.latent(some.rows, _view(model))
         means = model.trained.with_partners(latent.mean, some.rows)
         held_out = HeldOut(some, replace(latent, mean=means), "estimate")
-    if training.holdout is None and (more := all_events(context, held_out)) is not None:
+    dependent = dependence(training.holdout) is not None
+    if not dependent and (more := all_events(context, held_out)) is not None:
         held_out = HeldOut(more, model.posterior.latent(more.rows), "estimate")
 
     if model.shared_error:  # It extends another model, on the same network.
@@ -73,8 +75,8 @@ def fit_shared_error(
         groups = [it.holdout.groups for it in (training, held_out.examples) if it.holdout]
         sizes = [int(np.bincount(labels).max()) for labels in groups if labels is not None]
         effect = UnitEffect.of(errors, max(sizes, default=None), classes=classes)
-        n_trained = n_trained if training.holdout else effect.count
-    elif training.holdout:
+        n_trained = n_trained if dependent else effect.count
+    elif dependent:
         n_trained = float(training.weights.sum())
     options = {"apart": held_out.source == "validation", "classes": classes}
     return SharedError.of(features, design, errors, effect, n_trained, **options)
@@ -82,7 +84,7 @@ def fit_shared_error(
 
 def _size(examples: Examples) -> float:
     """Return the examples' weight or, if they depend on each other, the number of their units."""
-    holdout = examples.holdout
+    holdout = dependence(examples.holdout)
     return float(examples.weights.sum() if holdout is None else holdout.units().max() + 1)
 
 
@@ -106,7 +108,7 @@ def _errors(model: Model, held_out: HeldOut) -> Errors:
             information = rates.information(exposure_of(examples))
         scores *= np.sqrt(information / np.average(scores**2, 0, weights).clip(1e-300))
     doubt = latent.narrowed(_view(model)) if latent.view == "joint" else latent
-    units = examples.holdout.units() if examples.holdout else None
+    units = holdout.units() if (holdout := dependence(examples.holdout)) else None
     return Errors(scores, information, doubt.variance.cpu().numpy(), weights, units, outcomes)
 
 

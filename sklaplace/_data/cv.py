@@ -6,7 +6,16 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import (
+    KFold,
+    LeaveOneOut,
+    RepeatedKFold,
+    RepeatedStratifiedKFold,
+    ShuffleSplit,
+    StratifiedKFold,
+    StratifiedShuffleSplit,
+    check_cv,
+)
 
 from sklaplace._checks import is_integer
 from sklaplace._data.containers import require_complete
@@ -18,6 +27,14 @@ from sklaplace._data.tables import is_named
 N_FOLDS, MOST_SPLITS = 8, 10
 #: The most positions, over all of a splitter's splits, that are read.
 _MOST_POSITIONS = 10**8
+#: Splitters whose test sets, once merged, take rows from anywhere in the table.
+_SCATTERING = (
+    LeaveOneOut,
+    RepeatedKFold,
+    RepeatedStratifiedKFold,
+    ShuffleSplit,
+    StratifiedShuffleSplit,
+)
 
 
 def check_splitter(cv: Any) -> None:
@@ -30,6 +47,17 @@ def check_splitter(cv: Any) -> None:
             "cv must be an integer of at least 2, a splitter such as TimeSeriesSplit(), a list of "
             f"splits or None; got {cv!r}."
         )
+
+
+def shuffles_rows(cv: Any) -> bool:
+    """Tell whether ``cv`` is known to draw rows at random, where it has no groups to keep whole.
+
+    The splits themselves cannot show it, as clusters or shops may be as scattered over the table.
+    For the same reason a subclass does not count.
+    """
+    if type(cv) in (KFold, StratifiedKFold):
+        return bool(cv.shuffle)
+    return is_integer(cv) or type(cv) in _SCATTERING
 
 
 def check_groups(groups: Any, n_rows: int, name: str = "groups") -> np.ndarray | None:
@@ -67,7 +95,7 @@ def find_holdout(
         splits = [(a[weights[a] > 0], b[weights[b] > 0]) for a, b in _ask(cv, X, y, groups, n_rows)]
         if not (splits := [split for split in splits if all(map(len, split))]):
             raise ValueError("cv gives no split with rows of positive weight on both sides.")
-        return Holdout.of(_chosen(splits), n_rows, codes)
+        return Holdout.of(_chosen(splits), n_rows, codes, shuffled=shuffles_rows(cv))
     labels = kept if codes is None else codes[kept]
     if not np.ptp(labels):
         if codes is not None:
@@ -78,7 +106,8 @@ def find_holdout(
             )
         return None
     fold = deal(labels, min(cv or N_FOLDS, MOST_SPLITS), np.random.default_rng(seed))
-    return Holdout.of([(kept[a], kept[b]) for a, b in complements(fold)], n_rows, codes)
+    splits = [(kept[a], kept[b]) for a, b in complements(fold)]
+    return Holdout.of(splits, n_rows, codes, shuffled=shuffles_rows(cv))
 
 
 def _ask(cv: Any, X: Any, y: Any, groups: np.ndarray | None, n_rows: int) -> Folds:

@@ -18,7 +18,7 @@ from sklaplace._data.cv import check_groups, find_holdout, group_codes
 from sklaplace._data.doubtful_classes import warn_of_doubtful_classes
 from sklaplace._data.examples import as_rates
 from sklaplace._data.exposures import exposure_reader
-from sklaplace._data.holdout import Holdout
+from sklaplace._data.holdout import Holdout, dependence
 from sklaplace._data.moments import Moments
 from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import Partitioned, computed, is_dask
@@ -215,7 +215,7 @@ class FitData:
         """Return how the validation rows depend on each other, if they or the others do."""
         if self.groups_val is not None:
             return Holdout.unsplit(len(self.y_val), group_codes(self.groups_val))
-        return self.holdout and Holdout.unsplit(len(self.y_val))
+        return dependence(self.holdout) and Holdout.unsplit(len(self.y_val))
 
     def targets(self) -> Any:
         """Return the ``Labels`` or the unscaled ``Values`` of the rows of positive weight."""

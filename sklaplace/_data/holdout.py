@@ -30,21 +30,26 @@ class Holdout:
         The one split that tests each row, or −1.
     groups
         Each row's group as a number, if there are groups and no split parts one.
+    shuffled
+        Whether the splits take single rows at random, so that a test set's have nothing in common.
     """
 
     trains: np.ndarray
     tester: np.ndarray
     groups: np.ndarray | None = None
+    shuffled: bool = False
 
     @classmethod
-    def of(cls, splits: Folds, n_rows: int, groups: np.ndarray | None = None) -> "Holdout":
+    def of(
+        cls, splits: Folds, n_rows: int, groups: np.ndarray | None = None, *, shuffled: bool = False
+    ) -> "Holdout":
         """Take training and test positions. A row that several splits test goes to the last."""
         trains, tester = np.zeros((len(splits), n_rows), bool), np.full(n_rows, -1)
         for number, (train, test) in enumerate(splits):
             trains[number, train], tester[test] = True, number
             if groups is not None and np.isin(groups[test], groups[train]).any():
                 groups = None
-        return cls(trains, tester, groups)
+        return cls(trains, tester, groups, shuffled and groups is None)
 
     @classmethod
     def unsplit(cls, n_rows: int, groups: np.ndarray | None = None) -> "Holdout":
@@ -59,7 +64,7 @@ class Holdout:
     def take(self, positions: np.ndarray) -> "Holdout":
         """Return the same for some of the rows."""
         groups = None if self.groups is None else self.groups[positions]
-        return Holdout(self.trains[:, positions], self.tester[positions], groups)
+        return Holdout(self.trains[:, positions], self.tester[positions], groups, self.shuffled)
 
     def splits(self) -> Folds:
         """Return the training and test positions of the splits that have rows on both sides."""
@@ -125,8 +130,15 @@ class Holdout:
 
     def units(self) -> np.ndarray:
         """Number, from zero, the sets of rows that are taken to be independent of each other."""
+        if self.shuffled:
+            return np.arange(len(self.tester))
         units = self.blocks(_MOST_BLOCKS) if self.groups is None else self.groups
         return np.unique(units, return_inverse=True)[1]
+
+
+def dependence(holdout: Holdout | None) -> Holdout | None:
+    """Return the holdout if it says that rows depend on each other, which shuffled folds do not."""
+    return None if holdout is None or holdout.shuffled else holdout
 
 
 def _runs(n_rows: int, most: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from sklearn.utils import ClassifierTags, Tags
 from skorch import NeuralNet
 from torch import nn
 
-from sklaplace._data.cv import check_splitter
+from sklaplace._data.cv import check_splitter, shuffles_rows
 from sklaplace._data.fit_data import FitData
 from sklaplace._data.holdout import Holdout
 from sklaplace._saving.plain import Saved
@@ -110,5 +110,7 @@ def without_splits(data: FitData, cv: Any, known: KnownSplits | None = None) -> 
         warnings.warn(
             message.format("groups", ", and new groups get too little uncertainty"), stacklevel=2
         )
+        return data
+    if data.groups is None and shuffles_rows(cv):
         return data
     return replace(data, holdout=Holdout.unsplit(len(data.y)))

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import KFold, PredefinedSplit, ShuffleSplit, TimeSeriesSplit
 
 from sklaplace import (
     DeepEnsembleClassifier,
@@ -29,7 +31,7 @@ from sklaplace._likelihoods.shared_error import (
     UnitEffect,
     summing_matrix,
 )
-from tests.support import frozen_net, make_data, quick_builtin
+from tests.support import frozen_net, make_data, make_net, quick_builtin
 
 
 def table(n, seed):
@@ -172,6 +174,45 @@ def test_a_new_group_s_total_has_the_effect_that_its_rows_share():
     assert_allclose(deviation(together), (42 * 20 * (1 + 20 / 100)) ** 0.5, 0.2)
     with pytest.warns(UserWarning, match="pass each row's group as groups"):
         assert deviation(model.predict_total(NEW)) > 3 * deviation(together)
+
+
+def total_of_noise(model, effects=0.0, **options):
+    """Return the deviation of the mean of 4,000 new rows, after a fit to 400 of unit noise."""
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(4400, 4)), rng.normal(size=400) + effects
+    return deviation(model.fit(X[:400], y, **options).predict_total(X[400:])) / 4000
+
+
+@pytest.mark.parametrize(
+    "cv",
+    [2, 5, KFold(shuffle=True, random_state=0), ShuffleSplit(5, test_size=0.2, random_state=0)],
+)
+def test_shuffled_folds_share_no_effect(cv):
+    model = MAPRegressor(quick_builtin(False), noise="constant", cv=cv)
+    assert_allclose(total_of_noise(model), (1 / 400 + 1 / 4000) ** 0.5, 0.25)
+    assert model._model.shared_error.effect is None
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_shuffled_folds_make_no_units_of_validation_rows(frozen):
+    X, y = make_data("one_target", 300)
+    net = frozen_net("one_target", X[:200], y[:200]) if frozen else make_net("one_target")
+    models = (LaplaceRegressor(net, cv=cv) for cv in (None, 5))
+    totals = [
+        it.fit(X[:200], y[:200], X_val=X[200:], y_val=y[200:]).predict_total(X) for it in models
+    ]
+    assert_allclose(*map(deviation, totals))
+
+
+@pytest.mark.parametrize("kind", ["time", "runs", "scattered", "groups"])
+def test_other_folds_keep_the_effect_that_their_rows_share(kind):
+    unit = np.arange(400) // 40 if kind in ("time", "runs") else np.arange(400) % 10
+    cv = {"time": TimeSeriesSplit(9), "runs": KFold(10), "scattered": PredefinedSplit(unit)}
+    model = MAPRegressor(quick_builtin(False), noise="constant", cv=cv.get(kind, 5))
+    options = {"groups": unit} if kind == "groups" else {}
+    with pytest.warns(UserWarning, match="one new group") if options else nullcontext():
+        found = total_of_noise(model, (-1.0) ** unit, **options)
+    assert 0.8 < found < 2  # The effects' deviation is 1, and few units measure it.
 
 
 def test_a_new_group_s_count_is_wider_than_chance_alone_makes_it():
