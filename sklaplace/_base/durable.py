@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator
@@ -81,8 +81,7 @@ class DurableEstimator(Saved, BaseEstimator):
         own = search.use_up(self)
         check_verbose(self.verbose)
         draft = self._copy() if resume else self._unfitted()
-        watch = own.fitting() if own else nullcontext()
-        with self._working(), search.belonging_to(search.CURRENT.get() or own), watch:
+        with self._working(), search.belonging_to(search.CURRENT.get() or own):
             yield draft
         self.__dict__ = draft.__dict__
 

@@ -3,8 +3,8 @@
 A scikit-learn search clones its estimator once. It then clones that clone for each candidate and
 for the refit, and calls ``set_params`` and ``fit`` on the result. So:
 
-1. Each clone gets a new token, which it hands to its own clones.
-2. An inherited token takes effect at ``set_params``, which ``cross_val_score`` never calls.
+1. Each clone that a search makes gets a new token, which it hands to its own clones.
+2. An inherited token takes effect at ``set_params``.
 3. ``fit`` uses the tokens up.
 
 A token is a ``Search``. Tokens are kept here, and are not among an estimator's attributes.
@@ -17,6 +17,7 @@ import shutil
 import stat
 import tempfile
 import threading
+import traceback
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
@@ -25,11 +26,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sklaplace._training.fingerprint import digest
-
 T = TypeVar("T")
 
 _MOST_REMEMBERED = 256
+#: Where all of scikit-learn's searches clone their estimator.
+_SEARCH_MODULE = "sklearn.model_selection._search"
 
 
 class Search:
@@ -38,37 +39,17 @@ class Search:
     def __init__(self, name: str | None = None, folder: str = "") -> None:
         self.name, self.in_worker, self._folder = name or uuid.uuid4().hex, bool(name), folder
         self._remembered: dict[Any, tuple[Any, Any]] = {}
-        self._steady: dict[int, tuple[Any, str | None]] = {}  # Code that no fit has changed.
-        self._n_running, self._lock = 0, threading.RLock()
+        self._lock = threading.RLock()
 
     def once(self, function: Callable[[Any], T], item: Any) -> T:
         """Return ``function(item)`` as it was when this search first met that very object."""
         with self._lock:
             key = function, id(item)
-            if key not in self._remembered and not self.in_worker:
-                self._steady[id(item)] = item, _value_of(item)
             # The entry holds the item, so that no other object can take its id.
             self._remembered[key] = entry = self._remembered.pop(key, ()) or (item, function(item))
             if len(self._remembered) > _MOST_REMEMBERED:
                 del self._remembered[next(iter(self._remembered))]
             return entry[1]
-
-    @contextlib.contextmanager
-    def fitting(self) -> Iterator[None]:
-        """Enclose one fit. A visible edit since the last shows that this is no search after all."""
-        with self._lock:
-            if not self._n_running and len(self._unchanged()) < len(self._steady):
-                self._remembered, self._steady = {}, {}
-            self._n_running += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._n_running -= 1
-                self._steady = self._unchanged()
-
-    def _unchanged(self) -> dict[int, tuple[Any, str | None]]:
-        return {key: seen for key, seen in self._steady.items() if _value_of(seen[0]) == seen[1]}
 
     def export(self) -> tuple[str, str]:
         """Return the token as plain data. The first call makes a folder for workers to share."""
@@ -89,12 +70,6 @@ class Search:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _imported, self.export()
-
-
-def _value_of(code: Any) -> str | None:
-    with contextlib.suppress(TypeError):
-        return digest(code)
-    return None
 
 
 @functools.lru_cache(maxsize=4)
@@ -134,8 +109,18 @@ def _give(estimator: Any, tokens: _Tokens) -> None:
 
 
 def hand_down(parent: Any, clone: Any) -> None:
-    """Give a new clone its own token, and hand it its parent's."""
-    _give(clone, _Tokens(Search(), _tokens(parent).own))
+    """Give a search's new clone its own token, and hand it its parent's."""
+    if _called_by_a_search():
+        _give(clone, _Tokens(Search(), _tokens(parent).own))
+
+
+def _called_by_a_search() -> bool:
+    """Tell a search from a loop that clones as it does, between whose turns code may be edited.
+
+    It goes by the module, since joblib may draw candidates in a thread that is not inside ``fit``.
+    """
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return _SEARCH_MODULE in callers
 
 
 def activate(estimator: Any) -> None:

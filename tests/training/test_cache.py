@@ -15,6 +15,8 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline
 from skorch.callbacks import Callback, Checkpoint, EarlyStopping, GradientNormClipping, LRScheduler
 
 from sklaplace import ICLAClassifier, LaplaceClassifier, RGPRClassifier
@@ -296,17 +298,22 @@ def test_a_tensor_counts_by_its_values_whatever_its_stride(size):
     assert digest(column) != digest(torch.ones(size + 1))
 
 
-def test_a_loop_that_looks_like_a_search_notices_an_edit(trainings):
-    settings = {"rate": 0.1}
+@pytest.mark.parametrize("caller", ["a loop", "a grid"])
+def test_an_edit_that_no_key_can_see_is_trained_again(caller, tmp_path):
+    path = str(tmp_path / "rate")
 
     class Module(MLP):
         def forward(self, x):
-            return super().forward(torch.nn.functional.dropout(x, settings["rate"], self.training))
+            rate = float(Path(path).read_text())
+            return super().forward(torch.nn.functional.dropout(x, rate, self.training))
 
     base = clone(LaplaceClassifier(make_net(module=Module)))
-    for rate in (0.1, 0.1, 0.5, 0.5):
-        settings["rate"] = rate
-        model = clone(base).set_params(prior_precision=1.0).fit(X, y)
-    assert len(trainings) == 2
+    for rate in ("0.1", "0.5"):
+        Path(path).write_text(rate)
+        if caller == "a loop":
+            model = clone(base).set_params(prior_precision=1.0).fit(X, y)
+        else:
+            grid = {"model": [base], "model__prior_precision": [1.0]}
+            model = GridSearchCV(Pipeline([("model", LaplaceClassifier())]), grid, cv=2).fit(X, y)
     expected = probabilities(make_net(module=Module), prior_precision=1.0, memory=None)
     assert_array_equal(model.predict_proba(X), expected)

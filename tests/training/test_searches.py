@@ -77,6 +77,12 @@ def temporary(tmp_path, monkeypatch):
     return lambda: list(folder.glob("sklaplace-search-*"))
 
 
+@pytest.fixture
+def as_a_search(monkeypatch):
+    """Give the test's own clones the tokens that a search's get."""
+    monkeypatch.setattr(search, "_called_by_a_search", lambda: True)
+
+
 def run(model, grid, kind=GridSearchCV, **options):
     options = {"cv": 2, "error_score": "raise", "scoring": typicality, **options}
     return kind(model, grid, **options).fit(X, y)
@@ -247,6 +253,7 @@ def test_workers_share_the_training_of_a_scripts_class(notes, tmp_path):
     assert not list(tmp_path.glob("sklaplace-search-*"))
 
 
+@pytest.mark.usefixtures("as_a_search")
 def test_tokens_do_not_show(temporary):
     model = RGPRClassifier(LaplaceClassifier(make_net()))
     base = clone(model)
@@ -267,6 +274,7 @@ def test_a_fitted_model_holds_no_token(temporary):
     assert not temporary()
 
 
+@pytest.mark.usefixtures("as_a_search")
 def test_copies_of_a_candidate_share_nothing(net, notes):
     candidate = clone(clone(LaplaceClassifier(net))).set_params(prior_precision=1.0)
     for duplicate in (copy.copy, copy.deepcopy, clone) * 2:
@@ -275,6 +283,7 @@ def test_copies_of_a_candidate_share_nothing(net, notes):
 
 
 @pytest.mark.parametrize("case", ["gone", "another user's", "a link", "not made"])
+@pytest.mark.usefixtures("as_a_search")
 def test_a_worker_without_its_folder_uses_its_own_cache(case, net, notes, temporary, monkeypatch):
     base = clone(LaplaceClassifier(net))
     if case == "not made":
