@@ -26,11 +26,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sklearn.model_selection import GridSearchCV
+
 T = TypeVar("T")
 
 _MOST_REMEMBERED = 256
-#: Where all of scikit-learn's searches clone their estimator.
-_SEARCH_MODULE = "sklearn.model_selection._search"
 
 
 class Search:
@@ -120,7 +120,7 @@ def _called_by_a_search() -> bool:
     It goes by the module, since joblib may draw candidates in a thread that is not inside ``fit``.
     """
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return _SEARCH_MODULE in callers
+    return GridSearchCV.__module__ in callers  # The other searches' base is there too.
 
 
 def activate(estimator: Any) -> None:
