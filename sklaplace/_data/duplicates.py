@@ -14,6 +14,10 @@ from sklaplace._data.rows import slices
 
 _BLAKE2B = partial(hashlib.blake2b, digest_size=8)
 _FEW_GROUPS, _MANY_REPEATS = 50, 10
+#: Rows may recur this many times as often as their columns explain, and a few more, by chance.
+_CHANCE_FACTOR, _CHANCE_ROWS = 1.5, 3
+#: That chance is measured on at most so many rows, and blocks of columns.
+_MOST_COMPARED, _MOST_CUTS = 2000, 32
 
 
 def hashes(contents: Iterable[bytes], algorithm: Callable[[bytes], Any] = _BLAKE2B) -> np.ndarray:
@@ -81,6 +85,23 @@ class Duplicates:
         """Group the rows of an encoded table."""
         return cls.find(row_hashes(table), targets)._judged(table.__getitem__)
 
+    @classmethod
+    def beyond_chance(
+        cls, row_keys: np.ndarray, read: Callable[[np.ndarray], np.ndarray], most: int
+    ) -> "Duplicates":
+        """Group rows that have no targets to show whether they are copies.
+
+        The table is also discrete if about as many of its rows would recur by coincidence. To
+        tell, it will ``read`` some, and at ``most`` so many.
+        """
+        found = cls.find(row_keys, np.zeros((len(row_keys), 1), np.uint8))._judged(read)
+        n_groups, counts = len(found.first), np.bincount(found.group)
+        if found.discrete or np.gcd.reduce(counts) > 1:  # Chance does not repeat every row alike.
+            return found
+        chance = _coincidence(read(found.first[:: n_groups // min(most, _MOST_COMPARED) + 1]))
+        explained = _CHANCE_FACTOR * n_groups**2 * chance + _CHANCE_ROWS
+        return replace(found, discrete=bool(np.sum(counts > 1) <= explained))
+
     def _judged(self, read: Callable[[np.ndarray], np.ndarray]) -> "Duplicates":
         """Take a few rows that each recur many times for a discrete table.
 
@@ -125,6 +146,30 @@ def _measured(distinct: np.ndarray, read: Callable[[np.ndarray], np.ndarray]) ->
         return False
     ordered = np.sort(read(some).reshape(len(some), -1), axis=0)
     return bool(np.sum((ordered[1:] != ordered[:-1]).mean(axis=0) > 0.5) >= 2)
+
+
+def _coincidence(distinct: np.ndarray) -> float:
+    """Estimate from ``distinct`` rows the chance that two independent ones are equal.
+
+    They must agree on both sides of a cut through the columns. How often they agree on one side
+    can be counted, whatever ties its columns together. Ties across the cut make the estimate too
+    small, so the greatest counts. In a lone column, equal values are as likely as adjacent ones.
+    """
+    n_rows, values = len(distinct), np.nan_to_num(distinct, nan=np.pi)
+    values = values[:, (values != values[0]).any(0)]
+    if values.shape[1] < 2:
+        steps = np.diff(np.unique(values))
+        return float(np.sum(steps < 1.5 * steps.min(initial=np.inf)) / n_rows**2)
+    cuts = np.array_split(values, min(values.shape[1], _MOST_CUTS), axis=1)
+    parts = np.array([row_hashes(np.insert(part, 0, i, axis=1)) for i, part in enumerate(cuts)])
+
+    def agreement(keys: np.ndarray) -> float:
+        counts = np.unique(keys, return_counts=True)[1]
+        return float(counts @ (counts - 1) / (n_rows * (n_rows - 1)))
+
+    whole = parts.sum(0)
+    sides = ((agreement(side), agreement(whole - side)) for side in (*parts, *parts.cumsum(0)))
+    return max(a * b / max(1 - a - b, 1 / n_rows) for a, b in sides)
 
 
 def count_independent(examples: Examples, enough: int) -> float:

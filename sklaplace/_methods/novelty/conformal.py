@@ -18,6 +18,8 @@ from sklaplace._saving.tags import saved
 
 _MOST_ROWS = 9_999
 _MOST_COMPARED = 1000
+#: A common row is this share of the table, and has so many times the median row's copies.
+_COMMON_SHARE, _COMMON_FACTOR = 0.05, 10
 
 
 def calibration_size(n_rows: int) -> int:
@@ -31,15 +33,23 @@ def calibration_size(n_rows: int) -> int:
 
 
 def split(
-    positions: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator
+    positions: np.ndarray, leaders: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, int]:
-    """Return the training and calibration positions, and how many rows rare classes took back."""
+    """Return the training and calibration positions, and how many rows rare classes took back.
+
+    ``leaders`` has each row's first copy. That stands for them all, and if it calibrates, none of
+    them trains. A row whose copies are much of the table always trains: it may truly be common.
+    """
     if len(positions) < 2:
         raise ValueError(
             "X has 1 sample of positive weight, but it takes one row to learn from and another to "
             "set the threshold. Pass more rows, or X_val."
         )
-    return hold_out(positions, calibration_size(len(positions)), labels, rng)
+    distinct, counts = np.unique(leaders[positions], return_counts=True)
+    common = counts >= max(_COMMON_SHARE * len(positions), _COMMON_FACTOR * np.median(counts))
+    drawn = distinct[~common]
+    _, held_back, n_returned = hold_out(drawn, calibration_size(len(drawn)), labels, rng)
+    return positions[~np.isin(leaders[positions], held_back)], held_back, n_returned
 
 
 def at_most_enough(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -134,25 +144,6 @@ def warn_if_seen(keys: np.ndarray, X_val: Any) -> None:
         warnings.warn(
             f"{seen:.0%} of the rows of X_val are also in X. The false-alarm rate holds only if "
             "X_val has rows that the model never saw; with these it will be too high.",
-            stacklevel=4,
-        )
-
-
-def warn_if_copied(keys: np.ndarray, held_back: Any, distinct: np.ndarray) -> None:
-    """Warn if many rows that were held back have duplicates that trained, and not by coincidence.
-
-    Duplicates are natural where the columns, as the ``distinct`` training rows show them, have few
-    values. So is one row that is very common.
-    """
-    seen = np.isin(np.unique(_some_keys(held_back)), keys, kind="sort")
-    if seen.sum() < 10 or seen.mean() < 0.25:
-        return
-    shares = (np.unique(column, return_counts=True)[1] / len(column) for column in distinct.T)
-    if np.log(len(keys)) + sum(np.log(share @ share) for share in shares) < np.log(0.01):
-        warnings.warn(
-            f"X repeats its rows: {seen.mean():.0%} of those that set the threshold have a copy "
-            "among those that trained. Unless new rows repeat them as often, the false-alarm rate "
-            "will be too high. Drop the copies and count them in sample_weight, or pass X_val.",
             stacklevel=4,
         )
 

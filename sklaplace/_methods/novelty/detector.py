@@ -65,7 +65,10 @@ class NoveltyDetector(OutlierMixin, Wrapper):
 
     About a fifth of the rows are held back from everything else, and their scores set the
     threshold. A new row from the same source is then flagged with probability at most
-    ``false_alarm_rate``. The fitted detector stores up to ``max_reference_rows`` training rows.
+    ``false_alarm_rate``. Copies of a row are held back together and count once, unless the columns
+    have so few values that rows recur by chance. The fitted detector stores up to
+    ``max_reference_rows`` training rows.
+
     Steps before it in a pipeline do see the rows held back, so put any that can overfit in
     ``estimator`` instead.
 
@@ -335,12 +338,12 @@ class NoveltyDetector(OutlierMixin, Wrapper):
     ) -> tuple[NoveltyScorer, np.ndarray]:
         """Learn from most of the rows, and score the others."""
         kept = np.flatnonzero(training.weights)
-        rows, held_back, n_returned = conformal.split(kept, training.labels, rng)
+        rows, held_back, n_returned = conformal.split(
+            kept, training.leaders(), training.labels, rng
+        )
         conformal.warn_if_returned(n_returned, len(held_back), self.false_alarm_rate)
-        scorer, pool = training.fit(self.estimator_, rows, rng)
-        scores = scorer(X_val := take_rows(training.X, held_back), "X_val")
-        conformal.warn_if_copied(pool.keys, X_val, scorer.inputs.numpy())
-        return scorer, scores
+        scorer, _ = training.fit(self.estimator_, rows, rng)
+        return scorer, scorer(take_rows(training.X, held_back), "X_val")
 
     def _calibrate_by_splits(
         self, training: Training, holdout: Holdout, rng: np.random.Generator
@@ -350,12 +353,14 @@ class NoveltyDetector(OutlierMixin, Wrapper):
         One split has too few groups for a threshold. And a detector that lacked the latest rows
         would find the next ones twice as far off as those that calibrated it.
         """
-        splits, model = holdout.splits(), self.estimator_
+        holdout, counted = training.apart_from_copies(holdout)
+        splits = [(train, test[counted[test]]) for train, test in holdout.splits()]
+        model = self.estimator_
         if models.holds_own_net(self.estimator):
             kept = np.flatnonzero(training.weights)
             labels = None if training.labels is None else np.ravel(training.y)[kept]
             train, test = holdout.take(kept).single_split(labels)
-            splits = [(kept[train], kept[test])]
+            splits = [(kept[train], kept[test][counted[kept[test]]])]
             scorer, _ = training.fit(model, splits[0][0], rng)
             scores = scorer(take_rows(training.X, splits[0][1]), "X")
         else:

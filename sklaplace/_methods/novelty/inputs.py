@@ -22,6 +22,7 @@ from sklaplace._saving.tags import saved
 from sklaplace.preprocessing._categories import count_singles
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
 from sklaplace.preprocessing._layout import Layout
+from sklaplace.preprocessing._values import read_levels
 
 #: How many deviations away an unseen category or an unexpected gap lies.
 _SURPRISE = 10.0
@@ -67,6 +68,15 @@ def row_keys(X: Any, positions: np.ndarray) -> np.ndarray:
             columns = (column.values.tolist() for column in table.columns())
             keys.append(hashes(ascii(row).encode() for row in zip(*columns, strict=True)))
     return np.concatenate(keys)
+
+
+def comparable(X: Any, positions: np.ndarray) -> np.ndarray:
+    """Return some rows as numbers, which are equal within a column where the cells are."""
+    block = take_rows(X, positions)
+    table = Table(flat_block(block, slice(0, block.shape[0])), "NoveltyDetector")
+    if (matrix := table.matrix()) is not None:
+        return matrix
+    return np.column_stack([read_levels(column)[0] for column in table.columns()])
 
 
 @saved("novelty.input_space")

@@ -11,12 +11,13 @@ from sklearn.model_selection import PredefinedSplit
 
 from sklaplace._checks import is_integer
 from sklaplace._data.cv import find_holdout, group_codes
+from sklaplace._data.duplicates import Duplicates
 from sklaplace._data.fields import Fields
-from sklaplace._data.holdout import Folds, Holdout
+from sklaplace._data.holdout import Folds, Holdout, are_folds
 from sklaplace._data.rows import working_on
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty.census import Census, tallied
-from sklaplace._methods.novelty.inputs import width_of
+from sklaplace._methods.novelty.inputs import comparable, row_keys, width_of
 from sklaplace._methods.novelty.reference import POOL_SIZE, Pool, rows_that_fit
 from sklaplace._methods.novelty.scorer import NoveltyScorer
 from sklaplace._unwrap import fit_keyword, walk
@@ -54,6 +55,30 @@ class Training:
             self._fit_model(model, rows)
         pool = Pool(self.X, self.labels, self.weights, rng.permutation(rows)[:POOL_SIZE])
         return NoveltyScorer.of(self.method, model, pool, self.most_rows, self.fields), pool
+
+    def leaders(self) -> np.ndarray:
+        """Return each row's first copy, which is itself where rows recur by coincidence."""
+        kept, leaders = np.flatnonzero(self.weights), np.arange(len(self.weights))
+        with working_on(kept):
+            keys = row_keys(self.X, kept)
+        if len(np.unique(keys)) < len(keys):
+            copies = Duplicates.beyond_chance(
+                keys, lambda at: comparable(self.X, kept[at]), rows_that_fit(width_of(self.X))
+            )
+            leaders[kept] = kept[copies.leaders(n_folds=2)]
+        return leaders
+
+    def apart_from_copies(self, holdout: Holdout) -> tuple[Holdout, np.ndarray]:
+        """Put each row's copies in its fold, and mark the rows that stand for theirs.
+
+        Groups, and splits in time, already say which rows are new.
+        """
+        own = np.arange(len(self.weights))
+        if holdout.groups is None and are_folds(holdout.splits()):
+            moved = holdout.take(leaders := self.leaders())
+            if moved.splits():
+                return moved, leaders == own
+        return holdout, np.ones(len(own), bool)
 
     def score_out_of_fold(self, model: Any, splits: Folds, rng: np.random.Generator) -> np.ndarray:
         """Score each split's test rows by a detector that was fitted to its training rows."""

@@ -251,7 +251,9 @@ class TestConformal:
         ],
     )
     def test_calibration_rows_move_nothing_but_the_threshold(self, estimator, task, method):
-        held_back = conformal.split(np.arange(100), None, np.random.default_rng(0))[1]
+        held_back = conformal.split(np.arange(100), np.arange(100), None, np.random.default_rng(0))[
+            1
+        ]
         rows, y = make_data(task or "multiclass", n=100)
         other_rows, other_y = rows.copy(), y.copy()
         other_rows[held_back], other_y[held_back] = 5 * X_NEW[:19], y[:19]
@@ -263,11 +265,14 @@ class TestConformal:
         np.testing.assert_array_equal(first.explain(X_NEW), second.explain(X_NEW))
         assert first.offset_ != second.offset_
 
-    def test_copied_rows_are_warned_of(self):
-        with pytest.warns(UserWarning, match="X repeats its rows: 90% .* sample_weight"):
-            NoveltyDetector().fit(np.r_[X, X])
-        remedied = NoveltyDetector().fit(X, sample_weight=np.full(200, 2))
-        assert remedied.offset_ == pytest.approx(NoveltyDetector().fit(X).offset_)
+    def test_copies_and_weights_leave_the_threshold_as_it_was(self):
+        plain = NoveltyDetector().fit(X)
+        for other in (
+            NoveltyDetector().fit(np.r_[X, X]),
+            NoveltyDetector().fit(X, sample_weight=np.full(200, 2)),
+        ):
+            assert other.offset_ == pytest.approx(plain.offset_)
+            assert other.n_calibration_rows_ == plain.n_calibration_rows_
 
     @pytest.mark.parametrize("method", ["auto", "knn"])
     def test_a_common_row_is_ordinary_however_far_from_the_others(self, method):
