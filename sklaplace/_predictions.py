@@ -9,6 +9,7 @@ from sklearn.base import is_regressor
 from sklearn.compose import TransformedTargetRegressor
 from torch import Tensor
 
+from sklaplace._data.exposures import require_exposure
 from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import computed
 from sklaplace._data.tables import count_rows
@@ -33,6 +34,7 @@ def labelled(model: Any, X: Any, y: Any, sample_weight: Any = None) -> tuple[Any
     estimator, X = unwrap(model, X)
     if unit := fitted_unit(estimator):
         y = in_ticks(computed(y), unit, "y")
+    require_exposure(estimator, X, y, sample_weight)
     return estimator, X, y, sample_weight
 
 

@@ -1,6 +1,7 @@
 """``TabularNetRegressor(exposure=...)``, alone and under the estimators."""
 
 import pickle
+from copy import copy
 
 import numpy as np
 import pandas as pd
@@ -25,7 +26,9 @@ from sklaplace import (
     RGPRRegressor,
     SWAGRegressor,
     TabularEncoder,
+    scorers,
 )
+from sklaplace.diagnostics import calibration_report
 from sklaplace.nets import TabularNetRegressor
 
 
@@ -290,8 +293,44 @@ def test_a_bad_exposure_is_an_error_that_names_the_row(model, value, message):
         model.fit(over(X, years), COUNTS + 1, sample_weight=np.arange(len(X)) > 1)
 
 
+@pytest.mark.parametrize(
+    "judge",
+    [
+        scorers.neg_nll,
+        scorers.neg_crps,
+        scorers.neg_interval_score,
+        lambda model, *rows, **weights: model.score(*rows, **weights),
+        lambda model, *rows, **weights: scorers.neg_nll(make_pipeline(model), *rows, **weights),
+        lambda *given, **weights: calibration_report(*given, **weights).overall.p_value,
+        lambda model, *rows, **weights: copy(model).recalibrate(*rows, **weights).predict(FEW),
+    ],
+)
+def test_a_later_target_in_no_exposure_is_an_error_that_names_the_row(counts, judge):
+    rows, y = X[:40].copy(), COUNTS[:40].copy()
+    rows.loc[[3, 5], "years"], y[[3, 5]] = 0, [0, 2]
+    for weights in (None, np.arange(40) > 1):
+        with pytest.raises(ValueError, match="y is not zero in row 5,"):
+            judge(counts, rows, y, sample_weight=weights)
+    kept = np.arange(40) != 5
+    found = judge(counts, rows, y, sample_weight=kept)
+    assert np.isfinite(found).all()
+    assert_allclose(found, judge(counts, rows[kept], y[kept]))
+
+
+def test_so_it_is_for_a_net_an_ensemble_and_several_targets(net, both):
+    rows, y = over(FEW, [1, 1, 0, 1, 1, 1]), np.ones(6)
+    ensemble = DeepEnsembleRegressor(small(), n_estimators=2).fit(X, COUNTS)
+    for model, targets in ((net, y), (ensemble, y), (both, np.c_[0 * y, y])):
+        with pytest.raises(ValueError, match="y is not zero in row 2,"):
+            model.score(rows, targets)
+
+
+def test_nothing_in_no_exposure_is_certain(counts):
+    assert scorers.neg_nll(counts, over(FEW, 0.0), np.zeros(6)) == 0
+
+
 @pytest.mark.parametrize("value", [-1, np.nan])
-def test_so_it_is_in_a_prediction(net, counts, value):
+def test_a_bad_exposure_is_an_error_in_a_prediction(net, counts, value):
     for predict in (net.predict, counts.predict, counts.predict_interval):
         with pytest.raises(ValueError, match="in row 4,"):
             predict(over(FEW, [1, 1, 1, 1, value, 1]))

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import cast
 
-import numpy as np
-
 from sklaplace._base.model import Model
 from sklaplace._base.regression_model import RegressionModel
 from sklaplace._likelihoods.poisson import Poisson, counts_support
@@ -22,18 +20,9 @@ def count_model(model: Model, context: FitContext, atoms: Support | None) -> Reg
 
 
 def more_counts(
-    earlier: RegressionModel,
-    model: Model,
-    context: FitContext,
-    atoms: Support | None,
-    y: np.ndarray,
+    earlier: RegressionModel, model: Model, context: FitContext, atoms: Support | None
 ) -> RegressionModel:
     """Do the same after rows have been added. Without validation rows, the dispersion stays."""
-    if (odd := y != counts_support(y.shape[1]).snap(y)).any():
-        raise ValueError(
-            f"The earlier targets were counts, under a Poisson likelihood, but these have "
-            f"{y[odd][0]:g}. Mend them, or call fit on all the rows."
-        )
     if context.validation is not None:
         return count_model(model, context, atoms)
     return replace(earlier, **vars(replace(model, likelihood=earlier.likelihood)), atoms=atoms)

@@ -152,15 +152,10 @@ def rate_model(model: Model, context: FitContext, rates: Rates, atoms: Support |
 
 
 def more_rates(
-    earlier: RateModel, model: Model, context: FitContext, atoms: Support | None, y: np.ndarray
+    earlier: RateModel, model: Model, context: FitContext, atoms: Support | None
 ) -> RateModel:
     """Do the same after rows have been added. Without validation rows, the noise stays."""
     rates = earlier.likelihood
-    if (odd := y != rates.support.snap(y)).any():
-        raise ValueError(
-            f"The earlier targets were counts or amounts, which cannot be {y[odd][0]:g} as one of "
-            "these is. Mend them, or call fit on all the rows."
-        )
     if context.validation is not None:
         return rate_model(model, context, rates, atoms)
     return replace(earlier, **vars(replace(model, likelihood=rates)), atoms=atoms)

@@ -16,11 +16,11 @@ from sklaplace._data.containers import require_rows
 from sklaplace._data.fit_data import check_labels, check_values
 from sklaplace._data.pairing import paired
 from sklaplace._data.partitions import computed
+from sklaplace._data.rows import working_on
 from sklaplace._data.tables import count_rows, take_rows
 from sklaplace._data.time_units import fitted_unit
 from sklaplace._likelihoods.recalibration.classes import ClassCorrection
 from sklaplace._likelihoods.recalibration.targets import TargetCorrection
-from sklaplace._likelihoods.regression.noise import Noise
 from sklaplace._unwrap import thaw
 
 
@@ -61,12 +61,14 @@ class RecalibrationMixin:
         check_is_fitted(self)
         with self._working():
             draft = self._copy()
-            draft._follow(*self._labelled(X, y, sample_weight))
+            X, y, weights = self._labelled(X, y, sample_weight)
+            with working_on(np.flatnonzero(weights)):
+                draft._follow(*_positive(X, y, weights))
         self.__dict__ = draft.__dict__
         return self
 
     def _labelled(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, np.ndarray]:
-        """Return the rows of positive weight, with their targets and their weights."""
+        """Return the rows, with their checked targets and weights."""
         require_rows(X, n_features=vars(self).get("n_features_in_"))
         if y is None:
             raise ValueError("recalibrate needs the rows' labels, but y is None.")
@@ -75,7 +77,7 @@ class RecalibrationMixin:
         if (n_rows := count_rows(X := on_host(X))) != len(y):
             remedy = " For one record, pass [record]." * isinstance(X, dict)
             raise ValueError(f"X has {n_rows} rows, but y has {len(y)}.{remedy}")
-        return _positive(X, y, check_weights(sample_weight, len(y)))
+        return X, y, check_weights(sample_weight, len(y))
 
     def _follow(self, X: Any, y: np.ndarray, weights: np.ndarray) -> None:
         """Set the correction of a draft, changing nothing that it shares with the estimator."""
@@ -139,10 +141,9 @@ class RecalibratesTargets(RecalibrationMixin):
             given_support(pairs, y)
         if exposure := first.trained.exposure:  # A row without any says nothing.
             table = first.trained.encoding.encoder._table(X)
-            exposed = exposure.with_targets(table, y, weights, "y") > 0
+            exposed = exposure.to_learn_from(table, y, weights, "y") > 0
             X, y, weights = _positive(X, y, weights * exposed)
-        if not isinstance(first.likelihood, Noise):
-            _require_possible(first, y)
+        first.require_possible(y)
 
         origin = targets.moments.mean.numpy()
         earlier = self._correction or TargetCorrection.none(first.noise.limits.low == 0, origin)
@@ -157,18 +158,6 @@ class RecalibratesTargets(RecalibrationMixin):
 def _positive(X: Any, y: np.ndarray, weights: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
     kept = np.flatnonzero(weights)
     return (X, y, weights) if len(kept) == len(y) else (take_rows(X, kept), y[kept], weights[kept])
-
-
-def _require_possible(model: RegressionModel, y: np.ndarray) -> None:
-    """Refuse targets that a model of counts or of amounts cannot have."""
-    support = model.noise.limits
-    if accruals := getattr(model.likelihood, "accruals", None):
-        support = replace(support, whole=np.array([it.family == "counts" for it in accruals]))
-    if (odd := y != support.snap(y)).any():
-        raise ValueError(
-            f"The model predicts counts or amounts, which cannot be {y[odd][0]:g} as one of these "
-            "targets is. Mend them, or call fit on all the rows."
-        )
 
 
 def _admitting(model: RegressionModel, y: np.ndarray) -> RegressionModel:

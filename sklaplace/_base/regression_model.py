@@ -129,6 +129,14 @@ class RegressionModel(Model, Regression):
     noise: NoiseDistribution
     atoms: Support | None
 
+    def require_possible(self, y: np.ndarray) -> None:
+        """Refuse later targets that a model of counts or of amounts cannot have."""
+        if not isinstance(self.likelihood, Noise) and (odd := y != self.noise.limits.snap(y)).any():
+            raise ValueError(
+                f"The earlier targets were counts or amounts, which cannot be {y[odd][0]:g} as one "
+                "of these is. Mend them, or call fit on all the rows."
+            )
+
     def predict(self, X: Any) -> np.ndarray:
         return self._point(self._means(self.outputs(X)))
 

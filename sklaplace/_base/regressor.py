@@ -126,11 +126,12 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
     ) -> RegressionModel:
         """Drop the bounds that new targets break, and choose the noise again if it was retuned."""
         earlier, y = self._model, _all_targets(data)[0]
+        earlier.require_possible(y)
         atoms = earlier.atoms and earlier.atoms.loosened(y)
         if isinstance(earlier, RateModel):
-            return more_rates(earlier, model, context, atoms, y)
+            return more_rates(earlier, model, context, atoms)
         if isinstance(earlier.likelihood, Poisson):
-            return more_counts(earlier, model, context, atoms, y)
+            return more_counts(earlier, model, context, atoms)
         kept, noise = earlier.noise.loosened(y), None
         levels = (cast(Noise, each.likelihood).level for each in (earlier, model))
         if atoms and self._learns_noise(model) and len(context.validation or ()) >= LEAST_ROWS:

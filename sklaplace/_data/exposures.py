@@ -2,9 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from sklearn.frozen import FrozenEstimator
+from sklearn.utils import check_array, check_consistent_length
+from sklearn.utils.validation import check_is_fitted
+
+from sklaplace._checks import check_weights
+from sklaplace._data.partitions import computed
 
 
 def exposure_reader(estimator: Any) -> Callable[..., Any] | None:
@@ -21,6 +27,20 @@ def exposure_reader(estimator: Any) -> Callable[..., Any] | None:
     fitted &= estimator.initialized_
     setting = estimator.encoder_._layout.exposure if fitted else estimator.exposure
     return None if setting is None else partial(estimator._read_exposure, fitted=fitted)
+
+
+def require_exposure(estimator: Any, X: Any, y: Any, sample_weight: Any) -> None:
+    """Refuse a target that accrued in no exposure, if a fitted estimator reads one."""
+    encoder = getattr(estimator, "encoder_", None)
+    if hasattr(type(estimator), "_models"):
+        check_is_fitted(estimator)
+        encoder = getattr(estimator._models()[0].trained.encoding, "encoder", None)
+    if exposure := getattr(getattr(encoder, "_layout", None), "exposure", None):
+        table = cast(Any, encoder)._table(computed(X))
+        y = check_array(computed(y), ensure_2d=False, dtype=np.float64, input_name="y")
+        check_consistent_length(table.data, y)
+        weights = check_weights(computed(sample_weight), len(y))
+        exposure.with_targets(table, y.reshape(len(y), -1), weights, "y")
 
 
 def has_exposure(model: Any) -> bool:

@@ -149,7 +149,7 @@ def calibration_report(
         raise ValueError(f"X has {n_rows} rows, but y has {count_rows(y)}.")
     labels, codes = segments_by(X, by)
     weights, groups = check_weights(sample_weight, n_rows), check_groups(groups, n_rows)
-    estimator, X, y, _ = labelled(model, X, y)
+    estimator, X, y, _ = labelled(model, X, y, weights)
     if gives_probabilities(estimator):
         outcomes = Outcomes.of_classifier(estimator, X, y)
     else:

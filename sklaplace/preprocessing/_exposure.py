@@ -93,6 +93,13 @@ class Exposure:
                 f"{table.name(self.position)!r}, is zero. Nothing can happen in no exposure: mend "
                 "those rows, or drop them."
             )
+        return exposure
+
+    def to_learn_from(
+        self, table: Table, y: np.ndarray, weights: np.ndarray, name: str
+    ) -> np.ndarray:
+        """Return ``with_targets``, provided that some row has an exposure."""
+        exposure = self.with_targets(table, y, weights, name)
         if not weights @ exposure:
             raise ValueError(
                 f"The exposure, column {table.name(self.position)!r}, is zero for all of {name}, "

@@ -243,7 +243,7 @@ class TabularNetRegressor(RegressorMixin, TabularNet):
         exposure = exposure or Exposure.of(
             self.exposure, table, getattr(self.encoder, "read_as", None)
         )
-        return exposure, exposure.with_targets(table, y, weights, name)
+        return exposure, exposure.to_learn_from(table, y, weights, name)
 
     @property
     def predict_proba(self) -> Any:
