@@ -276,9 +276,11 @@ class TabularEncoder(TransformerMixin, Saved, BaseEstimator):
         validate_data(self, table.data, reset=False, skip_check_array=True)
         return table
 
-    def _weigh_surprises(self, shares: np.ndarray, drifts: dict[int, Drift]) -> None:
+    def _weigh_surprises(
+        self, shares: np.ndarray, drifts: dict[int, Drift], new_levels: dict[int, float]
+    ) -> None:
         """From now on, count a surprise by what it does to a network's outputs."""
-        self._layout = replace(self._layout, shares=shares, drifts=drifts)
+        self._layout = replace(self._layout, shares=shares, drifts=drifts, new_levels=new_levels)
 
 
 def encode_once(X: Any, **params: Any) -> tuple[np.ndarray, Layout]:

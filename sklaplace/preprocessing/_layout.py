@@ -68,6 +68,8 @@ class Layout:
         alone.
     exposure
         Reads the column that a network's rates are multiplied by, which has no output.
+    new_levels
+        What a new category counts for, where a network has shown the spread between the levels.
     """
 
     kinds: list[str]
@@ -94,6 +96,7 @@ class Layout:
     rare_gaps: dict[int, float] = field(default_factory=dict)
     monotone: tuple[int, ...] = ()
     exposure: Exposure | None = None
+    new_levels: dict[int, float] | None = None
 
     @cached_property
     def outputs(self) -> list[tuple[int, str]]:
@@ -132,6 +135,17 @@ class Layout:
         for j, (common, rare) in self.vocabularies.items():
             untried[j] = len(common) == 1 and rare is not None and not len(rare)
         return np.where(untried, 1 / n_columns, self.shares.clip(_LEAST_SHARE / n_columns, 1))
+
+    def level_indicators(self) -> dict[int, np.ndarray]:
+        """Return the outputs for the levels of columns that have only those, and no new ones."""
+        graded = set(self.origin[self.numeric].tolist())
+        found = {
+            j: first + np.arange(len(common) + bool(len(rare)))
+            for j, (common, rare) in self.vocabularies.items()
+            if rare is not None and j not in graded and self.unusual.get(j, 1) == 1
+            if (first := self._one_hot[j][1]) is not None
+        }
+        return {j: own for j, own in found.items() if len(own) > 1}
 
     def describe(self, j: int) -> str:
         """Say in words how an input column is read."""
@@ -178,7 +192,7 @@ class Layout:
         for j, column in enumerate(table.columns()):
             if (own := new & (columns == j)).any():
                 values[own] = self.levels(j, column)[0][rows[own]]
-        sizes = self.importance[columns] * np.where(new, self._unusual[columns], 1)
+        sizes = np.where(new, self._unseen_sizes[columns], self.importance[columns])
         parts = [(rows, columns, values, sizes, ~new)]
         for j, counts, of_gaps in self._lesser_surprises(encoded):
             at = np.flatnonzero(counts)  # Rows beyond a column's range share one error.
@@ -220,8 +234,12 @@ class Layout:
         return found
 
     @cached_property
-    def _unusual(self) -> np.ndarray:
-        return np.array([self.unusual.get(j, 1.0) for j in range(len(self.kinds))])
+    def _unseen_sizes(self) -> np.ndarray:
+        """What a new category adds to its row's count, in each input column."""
+        sizes = self.importance * [self.unusual.get(j, 1.0) for j in range(len(self.kinds))]
+        for j, size in (self.new_levels or {}).items():
+            sizes[j] = max(size, _LEAST_SHARE / len(self.kinds))
+        return sizes
 
     def _encode(self, table: Table, *, training: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the encoding, and masks of the unseen values and of the unexpected gaps."""
@@ -262,7 +280,7 @@ class Layout:
         if not (gaps.any() or unseen.any()):
             return encoded, unseen, gaps
         unexpected = gaps & ~(self.had_gaps | expected)
-        encoded[:, -2] += unseen @ (self.importance * self._unusual)
+        encoded[:, -2] += unseen @ self._unseen_sizes
         encoded[:, -1] += unexpected @ self.importance
         return encoded, unseen, unexpected
 

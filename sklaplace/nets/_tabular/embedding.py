@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sklaplace._data.encoding import COUNTS, WITHOUT_COUNTS
 from sklaplace._saving.tags import saved
 from sklaplace.nets._tabular.spikes import MOST_SPIKES, find_spikes
 
@@ -30,7 +31,8 @@ class PiecewiseLinearEncoding(nn.Module):
     the columns themselves pass through, so far from the data it is linear. Each piece is centred
     on ``inputs``, the encoded training rows.
 
-    A ``held`` column stops at the ends of its training range.
+    A ``held`` column stops at the ends of its training range. See ``average_blanks`` for what
+    becomes of a category that has no indicator.
     """
 
     column: Tensor
@@ -40,6 +42,8 @@ class PiecewiseLinearEncoding(nn.Module):
     height: Tensor
     held: Tensor
     ends: Tensor
+    #: Each column's indicators, padded by repeats; and each input's column and mean among those.
+    blanks: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def __init__(self, inputs: np.ndarray, pieces: list[Piece], held: Sequence[int] = ()) -> None:
         super().__init__()
@@ -55,7 +59,25 @@ class PiecewiseLinearEncoding(nn.Module):
         for name, row in zip(("start", "span", "center", "height"), table[1:], strict=True):
             self.register_buffer(name, row.contiguous())
 
+    def average_blanks(self, inputs: np.ndarray, columns: Sequence[np.ndarray]) -> None:
+        """From now on, read a column whose indicators are all zero as their mean over ``inputs``.
+
+        Every training row had one set, and no counts. So the data say nothing of the weights in
+        those two directions, and the doubt about a row that lay along them would be the prior's.
+        """
+        owner, means = np.zeros(inputs.shape[1], np.int64), np.zeros(inputs.shape[1])
+        for number, own in enumerate(columns):
+            owner[own], means[own] = number, inputs[:, own].mean(0)
+        most = max(map(len, columns))
+        self.blanks = np.stack([np.resize(own, most) for own in columns]), owner, means
+
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.blanks is not None:
+            slots, owner, means = (torch.tensor(it, device=inputs.device) for it in self.blanks)
+            blank = (inputs == 0)[:, slots].all(2)
+            inputs = torch.where(blank[:, owner] & (means > 0), means.to(inputs.dtype), inputs)
+            counts = inputs[:, COUNTS] * ~blank.any(1, keepdim=True)
+            inputs = torch.cat([inputs[:, WITHOUT_COUNTS], counts], dim=1)
         if len(self.held):
             inputs = inputs.index_copy(1, self.held, _columns(inputs, self.held).clamp(*self.ends))
         pieces = _columns(inputs, self.column).sub_(self.start).div_(self.span).clamp(0, 1)

@@ -33,7 +33,7 @@ from sklaplace.nets._penalties import ACET, OutlierExposure
 from sklaplace.nets._tabular.constraints import is_constrained, read_constraints, signs_of_inputs
 from sklaplace.nets._tabular.counts import count_copies
 from sklaplace.nets._tabular.drift import measure_drift
-from sklaplace.nets._tabular.importance import column_shares
+from sklaplace.nets._tabular.importance import column_shares, new_level_sizes
 from sklaplace.nets._tabular.losses import Loss
 from sklaplace.nets._tabular.options import callbacks_by_name, choose_options
 from sklaplace.nets._tabular.params import SavesParams
@@ -225,7 +225,12 @@ class TabularNet(Saved, SavesParams, NeuralNet, BuiltinNet):
         for position, drift in measure_slopes(module, inputs).items():
             drifts[int(layout.quantities[position])] = drift
         shares = column_shares(module, inputs, layout.origin, self.n_features_in_)
-        self.encoder_._weigh_surprises(shares, drifts)
+        new_levels = {}
+        if not is_classifier(self) and (levels := layout.level_indicators()):
+            new_levels = new_level_sizes(module, inputs, levels)
+            columns = [np.flatnonzero((layout.origin == j) & ~layout.numeric) for j in levels]
+            module.embedding.average_blanks(inputs, columns)
+        self.encoder_._weigh_surprises(shares, drifts, new_levels)
 
     def _find_holdout(
         self, X: Any, y: np.ndarray, weights: np.ndarray, groups: Any
