@@ -1,11 +1,13 @@
 """The base of all estimators: an atomic ``fit``, a versioned pickle, and a search's tokens."""
 
 import copy
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator
+from sklearn.model_selection import GridSearchCV
 from skorch import NeuralNet
 
 from sklaplace._checks import check_verbose
@@ -30,6 +32,15 @@ class RequestsWhenFrozen:
         return object.__new__(kind).get_metadata_routing()
 
 
+def _called_by_a_search() -> bool:
+    """Tell a search from a loop that clones as it does, between whose turns code may be edited.
+
+    It goes by the module, since joblib may draw candidates in a thread that is not inside ``fit``.
+    """
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return GridSearchCV.__module__ in callers  # The other searches' base is there too.
+
+
 class DurableEstimator(Saved, BaseEstimator):
     """The base of every estimator that fits a model."""
 
@@ -38,7 +49,8 @@ class DurableEstimator(Saved, BaseEstimator):
     def __sklearn_clone__(self) -> Self:
         with search.belonging_to(search.CURRENT.get()):  # Estimators inside this one get no tokens.
             clone: Self = BaseEstimator.__sklearn_clone__(self._for_cloning())
-        search.hand_down(self, clone)
+        if _called_by_a_search():
+            search.hand_down(self, clone)
         return clone
 
     def _for_cloning(self) -> Self:

@@ -17,7 +17,6 @@ import shutil
 import stat
 import tempfile
 import threading
-import traceback
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
@@ -25,8 +24,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
-
-from sklearn.model_selection import GridSearchCV
 
 T = TypeVar("T")
 
@@ -110,17 +107,7 @@ def _give(estimator: Any, tokens: _Tokens) -> None:
 
 def hand_down(parent: Any, clone: Any) -> None:
     """Give a search's new clone its own token, and hand it its parent's."""
-    if _called_by_a_search():
-        _give(clone, _Tokens(Search(), _tokens(parent).own))
-
-
-def _called_by_a_search() -> bool:
-    """Tell a search from a loop that clones as it does, between whose turns code may be edited.
-
-    It goes by the module, since joblib may draw candidates in a thread that is not inside ``fit``.
-    """
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return GridSearchCV.__module__ in callers  # The other searches' base is there too.
+    _give(clone, _Tokens(Search(), _tokens(parent).own))
 
 
 def activate(estimator: Any) -> None:

@@ -80,7 +80,7 @@ def temporary(tmp_path, monkeypatch):
 @pytest.fixture
 def as_a_search(monkeypatch):
     """Give the test's own clones the tokens that a search's get."""
-    monkeypatch.setattr(search, "_called_by_a_search", lambda: True)
+    monkeypatch.setattr("sklaplace._base.durable._called_by_a_search", lambda: True)
 
 
 def run(model, grid, kind=GridSearchCV, **options):
