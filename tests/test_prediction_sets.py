@@ -65,8 +65,8 @@ def test_only_mapies_row_of_zeros_is_excused():
 
 def test_the_manuals_sets_cover_the_rare_class():
     page = {}
-    for block in code_of("decisions.md"):
-        if "TunedThreshold" not in block:
+    for block in code_of("classes.md"):
+        if "TunedThreshold" not in block and "class_weight" not in block:
             exec(block, page)
     model, class_sets = page["model"], page["class_sets"]
     assert page["sets"][page["y_new"] == "fraud", 0].mean() < 0.3
