@@ -116,6 +116,7 @@ def test_a_column_that_names_the_group_does_not_leak_through_its_encoding():
     assert 0.85 < model.noise_[0] < 1.2
 
 
+@pytest.mark.thorough
 def test_later_dates_get_the_error_of_a_forecast():
     """Each ten days have a level of their own, which is easy to fill in and cannot be foreseen."""
     found = []
@@ -321,6 +322,7 @@ def test_any_splitter_will_do(cv, task):
     assert model.score(*make_data(task, 300, seed=1)) > (0.55 if task == "multiclass" else 0.3)
 
 
+@pytest.mark.thorough
 def test_copies_stay_together_under_a_splitter():
     rng = np.random.default_rng(0)
     rows, y, again = rng.normal(size=(80, 4)), rng.normal(size=80), rng.permutation(400) % 80
@@ -336,6 +338,7 @@ def test_a_built_in_net_has_both_and_lends_its_cv():
     assert inner.fit(X, Y).noise_ == outer.fit(X, Y).noise_
 
 
+@pytest.mark.thorough
 def test_groups_pass_through_pipelines_searches_and_cross_validation():
     pipeline = Pipeline([("scale", StandardScaler()), ("model", quick(cv=GroupKFold(3)))])
     train, _ = next(GroupKFold(2).split(X, groups=GROUPS))
@@ -361,6 +364,7 @@ def test_groups_pass_through_pipelines_searches_and_cross_validation():
         assert found["estimator"][0][-1].noise_ == part
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("builtin", [True, False])
 def test_the_cache_tells_groups_and_splitters_apart(builtin, tmp_path):
     model = quick() if builtin else sl.LaplaceRegressor(make_net("one_target", max_epochs=2))
@@ -415,6 +419,7 @@ def test_the_detector_keeps_its_rate_on_new_subjects():
     assert false_alarms(sl.NoveltyDetector().fit(X)) > 2 * 0.05  # Untold, it misses its rate.
 
 
+@pytest.mark.thorough
 def test_the_detector_hands_both_to_its_model():
     net = quick_builtin(False).set_params(max_epochs=5)
     for estimator in (net, Pipeline([("model", sl.RGPRRegressor(net))])):

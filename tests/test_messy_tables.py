@@ -58,6 +58,7 @@ def test_a_respelling_never_changes_a_prediction(clean_model, number, date, word
     assert_array_equal(found, clean_model.predict(X, return_std=True))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("spelling", list(zip(NUMBERS, DATES, WORDS, strict=True))[1:3])
 def test_a_respelt_table_with_identifiers_gives_the_clean_model(clean_model, spelling):
     X, y = sales()
@@ -74,6 +75,7 @@ def test_the_detector_reads_prices():
     assert detector.readings_["price"].startswith("numbers from text")
 
 
+@pytest.mark.thorough
 def test_many_shops_come_near_ridge_and_a_new_one_is_covered():
     rng = np.random.default_rng(0)
     shop = np.tile(np.arange(150), 11)
@@ -116,6 +118,7 @@ def test_a_first_gap_adds_the_variance_that_its_column_explained():
     assert_allclose(std, np.hypot(slopes, 0.5), rtol=0.2)
 
 
+@pytest.mark.thorough
 def test_a_wild_cell_costs_neither_its_column_nor_the_detector():
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"age": rng.uniform(18, 90, 500), "x": rng.normal(size=500)})
@@ -152,6 +155,7 @@ def test_a_vast_sparse_table_is_refused_with_its_size():
         RGPRRegressor().fit(sparse.eye(5000, 50_000, format="csr"), np.arange(5000.0))
 
 
+@pytest.mark.thorough
 def test_the_detector_names_a_bad_target_by_the_callers_row():
     X, y = sales()
     detector = NoveltyDetector(TabularNetRegressor(max_epochs=2))

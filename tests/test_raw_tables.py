@@ -57,6 +57,7 @@ def test_a_table_too_wide_for_the_piecewise_linear_encoding_is_fitted():
     assert RGPRRegressor(LaplaceRegressor(noise="heteroscedastic")).fit(X, y).score(X, y) > 0.8
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("estimator", [RGPRClassifier, RGPRRegressor])
 @settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(

@@ -52,6 +52,7 @@ def test_a_grid_on_concrete_trains_four_times(data_home, trainings):
     assert -found.best_score_ < 0.7  # The targets' own mean and deviation give 1.42.
 
 
+@pytest.mark.thorough
 def test_a_grid_trains_once_per_fold_and_scores_as_if_uncached(trainings):
     X, y = make_data(n=90)
     found = search(RGPRClassifier(make_net()), X, y)
@@ -59,6 +60,7 @@ def test_a_grid_trains_once_per_fold_and_scores_as_if_uncached(trainings):
     assert_array_equal(scores(found), scores(search(RGPRClassifier(make_net(), memory=None), X, y)))
 
 
+@pytest.mark.thorough
 def test_the_builtin_network_is_cached_alike(trainings, monkeypatch):
     fit = TabularNetRegressor.fit
 
@@ -137,6 +139,7 @@ class Noting(MLP):
         return super().forward(x)
 
 
+@pytest.mark.thorough
 def test_workers_share_each_training_and_the_cores(tmp_path, monkeypatch):
     for library in ("OMP", "MKL"):
         monkeypatch.delenv(f"{library}_NUM_THREADS", raising=False)

@@ -83,6 +83,7 @@ ADMISSIONS = [512, 313, 89, 19, 353, 207, 17, 8, 120, 205, 202, 391]
 ADMISSIONS += [138, 279, 131, 244, 53, 138, 94, 299, 22, 351, 24, 317]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("factor", [1, 1000])
 def test_a_table_of_counts_predicts_as_the_expanded_table(factor):
     cells = pd.MultiIndex.from_product([list("ABCDEF"), ["m", "f"], [True, False]]).to_frame(False)
@@ -177,6 +178,7 @@ def test_one_record_with_an_unreadable_cell_is_served(car_model, column, cell):
     assert found == car_model.predict(X.assign(**{column: None}))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n_gaps", [1, 4, 10, 40])
 def test_a_gap_is_covered_however_few_training_had(n_gaps):
     rng = np.random.default_rng(0)
@@ -202,6 +204,7 @@ def test_a_column_that_is_written_in_another_way_is_refused(car_model, column, c
         car_model.predict(X.assign(**{column: change(X[column])}))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(2))
 def test_fees_that_are_seldom_charged_do_not_throw_the_mean(seed):
     rng = np.random.default_rng(seed)
@@ -224,6 +227,7 @@ def test_a_seldom_charged_fee_with_an_effect_is_followed_or_covered(n_charged):
     assert (abs(mean - [45, 90]) < (2 * std if n_charged == 5 else 9)).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_rounding_errors_give_no_slope(dtype):
     X = np.random.default_rng(0).normal(size=(400, 2)).astype(dtype)

@@ -30,6 +30,7 @@ def test_the_intercepts_maximise_the_penalised_likelihood():
     assert_allclose(log_softmax(found), log_softmax(expected), atol=0.05)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "slope", [1, *(pytest.param(slope, marks=pytest.mark.thorough) for slope in (0, 2))]
 )

@@ -52,6 +52,7 @@ def pit(distribution, y):
     return distribution.cdf(y) - np.random.default_rng(0).random(y.shape) * distribution.pmf(y)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["skewed", "two modes", "claims", "counts"])
 def test_new_targets_are_uniform_under_the_prediction_and_add_up(kind):
     model, (X, y) = fitted(kind), draw(kind, 4000, seed=1)

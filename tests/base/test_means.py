@@ -46,6 +46,7 @@ def fitted(kind):
     return sl.RGPRRegressor().fit(*draw(kind)[:2])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", N_ROWS)
 def test_the_training_rows_means_add_up_and_are_the_networks_own(kind):
     model, (X, y, _) = fitted(kind), draw(kind)
@@ -193,6 +194,7 @@ def one_story(model, X, tolerance):
     return draws
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["lognormal", "claims", "rare counts"])
 def test_every_method_tells_of_one_latent_variance(kind):
     model, X = fitted(kind), draw(kind, 300 if kind == "lognormal" else 50, seed=1)[0]
@@ -216,6 +218,7 @@ def test_other_estimators_do_so_too(build):
     one_story(model, new, 0.2)
 
 
+@pytest.mark.thorough
 def test_draws_far_from_the_data_have_the_covariance_of_clipped_gaussians():
     X = draw("lognormal", 40, seed=1)[0]
     one_story(fitted("lognormal"), X.assign(a=30 * X["a"], b=30 * X["b"]), 0.2)

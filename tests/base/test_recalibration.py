@@ -78,6 +78,7 @@ def covered(model, X, y, coverage=0.9):
     return ((low <= y) & (y <= high)).mean(0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("shift", "slope", "noise"),
     [(10, 1, 1), (0, 1, 3), (0, 1, 0.1), (-1, 1.5, 2), (1e6, 1, 1), (0, 1, 1e4)],
@@ -98,6 +99,7 @@ def test_few_rows_are_trusted_little():
     assert moves[0] == moves[1] == 0 < moves[2] < 1 < moves[3] < 1.8 < moves[4] < 2.1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [1, 50, 250])
 def test_recent_rows_count_for_more(size):
     model, (X, y) = regressor().recalibrate(*amounts(3000, 1, 2)), amounts(250, 2, -2)
@@ -235,6 +237,7 @@ def _shaped(draw, kind="built-in"):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("draw", "kind", "change"),
     [
@@ -411,6 +414,7 @@ def test_the_state_has_a_fixed_size():
     assert abs(len(pickle.dumps(model.recalibrate(*amounts(5000, 2, 1)))) - size) < 50
 
 
+@pytest.mark.thorough
 def test_partial_fit_keeps_it_and_so_does_rgpr_over_the_frozen_model():
     model = regressor().recalibrate(*amounts(500, 1, 3))
     wrapper = RGPRRegressor(FrozenEstimator(model)).fit(*amounts(2000, 0))

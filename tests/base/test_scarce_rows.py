@@ -42,6 +42,7 @@ def test_the_mixture_of_scales_is_students_t(freedom):
     assert_allclose(found, levels, atol=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n", [3, 6, 12])
 def test_few_rows_of_noise_give_the_textbook_interval(n):
     rng, ratios = np.random.default_rng(n), []
@@ -96,6 +97,7 @@ def coverage_with_copies(net, n_copies, n_columns):
     return np.mean(found)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n_copies", [20, 60, 600])
 def test_copies_cost_no_coverage(n_copies):
     assert coverage_with_copies(None, n_copies, 8) == pytest.approx(0.9, abs=0.03)
@@ -124,6 +126,7 @@ def test_the_rows_of_a_discrete_table_are_no_copies():
     assert_array_equal(Duplicates.in_table(X, X.sum(1)).leaders(8), np.arange(400))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n", [200, 500])
 def test_many_weak_columns_are_fitted_as_well_as_by_ridge(n):
     rng = np.random.default_rng(0)

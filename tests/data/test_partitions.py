@@ -87,6 +87,7 @@ class Watched(MLP):
         return super().forward(x)
 
 
+@pytest.mark.thorough
 def test_workers_sum_their_own_chunks_and_one_may_die(client, tmp_path):
     X, y = make_data(n=600)
     net = frozen_net("multiclass", X, y, Watched)
@@ -116,6 +117,7 @@ def test_predictions_are_lazy_and_by_partition(client, task):
     assert_allclose(scores.compute(), expected)
 
 
+@pytest.mark.thorough
 def test_raw_frames(client):
     X, y = make_data(n=120)
     frame = pd.DataFrame(X, columns=list("abcd")).assign(d=np.where(X[:, 3] > 0, "u", "v"))

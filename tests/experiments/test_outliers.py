@@ -109,6 +109,7 @@ def test_no_verdict_when_nothing_is_learnt():
     assert "yes" not in str(report)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("unit", [1e-3, 1e3])
 def test_no_verdict_in_a_unit_that_dwarfs_or_drowns_the_kernel(unit):
     X, y = make_table()

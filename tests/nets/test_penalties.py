@@ -378,6 +378,7 @@ def test_swag_and_the_processes_start_from_the_net_that_each_way_trains(way, tas
         assert model.score(rows, targets) > reference.score(rows, targets) - 0.15
 
 
+@pytest.mark.thorough
 def test_outlier_exposure_outlasts_what_the_other_methods_do_after_it():
     aurocs = []
     for callbacks in ([], [OutlierExposure(uniform_noise)]):

@@ -114,6 +114,7 @@ def test_a_written_date_is_read_back(moment, date, clock):
 PIECES = [*"0123456789-+.,:/ '()$%eTZ٣²", "00", "2020", "99999", "mar", "pm", " days ", "年", "utc"]
 
 
+@pytest.mark.thorough
 @settings(max_examples=1500)
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join) | st.text())
 def test_any_text_is_read_without_an_error_or_an_infinity(text):

@@ -59,6 +59,7 @@ def memory(request, tmp_path):
     return "auto"
 
 
+@pytest.mark.thorough
 def test_all_post_hoc_settings_share_one_training(trainings, memory):
     net = make_net(callbacks=[LRScheduler("StepLR", step_size=3), GradientNormClipping(1.0)])
     models = [

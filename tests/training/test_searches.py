@@ -119,6 +119,7 @@ MODELS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["sequential", "threading", "loky"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_search_trains_once_a_fold(name, backend, net, notes, temporary):

@@ -70,6 +70,7 @@ def one_column():
     return x, np.sin(3 * x[:, 0]) + NOISE * rng.normal(size=30), np.linspace(-2, 2, 9)[:, None]
 
 
+@pytest.mark.thorough
 def test_svgp_finds_the_hyperparameters_of_the_exact_process():
     x, target, new = one_column()
     model = SVGPRegressor(kernel="rbf", noise=NOISE, max_iter=600).fit(x, target)

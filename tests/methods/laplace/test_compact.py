@@ -127,6 +127,7 @@ def test_auto_keeps_no_training_row_where_the_kernel_form_does(task, width):
     assert (n_kept("auto"), n_kept("full")) == (0, 60)
 
 
+@pytest.mark.thorough
 def test_the_default_is_small_and_takes_most_of_the_noise_for_noise():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1700, 8))

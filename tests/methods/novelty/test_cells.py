@@ -116,6 +116,7 @@ class TestLooseCells:
 
 
 class TestConstants:
+    @pytest.mark.thorough
     @pytest.mark.parametrize("with_model", [False, True])
     @pytest.mark.parametrize(("usual", "new"), [(230, 200), (230, 230.1), (0, 0.01), (2020, 2021)])
     def test_a_change_is_flagged_and_named(self, usual, new, with_model):

@@ -227,6 +227,7 @@ class TestConformal:
         np.testing.assert_array_equal(detector.predict(rows) == -1, p <= rate)
         np.testing.assert_array_equal(detector.decision_function(rows), scores - detector.offset_)
 
+    @pytest.mark.thorough
     @pytest.mark.parametrize("kind", ["plain", "sorted and weighted", "rounded"])
     def test_the_rate_holds_on_average(self, kind):
         rng, rates = np.random.default_rng(0), []

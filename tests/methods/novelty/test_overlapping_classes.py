@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 
@@ -6,6 +7,7 @@ from sklaplace import NoveltyDetector
 from sklaplace.metrics import ood_auroc_score
 
 
+@pytest.mark.thorough
 def test_a_model_that_cannot_tell_the_new_class_does_not_drown_the_input():
     """Breiman's waveforms: the network's layers put the third class among the other two."""
     rng, gaps = np.random.default_rng(3), []

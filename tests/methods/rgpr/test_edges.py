@@ -63,6 +63,7 @@ def test_variances_covariances_and_draws_match_the_reference():
     assert_array_equal(model.predict_interval(X), plain.predict_interval(X))
 
 
+@pytest.mark.thorough
 def test_a_tail_that_bends_is_widened_and_a_straight_one_is_not():
     rng = np.random.default_rng(0)
     X = np.column_stack([rng.uniform(-2, 2, 500), rng.normal(size=500)])

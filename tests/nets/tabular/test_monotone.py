@@ -245,6 +245,7 @@ def test_the_network_alone_learns_every_shape(truth):
     assert net.score(X[1000:], y[1000:]) > 0.99
 
 
+@pytest.mark.thorough
 def test_every_spelling_gives_one_fit_and_zeros_give_the_free_one():
     X, signal = table(0, 60)
 

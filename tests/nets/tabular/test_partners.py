@@ -89,6 +89,7 @@ def test_trees_lower_a_classifiers_loss():
     assert_allclose(far, 1 / 3, atol=0.01)
 
 
+@pytest.mark.thorough
 def test_every_prediction_has_the_partners_in_it(boxed):
     X = boxes()[0][-50:]
     mean = boxed.net_.predict(X).ravel()
@@ -195,6 +196,7 @@ def test_partners_must_be_a_boolean():
         TabularNetRegressor(partners="trees").fit(*boxes(30))
 
 
+@pytest.mark.thorough
 def test_validation_rows_that_training_saw_do_not_size_the_intervals():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1300, 3))
@@ -205,6 +207,7 @@ def test_validation_rows_that_training_saw_do_not_size_the_intervals():
         assert coverage(model, X[400:], y[400:]) == pytest.approx(0.9, abs=0.05)
 
 
+@pytest.mark.thorough
 def test_things_measured_three_times_leave_new_ones_covered():
     rng = np.random.default_rng(0)
     X, rows = rng.normal(size=(1200, 5)), np.arange(200).repeat(3)
