@@ -99,7 +99,8 @@ class IncrementalEstimator(GaussianEstimator):
             )
         else:
             self.__dict__ = updated.__dict__
-        self._model = replace(self._model, dissent=found)
+        # Kept at the limit at most, so that the next part is added if its own labels are right.
+        self._model = replace(self._model, dissent=min(found, MOST_DISSENT))
 
     def _keeps_prior(self) -> bool:
         """Tell whether the prior was tuned on held-out labels, which later rows cannot redo."""

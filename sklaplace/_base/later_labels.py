@@ -21,7 +21,8 @@ MOST_DISSENT = 5.0
 def dissent(model: Model, examples: Examples, earlier: float) -> float:
     """Add to the ``earlier`` dissent how much likelier the labels are if the model is wrong.
 
-    The sum is bounded on both sides, so that neither right nor wrong rows are long remembered.
+    It stops at zero, so that right rows do not hide later wrong ones. No label counts more than
+    once, however heavy its row.
     """
     some = examples.take(subsample(len(examples), model.posterior.network.n_outputs))
     likelihood = model.likelihood.without_sampling()
@@ -30,5 +31,5 @@ def dissent(model: Model, examples: Examples, earlier: float) -> float:
     p = (-likelihood.at(model.posterior.network, some.rows).loss(latent, some.targets)).exp()
     at_random = 1 / len(model.trained.targets.classes)
     right, wrong = ((1 - share) * p + share * at_random for share in (_STRAY, _WRONG))
-    gain = float(some.weights @ (wrong / right).log() / some.weights.mean())
-    return min(max(earlier + gain, 0.0), 2 * MOST_DISSENT)
+    gain = float(some.weights @ (wrong / right).log() / some.weights.max())
+    return max(earlier + gain, 0.0)

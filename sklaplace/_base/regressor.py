@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags
 
 from sklaplace._base.bounds import (
@@ -29,6 +30,7 @@ from sklaplace._base.noise import (
     training_likelihood,
     with_piles,
 )
+from sklaplace._base.off_scale import warn_if_off_scale
 from sklaplace._base.rates import (
     RateModel,
     estimate_rates,
@@ -108,6 +110,8 @@ class GaussianRegressor(DistributionRegressor, GaussianEstimator):
             return rate_model(model, context, rates, Support.of_atoms(y, weights))
         if isinstance(model.likelihood, Poisson):
             return count_model(model, context, Support.of_atoms(y, weights))
+        if isinstance(self.estimator, FrozenEstimator) and not context.trained.encoding.raw:
+            warn_if_off_scale(model, context.training)
         atoms, given, noise = Support.of_atoms(y, weights), self._given_bounds(y), None
         n_rows = max(len(context.training), len(getattr(context.trained.folds, "positions", ())))
         affordable = n_rows >= LEAST_ROWS and y.shape[1] <= _MOST_TARGETS

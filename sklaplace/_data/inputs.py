@@ -201,9 +201,12 @@ def _of_records(X: Records, owner: str, name: str) -> np.ndarray:
 
 
 def _not_numeric(name: str, column: Any) -> ValueError:
+    unrouted = " A Pipeline does not transform X_val unless transform_input names it."
     return ValueError(
         f"Column {column!r} of {name} is not numeric, and your own net takes numbers only. Put "
         "sklaplace.TabularEncoder before the estimator in a Pipeline, or use the built-in network."
+        + unrouted
+        * (name == "X_val")
     )
 
 

@@ -15,7 +15,7 @@ from sklaplace._methods.novelty.census import Tally, tallied
 from sklaplace._methods.novelty.detector import NoveltyDetector, checked_rows
 from sklaplace._reports import table
 from sklaplace._reports.significance import shared_out
-from sklaplace._reports.two_samples import Measure, Samples, p_values_of
+from sklaplace._reports.two_samples import Comparison, Measure, Samples, p_values_of
 from sklaplace._unwrap import unwrap, walk
 from sklaplace.preprocessing._categories import fingerprints
 from sklaplace.preprocessing._values import Key, describe
@@ -221,12 +221,19 @@ def _clearest_changes(columns: list[tuple[Samples, list[Measure]]]) -> dict[str,
     for _, measures in columns:
         own = slice(start, start := start + len(measures))
         best = np.lexsort((-np.abs([test.shift for test in tests[own]]), p_values[own]))[0]
-        test, measure = tests[own][best], measures[best]
         p_value = min(len(measures) * p_values[own][best], 1)
+        if measures[best].name == "deviation" and _level_explains(*tests[own][best - 1 : best + 1]):
+            best -= 1
+        test, measure = tests[own][best], measures[best]
         finding = measure.findings[int(test.shift > 0)]
         lines.append((abs(test.shift), measure.name, *test.figures, p_value, finding))
     names = "shift", "measure", "training", "batch", "p_value", "finding"
     return {name: np.array([line[i] for line in lines]) for i, name in enumerate(names)}
+
+
+def _level_explains(mean: Comparison, deviation: Comparison) -> bool:
+    """Tell whether the mean square, which tests the spread, has changed mostly through the mean."""
+    return abs(np.diff(mean.figures)[0]) ** 2 > abs(np.diff(np.square(deviation.figures))[0])
 
 
 def _novelty(ordinary: np.ndarray, scores: np.ndarray, offset: float, groups: Any) -> float:

@@ -47,7 +47,7 @@ class KnownSplits:
                 earlier[kept[now]], later[self.positions[then]] = then, now
                 folds = folds and replace(folds, positions=later[folds.positions])
                 return replace(data, holdout=self.holdout.take(earlier)), folds
-        if data.X_val is None:
+        if data.X_val is None and not self.holdout.shuffled:
             warnings.warn(
                 "The frozen net was fitted with cv or groups, but these are not the rows that it "
                 "was fitted on, so later dates or new groups get too little uncertainty. Pass all "

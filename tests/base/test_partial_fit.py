@@ -206,7 +206,25 @@ def test_wrong_labels_add_up_even_one_at_a_time():
         early = feed(copy.copy(first_part(LaplaceClassifier)), range(30))
     with pytest.warns(UserWarning, match="left out"):
         late = feed(copy.copy(early), range(30, 60))
-    assert_array_equal(doubt(late), doubt(early))
+    # Only the few get in whose wrong label the model finds likely.
+    assert_allclose(doubt(late), doubt(early), rtol=0.015)
+
+
+def test_right_rows_count_again_at_once_after_a_wrong_part():
+    first, (X, y) = first_part(LaplaceClassifier), noisy_classes(300, 1)
+    with pytest.warns(UserWarning, match="left out"):
+        model = copy.copy(first).partial_fit(X, (y + 1) % 3)
+    right = first.predict(X[:10])
+    expected = copy.copy(first).partial_fit(X[:10], right)
+    assert_array_equal(doubt(model.partial_fit(X[:10], right)), doubt(expected))
+
+
+def test_one_stray_label_does_not_decide_however_heavy():
+    first, (X, y) = first_part(LaplaceClassifier), noisy_classes(100, 1)
+    p = first.predict_proba(X)
+    row, y[row] = np.unravel_index(p.argmin(), p.shape)
+    model = copy.copy(first).partial_fit(X, y, sample_weight=1 + 49 * (np.arange(100) == row))
+    assert doubt(model)[1] < doubt(first)[1]
 
 
 def test_noisy_labels_and_a_few_stray_ones_all_count():

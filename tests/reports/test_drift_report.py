@@ -161,3 +161,10 @@ def test_false_alarms_come_at_the_stated_rate_after_few_training_rows(size):
             report = drift_report(detector, rows(600, 1000 + 2 * seed + i), groups=own)
             alarms.append(report.p_value <= 0.2)
     assert 0.01 < np.mean(alarms) < 0.26
+
+
+def test_a_column_that_moves_to_one_new_value_is_higher_and_not_wider():
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.choice([3, 4], 1000, p=[0.6, 0.4]), rng.normal(size=1000)]
+    report = drift_report(NoveltyDetector().fit(X), np.c_[np.full(160, 5), X[:160, 1]])
+    assert (report.measure[0], report.finding[0], report.batch[0]) == ("mean", "higher", 5)

@@ -92,7 +92,7 @@ def warn_if_too_few(n_rows: int, rate: float, *, given: bool) -> None:
     remedy = f"an X_val of {needed} rows"
     if not given and needed <= _MOST_ROWS:
         enough = next(n for n in range(needed, 6 * _MOST_ROWS) if calibration_size(n) >= needed)
-        remedy = f"at least {enough} rows of X, or {remedy}"
+        remedy = f"at least {enough} distinct rows of X, or {remedy}"
     warnings.warn(
         f"false_alarm_rate={rate:g} needs {needed} calibration rows, but there are {n_rows}. "
         "Instead, a row is flagged if it scores below all of them, which makes the rate "

@@ -13,7 +13,7 @@ from sklaplace._data.containers import require_rows
 from sklaplace._data.duplicates import hashes, row_hashes
 from sklaplace._data.encoding import WITHOUT_COUNTS
 from sklaplace._data.fields import Fields
-from sklaplace._data.frames import Table
+from sklaplace._data.frames import Column, Table
 from sklaplace._data.partitions import computed
 from sklaplace._data.records import Records
 from sklaplace._data.rows import slices, working_on
@@ -22,6 +22,7 @@ from sklaplace._saving.tags import saved
 from sklaplace.preprocessing._categories import count_singles
 from sklaplace.preprocessing._encoder import TabularEncoder, fit_for_model
 from sklaplace.preprocessing._layout import Layout
+from sklaplace.preprocessing._row_numbers import could_be_one
 from sklaplace.preprocessing._values import read_levels
 
 #: How many deviations away an unseen category or an unexpected gap lies.
@@ -77,6 +78,22 @@ def comparable(X: Any, positions: np.ndarray) -> np.ndarray:
     if (matrix := table.matrix()) is not None:
         return matrix
     return np.column_stack([read_levels(column)[0] for column in table.columns()])
+
+
+def without_identifiers(X: Any) -> Any:
+    """Return rows that are equal where those of ``X`` differ only in a number or a name."""
+    if sparse.issparse(X) or len(X.shape) > 2:
+        return X
+    table = Table(X, "NoveltyDetector")
+    kept = [not _identifies(column) for column in table.columns()]
+    return X if all(kept) or not any(kept) else comparable(X, np.arange(X.shape[0]))[:, kept]
+
+
+def _identifies(column: Column) -> bool:
+    values = column.values
+    if values.dtype.kind in "iuf":
+        return bool(np.isfinite(values).all()) and could_be_one(values, column.name)
+    return values.dtype.kind in "OUT" and len(read_levels(column)[1]) == len(values)
 
 
 @saved("novelty.input_space")

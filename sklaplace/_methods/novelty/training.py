@@ -17,7 +17,7 @@ from sklaplace._data.holdout import Folds, Holdout, are_folds
 from sklaplace._data.rows import working_on
 from sklaplace._data.tables import take_rows
 from sklaplace._methods.novelty.census import Census, tallied
-from sklaplace._methods.novelty.inputs import comparable, row_keys, width_of
+from sklaplace._methods.novelty.inputs import comparable, row_keys, width_of, without_identifiers
 from sklaplace._methods.novelty.reference import POOL_SIZE, Pool, rows_that_fit
 from sklaplace._methods.novelty.scorer import NoveltyScorer
 from sklaplace._unwrap import fit_keyword, walk
@@ -59,11 +59,12 @@ class Training:
     def leaders(self) -> np.ndarray:
         """Return each row's first copy, which is itself where rows recur by coincidence."""
         kept, leaders = np.flatnonzero(self.weights), np.arange(len(self.weights))
+        X = without_identifiers(self.X)
         with working_on(kept):
-            keys = row_keys(self.X, kept)
+            keys = row_keys(X, kept)
         if len(np.unique(keys)) < len(keys):
             copies = Duplicates.beyond_chance(
-                keys, lambda at: comparable(self.X, kept[at]), rows_that_fit(width_of(self.X))
+                keys, lambda at: comparable(X, kept[at]), rows_that_fit(width_of(X))
             )
             leaders[kept] = kept[copies.leaders(n_folds=2)]
         return leaders
@@ -74,7 +75,7 @@ class Training:
         Groups, and splits in time, already say which rows are new.
         """
         own = np.arange(len(self.weights))
-        if holdout.groups is None and are_folds(holdout.splits()):
+        if holdout.shuffled or (holdout.groups is None and are_folds(holdout.splits())):
             moved = holdout.take(leaders := self.leaders())
             if moved.splits():
                 return moved, leaders == own

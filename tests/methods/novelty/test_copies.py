@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
-from sklearn.model_selection import TimeSeriesSplit
+from sklearn.model_selection import RepeatedKFold, ShuffleSplit, TimeSeriesSplit
 
 from sklaplace import NoveltyDetector
 from sklaplace._methods.novelty.training import Training
@@ -65,6 +65,29 @@ def test_it_holds_where_a_table_of_few_possible_rows_is_doubled():
 
 def test_it_holds_under_folds():
     assert rate(measurements, joined, n_draws=4, cv=3) == pytest.approx(0.05, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "cv",
+    [
+        ShuffleSplit(3, test_size=0.2, random_state=0),
+        RepeatedKFold(n_splits=3, n_repeats=2, random_state=0),
+    ],
+)
+def test_it_holds_roughly_under_other_shuffled_splits(cv):
+    assert 0.02 < rate(measurements, joined, n_draws=4, cv=cv) < 0.1  # Split apart, it is 0.27.
+
+
+def numbered(rows, form):
+    return pd.DataFrame(rows).add_prefix("x").assign(id=[form(i) for i in range(len(rows))])
+
+
+@pytest.mark.parametrize("form", [int, "order {}".format])
+def test_copies_are_found_behind_identifiers_and_answers_that_recur_are_not(form):
+    rng = np.random.default_rng(0)
+    X = measurements(rng, 500)[joined(rng, 500)]
+    assert NoveltyDetector().fit(numbered(X, form)).n_calibration_rows_ == 99
+    assert NoveltyDetector().fit(numbered(answers(rng, 1000), form)).n_calibration_rows_ == 199
 
 
 def test_it_holds_under_a_model():

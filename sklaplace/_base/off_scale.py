@@ -1,0 +1,38 @@
+"""Notice a frozen network that was trained on other units of the target than ``fit`` is given."""
+
+import warnings
+
+import numpy as np
+
+from sklaplace._base.model import Model
+from sklaplace._data.examples import Examples
+from sklaplace._data.splits import subsample
+
+_LEAST_ROWS, _MOST_ROWS = 30, 200
+#: The outputs follow the targets beyond this correlation.
+_FOLLOWS = 0.6
+#: They are in other units if their root mean square is this many times the targets', or as small.
+_FACTOR = 3.0
+
+
+def warn_if_off_scale(model: Model, examples: Examples) -> None:
+    """Warn if a user's net has learnt the targets, but its outputs are of another size.
+
+    The noise would absorb the difference, so intervals would cover while ``predict`` was far off.
+    """
+    if len(examples) < _LEAST_ROWS:
+        return
+    some = examples.take(subsample(len(examples), 1, _MOST_ROWS))
+    outputs = model.trained.link(model.posterior.means(some.rows))
+    for output, y in zip(outputs.cpu().numpy().T, some.targets.cpu().numpy().T, strict=True):
+        if not (output.std() and y.std()) or np.corrcoef(output, y)[0, 1] < _FOLLOWS:
+            continue
+        if abs(np.log(np.linalg.norm(output) / np.linalg.norm(y))) > np.log(_FACTOR):
+            warnings.warn(
+                f"The frozen net's outputs follow y, but on another scale: they are about "
+                f"{output.mean():.3g} ± {output.std():.3g}, and y is {y.mean():.3g} ± "
+                f"{y.std():.3g}. If it was trained on scaled targets, undo that in the module's "
+                "forward, or scale y alike.",
+                stacklevel=2,
+            )
+            return
