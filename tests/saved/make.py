@@ -115,6 +115,10 @@ def with_distribution(model, X):
     return np.c_[everything(model, X), model.predict_interval(X), mean, covariance]
 
 
+def with_a_new_level(model, X):
+    return predictions(model, X.assign(d=["u", "v", "w", None]))
+
+
 def with_totals(model, X):
     found = model.predict_total(X, [0, 0, 1, 1])
     more = model.predict_proba_interval(X) if is_classifier(model) else model.predict(X)
@@ -525,6 +529,12 @@ CASES = {
     ),
     "totals_of_groups": Targets(
         lambda: sl.MAPRegressor(small_builtin(False)), fit=fit_with_groups, ask=with_totals
+    ),
+    "new_levels": Case(
+        lambda: sl.LaplaceRegressor(small_builtin(False), hessian_structure="kron", cv=3),
+        raw,
+        "one_target",
+        ask=with_a_new_level,
     ),
     "rgpr_edges": Targets(lambda: sl.RGPRRegressor(small_builtin(False))),
     "base_rates": Case(lambda: sl.RGPRClassifier(small_builtin())),
