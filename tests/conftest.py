@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 from skorch import NeuralNet
+from threadpoolctl import threadpool_limits
 
 from sklaplace._training.cache import PROCESS_CACHE
 from sklaplace._training.search import Search, belonging_to
@@ -12,6 +13,7 @@ from sklaplace._training.search import Search, belonging_to
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+threadpool_limits(1)  # The workers of `pytest -n` would otherwise fight over the cores.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Deterministic cuBLAS may ask for it.
 
 

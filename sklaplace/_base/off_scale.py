@@ -11,8 +11,9 @@ from sklaplace._data.splits import subsample
 _LEAST_ROWS, _MOST_ROWS = 30, 200
 #: The outputs follow the targets beyond this correlation.
 _FOLLOWS = 0.6
-#: They are in other units if their root mean square is this many times the targets', or as small.
-_FACTOR = 3.0
+#: They are in other units if their spread is off by this factor, or their mean by this many of the
+#: targets' deviations. A net that is merely undertrained stays within both.
+_FACTOR, _OFFSET = 10.0, 2.0
 
 
 def warn_if_off_scale(model: Model, examples: Examples) -> None:
@@ -27,7 +28,8 @@ def warn_if_off_scale(model: Model, examples: Examples) -> None:
     for output, y in zip(outputs.cpu().numpy().T, some.targets.cpu().numpy().T, strict=True):
         if not (output.std() and y.std()) or np.corrcoef(output, y)[0, 1] < _FOLLOWS:
             continue
-        if abs(np.log(np.linalg.norm(output) / np.linalg.norm(y))) > np.log(_FACTOR):
+        ratio, offset = output.std() / y.std(), (output - y).mean() / y.std()
+        if max(ratio, 1 / ratio) > _FACTOR or abs(offset) > _OFFSET:
             warnings.warn(
                 f"The frozen net's outputs follow y, but on another scale: they are about "
                 f"{output.mean():.3g} ± {output.std():.3g}, and y is {y.mean():.3g} ± "

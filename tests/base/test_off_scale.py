@@ -16,12 +16,14 @@ def fit(y):
     return RGPRRegressor(nets.freeze(module), distribution="normal").fit(X, y)
 
 
-@pytest.mark.parametrize(("mean", "deviation"), [(13_000, 12_000), (40, 1), (0, 0.01)])
+@pytest.mark.parametrize(("mean", "deviation"), [(13_000, 12_000), (3.5, 1), (0, 0.01)])
 def test_other_units_are_named(mean, deviation):
     with pytest.warns(UserWarning, match="follow y, but on another scale"):
         fit(mean + deviation * (X[:, 0] + 0.5 * NOISE))
 
 
-@pytest.mark.parametrize("y", [X[:, 0] + 5 * NOISE, 1 + 1.5 * X[:, 0] + NOISE, 50 * NOISE])
-def test_noisy_biased_and_unlearnt_targets_pass_in_silence(y):
+@pytest.mark.parametrize(
+    "y", [X[:, 0] + 5 * NOISE, 1 + X[:, 0] + NOISE, 5 * X[:, 0] + NOISE, 50 * NOISE]
+)
+def test_noisy_biased_undertrained_and_unlearnt_targets_pass_in_silence(y):
     np.testing.assert_allclose(fit(y).predict(X), X[:, 0])

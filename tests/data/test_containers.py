@@ -187,6 +187,7 @@ def test_a_new_fit_takes_a_new_unit():
     assert model.score(X, SPANS.astype("m8[us]")) == model.score(X, SECONDS) > 0.3
 
 
+@pytest.mark.filterwarnings("ignore:The frozen net's outputs follow y")
 def test_durations_after_plain_numbers_are_refused():
     model = sl.MAPRegressor(frozen_net("one_target", X, TARGETS))
     with pytest.raises(ValueError, match=r"y_val has the dtype timedelta64\[s\].*plain numbers"):

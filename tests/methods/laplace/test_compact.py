@@ -62,6 +62,7 @@ def test_low_rank_is_exact_once_its_anchors_span_the_weights_and_takes_more_rows
     assert_allclose(low.predict_latent(2 * X[:9]).variance, expected, rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:The frozen net's outputs follow y")
 def test_low_rank_bears_an_unscaled_column_or_warns():
     def deviation(structure, scale):
         model = LaplaceRegressor(net, hessian_structure=structure, noise=0.1, **ALL)

@@ -204,6 +204,7 @@ def test_the_batch_size_changes_nothing(task, subset, structure, curvature, monk
 
 
 @pytest.mark.parametrize("structure", ["full", "kron", "diag"])
+@pytest.mark.filterwarnings("ignore:The frozen net's outputs follow y")
 def test_float32_nets_stay_accurate_on_large_inputs(structure):
     X, y = make_data("one_target", 200)
     options = {"module__dtype": torch.float32, "module__activation": nn.ReLU}

@@ -302,7 +302,9 @@ class TestConformal:
         np.testing.assert_array_equal(detector.estimator_.classes_, np.arange(15))
 
     def test_too_few_rows(self):
-        with pytest.warns(UserWarning, match=r"needs 99 .* are 39.*rate 0.025.*least 451 rows"):
+        with pytest.warns(
+            UserWarning, match=r"needs 99 .* are 39.*rate 0.025.*least 451 distinct rows"
+        ):
             detector = NoveltyDetector(false_alarm_rate=0.01).fit(X)
         assert detector.false_alarm_rate_ == 0.025
         assert (detector.predict(FAULTY) == -1).all()
