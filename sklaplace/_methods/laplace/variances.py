@@ -131,7 +131,7 @@ def left_out_covariances(
 
     def own(part: slice, outputs: Tensor) -> OwnTerms:
         matrix, factor = likelihood[part].curvature(outputs, examples.targets[part], curvature.kind)
-        return OwnTerms(examples.weights[part] * factor, matrix.vectors())
+        return OwnTerms(examples.weights[part] * factor, matrix.vectors)
 
     structure, rows = curvature.structure, examples.rows
     if not curvature.exact:

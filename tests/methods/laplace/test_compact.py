@@ -80,7 +80,7 @@ def test_low_rank_leaves_a_row_out_as_a_sum_without_it_would():
     net, noise = frozen_net("targets", X, y, module__width=12), np.array([0.4, 0.9])
     model = LaplaceRegressor(net, hessian_structure="lowrank", noise=noise, **ALL).fit(X, y)
     (structure, blocks), module = parts(model, X[:1]), net.estimator.module_
-    own = OwnTerms(torch.ones(1).double(), torch.tensor(np.diag(1 / noise))[None])
+    own = OwnTerms(torch.ones(1).double(), lambda: torch.tensor(np.diag(1 / noise))[None])
     found = structure.path(blocks, torch.tensor([2.0]).double(), True, own)[0, 0]
     H = DenseLaplace(module, X[1:], y[1:], NAMES, 2.0, noise=noise).hessian
     Q, (J,) = span(structure), jacobians(module, X[:1], NAMES)[1]

@@ -18,14 +18,17 @@ MARGIN = 1e-6
 
 
 class OwnTerms(NamedTuple):
-    """Each row's own term in H: w (SJ)ᵀSJ, for its ``weights`` w and ``vectors`` S."""
+    """Each row's own term in H: w (SJ)ᵀSJ, for its ``weights`` w and ``vectors`` S.
+
+    S is made only on request, since it has a number for each pair of classes.
+    """
 
     weights: Tensor
-    vectors: Tensor
+    vectors: Callable[[], Tensor]
 
     def taken_out(self, V: Tensor) -> Tensor:
         """Turn the rows' joint covariances into what they would be without these terms."""
-        S = self.vectors * self.weights.sqrt()[:, None, None]
+        S = self.vectors() * self.weights.sqrt()[:, None, None]
         SV = S @ V
         leverage = SV @ S.mT
         if leverage.shape[-1] == 1:
