@@ -32,8 +32,10 @@ def branin(points: np.ndarray) -> np.ndarray:
 
 
 def network(X: np.ndarray, y: np.ndarray, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    mean, variance = RGPRRegressor().fit(X, y).predict_latent(candidates)
-    return mean[:, 0], np.sqrt(variance[:, 0])
+    # A positive target would be learnt on a log link, where doubt is skewed. The formula for the
+    # expected improvement needs it Gaussian, so the values are centred, as they are for the GP.
+    mean, variance = RGPRRegressor().fit(X, y - y.mean()).predict_latent(candidates)
+    return y.mean() + mean[:, 0], np.sqrt(variance[:, 0])
 
 
 def process(X: np.ndarray, y: np.ndarray, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
