@@ -57,12 +57,16 @@ def flat_block(X: Any, part: slice) -> Any:
     return X.reshape(len(X), -1) if len(X.shape) > 2 else X
 
 
+def _table_of(X: Any, positions: np.ndarray) -> Table:
+    block = take_rows(X, positions)
+    return Table(flat_block(block, slice(0, block.shape[0])), "NoveltyDetector")
+
+
 def row_keys(X: Any, positions: np.ndarray) -> np.ndarray:
     """Return a 64-bit hash of the content of each of some rows."""
     keys = []
     for part in slices(len(positions), width_of(X)):
-        block = take_rows(X, positions[part])
-        table = Table(flat_block(block, slice(0, block.shape[0])), "NoveltyDetector")
+        table = _table_of(X, positions[part])
         if (matrix := table.matrix()) is not None:
             keys.append(row_hashes(matrix))
         else:
@@ -73,8 +77,7 @@ def row_keys(X: Any, positions: np.ndarray) -> np.ndarray:
 
 def comparable(X: Any, positions: np.ndarray) -> np.ndarray:
     """Return some rows as numbers, which are equal within a column where the cells are."""
-    block = take_rows(X, positions)
-    table = Table(flat_block(block, slice(0, block.shape[0])), "NoveltyDetector")
+    table = _table_of(X, positions)
     if (matrix := table.matrix()) is not None:
         return matrix
     return np.column_stack([read_levels(column)[0] for column in table.columns()])
